@@ -1,0 +1,268 @@
+"""The Numba source of the fused group norm.
+
+Layout. A tensor is a row of equal *units*, each holding whole groups: a sample of `pixels` rows by
+`channels` when channels-last, one group of `channels` planes by `pixels` when contiguous. A unit is
+cut along its pixels into `chunks`.
+
+One thread works through its share of the (unit, chunk) tasks, then helps with the others' shares.
+ MEASURE leaves a task's sums in its own
+slot of `sums`. NORMALISE adds the unit's slots in order, folds everything into three numbers a
+channel, and writes the chunk. So the bits do not depend on which thread ran what, or on how many.
+A unit of one chunk gets both passes in one task, while it is in the cache.
+
+Precision. Up to BLOCK values a lane are summed in float32 as offsets from a nearby value, then moved
+to float64 as offsets from the group's first element. A large mean therefore cancels nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import carray, from_dtype, njit, types
+
+from . import simd
+from .group_norm_job import COUNTER_BYTES, MEASURE, SCRATCH_ROWS, Job
+from .simd import FP32, LANES, load, multiply_add, splat, store
+
+BLOCK = 128
+BAND = 8  # rows summed between one load and store of the running sums
+AHEAD = 2048  # elements to prefetch by: the hardware's own prefetcher stops at every page
+# A thread's scratch: float32 rows with an entry a channel, then room for its own float64 `sums`.
+WEIGHT, BIAS, ADD, PIVOT, SUM, SQUARES, CENTRE, SCALE, SHIFT, OWN_SUMS = range(10)
+SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
+
+_OPTIONS: Any = {
+    "forceinline": True,
+    "error_model": "numpy",  # no checks for division by zero
+    "_nrt": False,  # no reference counts: nothing here allocates
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+_inlined = njit(**_OPTIONS)
+
+
+@_inlined
+def _silu(y: Any, kind: int) -> Any:
+    """y / (1 + 2^t) for t = -y / ln 2, with 2^t split into a whole power and a fitted polynomial."""
+    t = y * splat(-1.44269504)
+    f = simd.fraction(t)
+    if kind == FP32:  # relative error 1e-7
+        p = multiply_add(f, splat(0.00186713057), splat(0.00901702925))
+        p = multiply_add(f, p, splat(0.0557999139))
+        p = multiply_add(f, p, splat(0.24016445))
+        p = multiply_add(f, p, splat(0.693151312))
+    else:  # 3e-6, under a hundredth of an fp16 step
+        p = multiply_add(f, splat(0.0134266886), splat(0.0522424672))
+        p = multiply_add(f, p, splat(0.241280208))
+        p = multiply_add(f, p, splat(0.693044844))
+    p = multiply_add(f, p, splat(1.0))
+    return y / (simd.times_power_of_two(p, t) + splat(1.0))
+
+
+@_inlined
+def _get(scratch: Any, row: int, channel: int) -> Any:
+    return load(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES)
+
+
+@_inlined
+def _put(scratch: Any, row: int, channel: int, value: Any) -> None:
+    store(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES, value)
+
+
+@_inlined
+def _fill(scratch: Any, row: int, count: int, address: int, kind: int, start: int, default: float) -> None:
+    """Widen `count` elements into a scratch row. Address 0 stands for an absent argument."""
+    for c in range(0, count, LANES):
+        _put(scratch, row, c, load(address, kind, start + c, min(LANES, count - c)) if address else splat(default))
+
+
+@_inlined
+def _fetch_parameters(job: Any, scratch: Any, unit: int) -> None:
+    first = unit * job.channels
+    _fill(scratch, WEIGHT, job.channels, job.weight, job.weight_kind, first % job.sample_channels, 1.0)
+    _fill(scratch, BIAS, job.channels, job.bias, job.bias_kind, first % job.sample_channels, 0.0)
+    _fill(scratch, ADD, job.channels, job.add, job.add_kind, first, 0.0)
+
+
+@_inlined
+def _sum_columns(x: int, channels: int, kind: int, scratch: Any, index: int, rows: int, c: int, count: int) -> None:
+    """Add `rows` rows of `count` channels to their running sums, held in registers meanwhile."""
+    pivot, sum1, sum2 = _get(scratch, PIVOT, c), _get(scratch, SUM, c), _get(scratch, SQUARES, c)
+    for row in range(rows):
+        simd.prefetch(x, kind, index + rows * channels + c * rows + row * LANES + AHEAD)
+        offset = load(x, kind, index + row * channels + c, count) - pivot
+        sum1 = sum1 + offset
+        sum2 = multiply_add(offset, offset, sum2)
+    _put(scratch, SUM, c, sum1)
+    _put(scratch, SQUARES, c, sum2)
+
+
+@_inlined
+def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
+    """Channels-last: every channel's PIVOT, SUM and SQUARES over the block at `index`."""
+    x, channels = job.x, job.channels
+    whole = channels - channels % LANES
+    _fill(scratch, PIVOT, channels, job.x, kind, index, 0.0)
+    _fill(scratch, SUM, channels, 0, kind, 0, 0.0)
+    _fill(scratch, SQUARES, channels, 0, kind, 0, 0.0)
+    for row in range(0, rows, BAND):
+        at, band = index + row * channels, min(BAND, rows - row)
+        done = whole if band == BAND else 0
+        for c in range(0, done, LANES):
+            _sum_columns(x, channels, kind, scratch, at, BAND, c, LANES)
+        for c in range(done, channels, LANES):
+            _sum_columns(x, channels, kind, scratch, at, band, c, min(LANES, channels - c))
+
+
+@_inlined
+def _sum_run(job: Any, kind: int, scratch: Any, index: int, length: int, c: int) -> None:
+    """Contiguous: one channel's PIVOT, SUM and SQUARES over the block at `index`."""
+    x, head = job.x, min(LANES, length)
+    scratch[PIVOT, c] = simd.total(load(x, kind, index, head)) / np.float32(head)
+    pivot, sum1, sum2 = splat(scratch[PIVOT, c]), splat(0.0), splat(0.0)
+    whole = length - length % LANES
+    for i in range(0, whole, LANES):
+        simd.prefetch(x, kind, index + i + AHEAD)
+        offset = load(x, kind, index + i, LANES) - pivot
+        sum1 = sum1 + offset
+        sum2 = multiply_add(offset, offset, sum2)
+    if whole < length:
+        offset = simd.keep_first(load(x, kind, index + whole, length - whole) - pivot, length - whole)
+        sum1 = sum1 + offset
+        sum2 = multiply_add(offset, offset, sum2)
+    scratch[SUM, c] = simd.total(sum1)
+    scratch[SQUARES, c] = simd.total(sum2)
+
+
+@njit(fastmath={"reassoc", "contract"}, **_OPTIONS)
+def _bank(scratch: Any, sums: Any, group: int, first: int, channels: int, pixels: int) -> None:
+    """Move a block's float32 sums for some of a group's channels into its float64 sums."""
+    sum1, sum2, origin = 0.0, 0.0, sums[group, 2]
+    for c in range(np.uint64(first), np.uint64(first + channels)):  # unsigned: no check for negative indices
+        gap = np.float64(scratch[PIVOT, c]) + scratch[ADD, c] - origin
+        moved = scratch[SUM, c] + pixels * gap
+        sum1 += moved
+        sum2 += scratch[SQUARES, c] + gap * (scratch[SUM, c] + moved)
+    sums[group, 0] += sum1
+    sums[group, 1] += sum2
+
+
+@_inlined
+def _measure(job: Any, kind: int, scratch: Any, sums: Any, base: int, start: int, stop: int) -> None:
+    """Fill `sums[group]` with the sum and the sum of squares of the offsets from an origin, and that origin."""
+    width = job.channels // job.groups
+    for group in range(job.groups):
+        sums[group, 0] = sums[group, 1] = 0.0
+        sums[group, 2] = simd.total(load(job.x, kind, base + group * width, 1)) + scratch[ADD, group * width]
+    if job.channels_last:
+        for pixel in range(start, stop, BLOCK):
+            rows = min(BLOCK, stop - pixel)
+            _sum_rows(job, kind, scratch, base + pixel * job.channels, rows)
+            for group in range(job.groups):
+                _bank(scratch, sums, group, group * width, width, rows)
+    else:
+        for c in range(job.channels):
+            for pixel in range(start, stop, BLOCK * LANES):
+                length = min(BLOCK * LANES, stop - pixel)
+                _sum_run(job, kind, scratch, base + c * job.pixels + pixel, length, c)
+                _bank(scratch, sums, 0, c, 1, length)
+
+
+@_inlined
+def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
+    """Find each channel's y = (x - CENTRE) * SCALE + SHIFT.
+
+    Folding CENTRE into SHIFT would save a subtraction, but leave a constant tensor off its bias.
+    """
+    width = job.channels // job.groups
+    for group in range(job.groups):
+        sum1, sum2 = 0.0, 0.0
+        for chunk in range(job.chunks):
+            sum1 += unit_sums[chunk, group, 0]
+            sum2 += unit_sums[chunk, group, 1]
+        offset = sum1 / (width * job.pixels)
+        mean = unit_sums[0, group, 2] + offset
+        variance = max(sum2 / (width * job.pixels) - offset * offset, 0.0)
+        # Squares beyond float32's range must show as NaN, not as a group of zeros.
+        inverse_deviation = 1.0 / np.sqrt(variance + job.eps) if np.isfinite(sum2) else np.nan
+        high, low = splat(mean), splat(mean - np.float32(mean))
+        for c in range(group * width, (group + 1) * width, LANES):  # the next group overwrites any excess lanes
+            add = _get(scratch, ADD, c)
+            centre = high - add
+            taken = high - centre
+            lost = (high - (centre + taken)) + (taken - add) + low  # Knuth's two-sum: what `centre` rounded away
+            scale = _get(scratch, WEIGHT, c) * splat(inverse_deviation)
+            _put(scratch, CENTRE, c, centre)
+            _put(scratch, SCALE, c, scale)
+            _put(scratch, SHIFT, c, _get(scratch, BIAS, c) - lost * scale)
+
+
+@_inlined
+def _write(x: int, y: int, kind: int, silu: bool, index: int, count: int, centre: Any, scale: Any, shift: Any) -> None:
+    simd.prefetch(x, kind, index + AHEAD)
+    simd.prefetch(y, kind, index + AHEAD)
+    value = multiply_add(load(x, kind, index, count) - centre, scale, shift)
+    store(y, kind, index, count, _silu(value, kind) if silu else value)
+
+
+@_inlined
+def _normalise(job: Any, kind: int, scratch: Any, base: int, start: int, stop: int) -> None:
+    x, y, silu, channels = job.x, job.y, job.silu != 0, job.channels
+    if job.channels_last:
+        whole = channels - channels % LANES
+        for index in range(base + start * channels, base + stop * channels, channels):
+            for c in range(0, whole, LANES):
+                centre, scale, shift = _get(scratch, CENTRE, c), _get(scratch, SCALE, c), _get(scratch, SHIFT, c)
+                _write(x, y, kind, silu, index + c, LANES, centre, scale, shift)
+            if whole < channels:
+                c = whole
+                centre, scale, shift = _get(scratch, CENTRE, c), _get(scratch, SCALE, c), _get(scratch, SHIFT, c)
+                _write(x, y, kind, silu, index + c, channels - c, centre, scale, shift)
+    else:
+        whole = stop - (stop - start) % LANES
+        for c in range(channels):
+            centre, scale, shift = splat(scratch[CENTRE, c]), splat(scratch[SCALE, c]), splat(scratch[SHIFT, c])
+            plane = base + c * job.pixels
+            for index in range(plane + start, plane + whole, LANES):
+                _write(x, y, kind, silu, index, LANES, centre, scale, shift)
+            if whole < stop:
+                _write(x, y, kind, silu, plane + whole, stop - whole, centre, scale, shift)
+
+
+def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
+    """The function that each thread runs, specialised for one element kind."""
+
+    def worker(jobs: Any) -> None:
+        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+        job = carray(jobs, 1)[0]
+        all_sums = carray(simd.as_pointer(job.sums), (job.units, job.chunks, job.groups, 3), np.float64)
+        slots = carray(simd.as_pointer(job.scratch), (job.threads, SCRATCH_ROWS, job.scratch_width), np.float32)
+        slot = simd.take_ticket(job.counters)
+        scratch = slots[slot]
+        own_sums = carray(simd.as_pointer(scratch[OWN_SUMS].ctypes.data), (1, job.groups, 3), np.float64)
+        tasks, current, turn = job.units * job.chunks, -1, 0
+        while turn < job.threads:
+            share = (slot + turn) % job.threads
+            first, end = share * tasks // job.threads, (share + 1) * tasks // job.threads
+            ticket = simd.take_ticket(job.counters + (1 + share) * COUNTER_BYTES)
+            if first + ticket >= end:
+                turn += 1
+                continue
+            # The second pass runs backwards, starting on what the first left in the cache.
+            unit, chunk = divmod(first + ticket if job.passes & MEASURE else end - 1 - ticket, job.chunks)
+            base = unit * job.channels * job.pixels
+            start, stop = chunk * job.pixels // job.chunks, (chunk + 1) * job.pixels // job.chunks
+            if unit != current:
+                _fetch_parameters(job, scratch, unit)
+            if job.passes & MEASURE:
+                _measure(job, kind, scratch, own_sums[0], base, start, stop)
+            if job.passes == MEASURE:
+                for group, column in np.ndindex(job.groups, 3):
+                    all_sums[unit, chunk, group, column] = own_sums[0, group, column]
+            else:
+                if unit != current:
+                    _fold(job, scratch, own_sums if job.passes & MEASURE else all_sums[unit])
+                _normalise(job, kind, scratch, base, start, stop)
+            current = unit
+
+    return worker

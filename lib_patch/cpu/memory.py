@@ -1,0 +1,22 @@
+"""Make large outputs cheap to touch for the first time."""
+
+import ctypes
+import sys
+
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_ALWAYS_MAPPED = 32 << 20  # glibc maps blocks of this size afresh every time, and unmaps them when freed
+_MADV_HUGEPAGE = 14
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def prefer_huge_pages(fresh: Tensor) -> None:
+    """Ask Linux for 2 MB pages: faulting in 4 kB ones takes longer than the kernel's arithmetic."""
+    if sys.platform == "linux" and fresh.nbytes >= _ALWAYS_MAPPED:
+        skipped = -fresh.data_ptr() % _HUGE_PAGE
+        length = (fresh.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _madvise(fresh.data_ptr() + skipped, length, _MADV_HUGEPAGE)  # only advice, so a refusal is fine

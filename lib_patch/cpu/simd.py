@@ -1,0 +1,246 @@
+"""A 16-lane float32 vector for Numba, with loads and stores that convert fp16 and bf16.
+
+Numba has no half types and its auto-vectoriser stops at 256 bits. These intrinsics emit
+target-neutral LLVM vectors, which become one AVX-512, two AVX2 or four NEON registers.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+FP32, FP16, BF16 = 0, 1, 2
+
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_HAS_AVX512 = "+avx512dq" in _FEATURES
+if platform.machine().lower() in ("x86_64", "amd64") and "+f16c" not in _FEATURES:
+    # LLVM would call conversion helpers that the process may lack, and abort.
+    raise ImportError("this CPU has no F16C instructions")
+
+_I16, _I32, _I64 = (ir.IntType(bits) for bits in (16, 32, 64))
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_WORDS = ir.VectorType(_I32, LANES)
+_SHORTS = ir.VectorType(_I16, LANES)
+
+
+class _Vector(types.Type):
+    pass
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: _Vector) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_vector = _Vector("fastnorm_float32x16")
+
+
+def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *operands)` into a function that Numba code calls with `signature`."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typer(context: Any, *operands: Any) -> Any:
+            def lower(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                result = emit(builder, *cgutils.unpack_tuple(builder, packed[0]))
+                return context.get_dummy_value() if result is None else result
+
+            return signature.return_type(types.StarArgTuple.from_types(signature.args)), lower
+
+        return intrinsic(typer)
+
+    return define
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    @type_callable(function)
+    def infer(context: Any) -> Any:
+        return lambda a, b: _vector if a == b == _vector else None
+
+    @lower_builtin(function, _vector, _vector)
+    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return getattr(builder, instruction)(*operands)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _call(builder: Any, name: str, returns: Any, *operands: Any) -> Any:
+    prototype = ir.FunctionType(returns, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    blank = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(blank, scalar, _I32(0)), blank, _WORDS(None))
+
+
+def _words(value: int) -> Any:
+    return _WORDS([value] * LANES)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    limit = _broadcast(builder, builder.trunc(count, _I32))
+    return builder.icmp_signed("<", _WORDS(list(range(LANES))), limit)
+
+
+def _pointer(builder: Any, address: Any, index: Any, bits: Any) -> Any:
+    offset = builder.mul(index, _I64(bits.element.width // 8))
+    return builder.inttoptr(builder.add(address, offset), bits.as_pointer())
+
+
+def _bits_of(kind: int) -> Any:
+    return _WORDS if kind == FP32 else _SHORTS
+
+
+def _for_kind(builder: Any, kind: Any, emit: Callable[[int], None]) -> None:
+    """Branch on the element kind. LLVM drops the branches where `kind` is a constant."""
+    for case in (FP32, FP16, BF16):
+        with builder.if_then(builder.icmp_signed("==", kind, _I64(case))):
+            emit(case)
+
+
+def _widen(builder: Any, bits: Any, kind: int) -> Any:
+    if kind == FP16:
+        return builder.fpext(builder.bitcast(bits, _HALVES), _FLOATS)
+    if kind == BF16:
+        bits = builder.shl(builder.zext(bits, _WORDS), _words(16))
+    return builder.bitcast(bits, _FLOATS)
+
+
+def _narrow(builder: Any, value: Any, kind: int) -> Any:
+    if kind == FP16:
+        return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
+    bits = builder.bitcast(value, _WORDS)
+    if kind == FP32:
+        return bits
+    # Round to nearest even. The carry could turn a NaN into a number, so NaNs are rewritten.
+    odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, _words(0x7FFF))), _words(16))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, _words(0x7FC0), rounded), _SHORTS)
+
+
+@_instruction(_vector(types.int64, types.int64, types.int64, types.int64))
+def load(builder: Any, address: Any, kind: Any, index: Any, count: Any) -> Any:
+    """Read `count` (1 to LANES) elements from `address[index]`. The other lanes are zero."""
+    result = cgutils.alloca_once(builder, _FLOATS)
+
+    def emit(case: int) -> None:
+        bits = _bits_of(case)
+        name = f"llvm.masked.load.v{LANES}{bits.element}.p0"
+        pointer = _pointer(builder, address, index, bits)
+        raw = _call(builder, name, bits, pointer, _I32(1), _first_lanes(builder, count), bits(None))
+        builder.store(_widen(builder, raw, case), result)
+
+    _for_kind(builder, kind, emit)
+    return builder.load(result)
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64, types.int64, _vector))
+def store(builder: Any, address: Any, kind: Any, index: Any, count: Any, value: Any) -> None:
+    """Write the first `count` (1 to LANES) lanes to `address[index]`."""
+
+    def emit(case: int) -> None:
+        bits = _bits_of(case)
+        name = f"llvm.masked.store.v{LANES}{bits.element}.p0"
+        pointer = _pointer(builder, address, index, bits)
+        raw = _narrow(builder, value, case)
+        _call(builder, name, ir.VoidType(), raw, pointer, _I32(1), _first_lanes(builder, count))
+
+    _for_kind(builder, kind, emit)
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64))
+def prefetch(builder: Any, address: Any, kind: Any, index: Any) -> None:
+    """Start fetching the vector at `address[index]` into the cache. Any address is safe."""
+
+    def emit(case: int) -> None:
+        line = builder.bitcast(_pointer(builder, address, index, _bits_of(case)), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+    _for_kind(builder, kind, emit)
+
+
+@_instruction(_vector(types.float32))
+def splat(builder: Any, scalar: Any) -> Any:
+    return _broadcast(builder, scalar)
+
+
+@_instruction(_vector(_vector, types.int64))
+def keep_first(builder: Any, value: Any, count: Any) -> Any:
+    """Zero the lanes from `count` on."""
+    return builder.select(_first_lanes(builder, count), value, _FLOATS(None))
+
+
+@_instruction(_vector(_vector, _vector, _vector))
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+def _floor(builder: Any, value: Any) -> Any:
+    return _call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, value)
+
+
+def _as_exponent(builder: Any, value: Any) -> Any:
+    """Limit to the exponents that float32 has. NaN becomes the lowest."""
+    for comparison, limit in ((">", -125.0), ("<", 128.0)):
+        limits = _FLOATS([limit] * LANES)
+        value = builder.select(builder.fcmp_ordered(comparison, value, limits), value, limits)
+    return value
+
+
+def _avx512(builder: Any, name: str, *operands: Any) -> Any:
+    every_lane, default_rounding = (_FLOATS(None), _I16(-1)), _I32(4)
+    return _call(builder, f"llvm.x86.avx512.mask.{name}.ps.512", _FLOATS, *operands, *every_lane, default_rounding)
+
+
+@_instruction(_vector(_vector))
+def fraction(builder: Any, t: Any) -> Any:
+    """t - floor(t), for an exponent t."""
+    if _HAS_AVX512:
+        return _avx512(builder, "reduce", t, _I32(9))  # round down, raising no exception
+    t = _as_exponent(builder, t)
+    return builder.fsub(t, _floor(builder, t))
+
+
+@_instruction(_vector(_vector, _vector))
+def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
+    """value * 2^floor(t), for an exponent t."""
+    if _HAS_AVX512:
+        return _avx512(builder, "scalef", value, t)
+    biased = builder.add(builder.fptosi(_floor(builder, _as_exponent(builder, t)), _WORDS), _words(127))
+    return builder.fmul(value, builder.bitcast(builder.shl(biased, _words(23)), _FLOATS))
+
+
+@_instruction(types.float32(_vector))
+def total(builder: Any, value: Any) -> Any:
+    """Sum the lanes pairwise, in the same order on every CPU."""
+    width = LANES // 2
+    while width:
+        rotation = _WORDS([(lane + width) % LANES for lane in range(LANES)])
+        value = builder.fadd(value, builder.shuffle_vector(value, value, rotation))
+        width //= 2
+    return builder.extract_element(value, _I32(0))
+
+
+@_instruction(types.int64(types.int64))
+def take_ticket(builder: Any, counter: Any) -> Any:
+    """Atomically add one to the int64 at address `counter`, and return what it held."""
+    return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "monotonic")
+
+
+@_instruction(types.voidptr(types.int64))
+def as_pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)

@@ -1,0 +1,25 @@
+"""One-line messages for the user, each logged once and kept for the status report."""
+
+import logging
+
+_log = logging.getLogger("fastnorm")
+_standing: dict[str, str] = {}
+
+
+def post(topic: str, message: str | None) -> None:
+    """Set what there is to say on `topic`, logging it if it is news. None withdraws it."""
+    if message is None:
+        _standing.pop(topic, None)
+    elif _standing.get(topic) != message:
+        _standing[topic] = message
+        _log.warning("FastNorm: %s", message)
+
+
+def standing() -> dict[str, str]:
+    """The messages in force, by topic."""
+    return dict(_standing)
+
+
+def one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
