@@ -1,0 +1,73 @@
+"""Swap the layers that ldm and sgm build from now on. ControlNet builds its models with no callback."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from . import classes, model
+from .undo import UndoLog
+
+# Each file's functions and classes that make a norm or a block to fuse.
+_UNET_BUILDERS = {
+    classes.UTIL: ("normalization", "GroupNorm32"),
+    classes.UNET: ("normalization", "ResBlock"),
+    classes.ATTENTION: ("Normalize",),
+}
+_VAE_BUILDERS: dict[str, tuple[str, ...]] = {classes.VAE: ("Normalize", "ResnetBlock")}
+
+
+class Builders:
+    """Watches whichever of the two libraries is imported, and never imports one itself."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error = on_error
+        self._log = UndoLog()
+        self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # is it a VAE's?
+
+    def start(self, *, backend: str, fuse: bool, vae: bool) -> None:
+        """Also swaps again what an earlier `start` did, as extensions keep their models in a cache."""
+        self.stop()
+
+        def swap(layer: nn.Module, in_vae: bool) -> None:
+            self._built[layer] = in_vae
+            try:  # its weights are not loaded yet, so their layout waits for an `apply` on the whole model
+                model.apply(layer, backend=backend, fuse=fuse, channels_last=False)
+            except Exception as error:
+                self._on_error(error)
+
+        for in_vae in (False, True) if vae else (False,):
+            for owner, name in _find(_VAE_BUILDERS if in_vae else _UNET_BUILDERS):
+                self._watch(owner, name, in_vae, swap)
+        for layer, in_vae in list(self._built.items()):
+            if vae or not in_vae:
+                swap(layer, in_vae)
+
+    def stop(self) -> None:
+        """Stop watching, and return the layers built meanwhile to stock."""
+        self._log.undo()
+        for layer in list(self._built):
+            model.remove(layer)
+
+    def _watch(self, owner: Any, name: str, in_vae: bool, swap: Callable[[nn.Module, bool], None]) -> None:
+        def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            swap(args[0] if name == "__init__" else result, in_vae)
+            return result
+
+        self._log.wrap(owner, name, build)
+
+
+def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
+    for library in classes.LIBRARIES:
+        for file, names in table.items():
+            namespace = sys.modules.get(f"{library}.{file}")
+            for name in names:
+                builder = getattr(namespace, name, None)
+                if not isinstance(builder, type):
+                    if builder is not None:
+                        yield namespace, name
+                elif classes.library_name(builder):  # half mode rebinds GroupNorm32 to torch's own class
+                    yield builder, "__init__"

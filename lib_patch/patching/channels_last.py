@@ -1,0 +1,110 @@
+"""Keep activations channels-last from a model's first convolution to its last."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from . import classes, state_dict, undo
+
+_MODELS = {(classes.UNET, "UNetModel"), (classes.VAE, "Encoder"), (classes.VAE, "Decoder")}
+
+
+def pays_on(device: torch.device) -> bool:
+    """Torch's GPU group norm copies channels-last input to NCHW and back, so only the CPU gains."""
+    return device.type == "cpu"
+
+
+def knows(model: nn.Module) -> bool:
+    """Whether this is, or holds, an ldm or sgm model, whose callers never see the change of layout."""
+    return any(classes.library_name(type(module)) in _MODELS for module in model.modules())
+
+
+def keep_channels_last(module: nn.Module) -> None:
+    """Patch one module. A model must come before its layers."""
+    name = classes.library_name(type(module))
+    if isinstance(module, nn.Conv2d):
+        _patch_convolution(module)
+    elif name == (classes.ATTENTION, "SpatialTransformer"):
+        classes.swap(module, ChannelsLastTransformer)
+    elif name in _MODELS and any(map(_is_nchw, module.modules())):
+        # Callers get the layout that they had: `.view` needs it, and `randn_like` draws other noise without it.
+        undo.keep_hook(module, module.register_forward_hook(_contiguous_output))
+
+
+def _contiguous_output(model: nn.Module, inputs: Any, output: Any) -> Any:
+    return output.contiguous() if isinstance(output, Tensor) else output
+
+
+def _has_spatial_kernel(module: Any) -> bool:
+    """A 1x1 weight is the same in both layouts, and follows its input."""
+    return (
+        isinstance(module, nn.Conv2d)
+        and type(module._parameters.get("weight")) is nn.Parameter
+        and module.kernel_size != (1, 1)
+    )
+
+
+def _is_nchw(module: Any) -> bool:
+    return _has_spatial_kernel(module) and not module.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def _patch_convolution(conv: Any) -> None:
+    if _is_nchw(conv):
+        undo.log_of(conv).record(_lay_out, memory_format=torch.contiguous_format)
+        _lay_out(conv, torch.channels_last)
+    if _has_spatial_kernel(conv):
+        undo.keep_hook(conv, state_dict.save_contiguous(conv))
+    # On the instance, not in a subclass: A1111's Tiling looks for `type(layer) == Conv2d`.
+    if type(conv) is nn.Conv2d and "_conv_forward" not in vars(conv):
+        undo.set_attribute(conv, "_conv_forward", _ConvForward(conv))
+
+
+def _lay_out(conv: Any, memory_format: torch.memory_format) -> None:
+    with torch.inference_mode(conv.weight.is_inference()):  # or the weight could no longer be trained
+        conv.weight.data = conv.weight.data.contiguous(memory_format=memory_format)
+
+
+class _ConvForward:
+    """A convolution's `_conv_forward`, with circular padding (Tiling) that does not return to NCHW."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        self._conv: Any = weakref.ref(conv)  # a cycle would keep an unloaded model in memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._conv(),)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        conv = self._conv()
+        if conv.padding_mode != "circular" or x.dim() != 4:
+            return nn.Conv2d._conv_forward(conv, x, weight, bias)
+        nhwc = functional.pad(x.permute(0, 2, 3, 1)[None], (0, 0, *conv._reversed_padding_repeated_twice), "circular")
+        return functional.conv2d(nhwc[0].permute(0, 3, 1, 2), weight, bias, conv.stride, 0, conv.dilation, conv.groups)
+
+
+class ChannelsLastTransformer(classes.Mixin):
+    """SpatialTransformer with views where the stock one copies: channels-last pixels already are its tokens."""
+
+    @classes.override
+    def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        if not classes.has_own_method(self._fastnorm_stock, "forward"):  # A1111's own, for ldm, copies nothing
+            return super().forward(x, context)
+        contexts = context if isinstance(context, list) else [context]
+        linear = getattr(self, "use_linear", False)
+
+        h = self.norm(x)
+        h = self.proj_in(_to_tokens(h)) if linear else _to_tokens(self.proj_in(h))
+        for index, block in enumerate(self.transformer_blocks):
+            h = block(h, context=contexts[index if len(contexts) > 1 else 0])
+        h = _to_image(self.proj_out(h), x) if linear else self.proj_out(_to_image(h, x))
+        return h + x
+
+
+def _to_tokens(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
+
+
+def _to_image(tokens: Tensor, like: Tensor) -> Tensor:
+    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
