@@ -1,0 +1,21 @@
+"""python -m lib_patch demo | bench"""
+
+import argparse
+from collections.abc import Sequence
+
+from . import bench, demo
+from .arguments import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m lib_patch", description="FastNorm without a WebUI.")
+    commands = parser.add_subparsers(required=True, dest="command")
+    for name, command in {"demo": demo, "bench": bench}.items():
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except UsageError as error:
+        parser.exit(2, f"{parser.prog} {arguments.command}: error: {error}\n")

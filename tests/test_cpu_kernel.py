@@ -1,0 +1,139 @@
+"""What only the Numba kernel promises: bounds, memory, threads, its cache and other CPUs."""
+
+import ctypes
+import mmap
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from reference import DTYPES, LAYOUTS, assert_near, channels_last, reference
+
+from lib_patch import ops
+from lib_patch.cli import bench
+from lib_patch.cpu import threads
+
+TESTS = Path(__file__).parent
+x86_only = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="names x86 CPUs")
+
+
+def norm(x, groups=32, *arguments, **options):
+    return ops.group_norm(x, groups, *arguments, **options, act="silu", backend="cpu")
+
+
+@pytest.fixture(params=["openmp", "pool"])
+def each_runtime(request, monkeypatch):
+    if request.param == "pool":
+        monkeypatch.setattr(threads, "_openmp", None)
+    count = torch.get_num_threads()
+    yield
+    torch.set_num_threads(count)
+
+
+@pytest.mark.usefixtures("each_runtime")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("shape", "groups"), [((3, 320, 40, 41), 32), ((2, 3, 900, 901), 1)])
+def test_bits_depend_on_neither_threads_nor_batch(layout, shape, groups):
+    x = layout(torch.randn(shape))
+    torch.set_num_threads(1)
+    expected = norm(x, groups)
+    assert_near(expected, reference(x, groups, act="silu"))
+    for count in (2, 3, 7):
+        torch.set_num_threads(count)
+        assert torch.equal(norm(x, groups), expected)
+    assert torch.equal(norm(x[1:2], groups), expected[1:2])
+
+
+@pytest.mark.usefixtures("each_runtime")
+def test_python_threads_can_call_at_once():
+    inputs = [channels_last(torch.randn(2, 64, 40 + size, 40).half()) for size in range(4)]
+    expected = [norm(x) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda x, y: all(torch.equal(norm(x), y) for _ in range(50)), inputs, expected))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [*bench.SHAPES, (50000, 32, 2, 1), (400, 32, 64, 64)], ids=str)
+def test_workspace_is_small(layout, shape):
+    x = layout(torch.ones(shape, dtype=torch.float16))
+    for view in (x, x[:, :, ::2]):
+        assert 0 < bench.allocated_bytes(lambda view=view: norm(view)) - view.nbytes < max(0.05 * view.nbytes, 1e6)
+
+
+def at_end_of_page(tensor):
+    """A copy that ends where unreadable memory begins."""
+    room = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, room + mmap.PAGESIZE)
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=room - tensor.nbytes)
+    guard = ctypes.c_void_p(copy.data_ptr() + tensor.nbytes)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return copy.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def check_tails(dtypes=DTYPES):
+    """For a subprocess, where an overrun is a crash."""
+    guarded = at_end_of_page if os.name == "posix" else torch.clone
+    torch.empty_like = lambda x: guarded(x.clone().fill_(float("nan")))  # the kernel's output
+    for dtype in dtypes:
+        for layout in LAYOUTS:
+            for shape in [(1, 3, 1, 2), (2, 21, 3, 5), (2, 48, 16, 9), (1, 33, 70, 67)]:
+                x = layout(torch.randn(shape).to(dtype))
+                x, weight, add = map(guarded, (x, 30 * torch.randn(shape[1]).to(dtype), torch.randn(shape[:2])))
+                expected = reference(x, 3, weight, weight, add=add, act="silu")
+                assert_near(norm(x, 3, weight, weight, add=add), expected, slack=1e-4)
+
+
+def in_subprocess(code, **variables):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (TESTS.parent, TESTS)))} | variables
+    command = [sys.executable, "-c", f"from test_cpu_kernel import *; {code}"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def test_stays_within_its_tensors():
+    assert "FastNorm" not in in_subprocess("check_tails()")
+
+
+@x86_only
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+avx,+f16c"], ids=["avx2", "avx"])
+def test_cpu_without_avx512(features, tmp_path):
+    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert "FastNorm" not in in_subprocess("check_tails()", **cpu)
+
+
+@x86_only
+def test_cpu_without_f16c_falls_back():
+    code = "x = torch.randn(2, 4, 9).half(); assert_near(ops.group_norm(x, 2), reference(x, 2))"
+    assert "no F16C" in in_subprocess(code, NUMBA_CPU_NAME="generic")
+
+
+def test_cache_is_used_and_repaired(tmp_path):
+    def was_cached():
+        code = "check_tails(DTYPES[:1]); print(bench.cpu_kernel._kernels[DTYPES[0]].cache_hits)"
+        return in_subprocess(code, NUMBA_CACHE_DIR=str(tmp_path / "a b" / "模型é")).split()[0] == "1"
+
+    assert not was_cached()
+    assert was_cached()
+    for file in tmp_path.rglob("*.nb?"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert not was_cached()
+    assert was_cached()
+
+
+def test_import_leaves_numba_alone():
+    assert in_subprocess("print('numba' in sys.modules)").split()[0] == "False"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_more_than_2_to_the_31_elements(layout):
+    tile = layout(torch.randn(1, 128, 4, 4104).half())
+    memory_format = torch.contiguous_format if tile.is_contiguous() else torch.channels_last
+    x = torch.empty((1, 128, 4096, 4104), dtype=torch.float16, memory_format=memory_format)
+    x.unflatten(2, (1024, 4)).copy_(tile[:, :, None])
+    assert_near(norm(x)[:, :, -4:], reference(tile, 32, act="silu"))  # repeating a tile keeps its statistics
