@@ -1,0 +1,1 @@
+"""The WebUI extension: the only code that imports the host's `modules`."""

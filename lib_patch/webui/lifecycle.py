@@ -1,0 +1,116 @@
+"""Keep the host's models in step with the settings, through one idempotent `sync`."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from modules import call_queue, devices, sd_models, shared
+from torch import nn
+
+from .. import notices
+from ..patching import channels_last, state_dict
+from ..patching.builders import Builders
+from ..patching.model import apply, remove
+from ..patching.undo import UndoLog
+from . import half_mode, settings
+from .settings import Settings
+
+
+def _report_failure(error: Exception) -> None:
+    notices.post("patching", f"patching failed, so the model stays stock ({notices.one_line(error)}).")
+
+
+_lock = threading.RLock()
+_host_patches = UndoLog()
+_builders = Builders(_report_failure)
+_synced: tuple[Settings, bool] | None = None
+
+
+def load() -> None:
+    with _lock:
+        unload()
+        half_mode.enter(_host_patches)
+        if hasattr(sd_models, "load_model_weights"):
+            _host_patches.wrap(sd_models, "load_model_weights", _without_copies)
+        sync()  # after Reload UI there is a model already, and no callback for it
+
+
+def unload() -> None:
+    with _lock:
+        _restore()
+        _host_patches.undo()
+
+
+def sync() -> Settings:
+    """Bring every loaded model to the settings, and return those now in effect."""
+    global _synced
+    with _lock:
+        wanted = chosen, fuse = _wanted()
+        backend = "naive" if chosen.backend == "naive" else "auto"  # a named kernel would raise on another device
+        try:
+            half_mode.sync(parts(current_model())["unet"])
+            if wanted != _synced:
+                _restore()
+                if chosen.enabled:
+                    _builders.start(backend=backend, fuse=fuse, vae=chosen.vae)
+            for name, part in _all_parts():
+                if chosen.enabled and (name == "unet" or chosen.vae):
+                    apply(part, backend=backend, fuse=fuse, channels_last=uses_channels_last(chosen, part))
+        except Exception as error:
+            _restore()
+            _report_failure(error)
+            return dataclasses.replace(chosen, enabled=False)
+        _synced = wanted
+        notices.post("patching", None)
+        return chosen
+
+
+def sync_if_idle() -> None:
+    """Catch up with changed settings, unless a job is running: the next generation does it then."""
+    if _wanted() != _synced and call_queue.queue_lock.acquire(blocking=False):
+        try:
+            sync()
+        finally:
+            call_queue.queue_lock.release()
+
+
+def current_model() -> Any:
+    return sd_models.model_data.sd_model  # reading shared.sd_model would load one
+
+
+def parts(sd_model: Any) -> dict[str, nn.Module | None]:
+    """The UNet and the VAE, or None for one that is missing."""
+    unet = getattr(getattr(sd_model, "model", None), "diffusion_model", None)
+    return {"unet": unet, "vae": getattr(sd_model, "first_stage_model", None)}
+
+
+def uses_channels_last(chosen: Settings, part: nn.Module) -> bool:
+    """By the device that it will run on: under --medvram a model waits on the CPU."""
+    pays = channels_last.pays_on(devices.device) if chosen.channels_last == "auto" else chosen.channels_last == "on"
+    return pays and channels_last.knows(part)
+
+
+def _wanted() -> tuple[Settings, bool]:
+    """The settings, and whether to fuse: `lora_functional` adds to a norm's result before its SiLU."""
+    return settings.read(), not shared.opts.data.get("lora_functional")
+
+
+def _all_parts() -> list[tuple[str, nn.Module]]:
+    """Of cached checkpoints too: the host switches to those with no callback."""
+    models = dict.fromkeys([current_model(), *getattr(sd_models.model_data, "loaded_sd_models", ())])
+    return [(name, part) for model in models for name, part in parts(model).items() if isinstance(part, nn.Module)]
+
+
+def _restore() -> None:
+    global _synced
+    _synced = None
+    _builders.stop()
+    for _, part in _all_parts():
+        remove(part)
+
+
+def _without_copies(load_model_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The host calls state_dict() there just to read a shape, which must not copy every convolution."""
+    with state_dict.without_copies():
+        return load_model_weights(*args, **kwargs)

@@ -1,0 +1,35 @@
+"""GET /fastnorm/v1/status, behind the host's logins."""
+
+from secrets import compare_digest
+from typing import Any
+
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.security import HTTPBasic, HTTPBasicCredentials
+from modules import initialize_util, shared
+
+from . import status
+
+_BASIC = Depends(HTTPBasic(auto_error=False))  # A1111's FastAPI predates Annotated
+
+
+def add_to(app: FastAPI) -> None:
+    """With --api-auth or --gradio-auth, take either's password as HTTP Basic, or a browser that has logged in."""
+    accounts = [":".join(account) for account in initialize_util.get_gradio_auth_creds()]
+    if shared.cmd_opts.api_auth:
+        accounts += shared.cmd_opts.api_auth.split(",")
+
+    def check_login(request: Request, basic: HTTPBasicCredentials | None = _BASIC) -> None:
+        offered = f"{basic.username}:{basic.password}".encode() if basic else None
+        if offered and any(compare_digest(offered, account.encode()) for account in accounts):
+            return
+        if not _gradio_user(app, request):
+            raise HTTPException(401, "Incorrect username or password", {"WWW-Authenticate": "Basic"})
+
+    guards = [Depends(check_login)] if accounts else []
+    app.add_api_route("/fastnorm/v1/status", status.report, methods=["GET"], dependencies=guards, response_model=None)
+
+
+def _gradio_user(app: FastAPI, request: Request) -> Any:
+    """Ask gradio's own route, as its cookie's name differs between versions. --nowebui has none."""
+    routes: Any = app.routes
+    return next((route.endpoint(request) for route in routes if getattr(route, "path", None) == "/user"), None)

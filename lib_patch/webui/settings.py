@@ -1,0 +1,58 @@
+"""FastNorm's section in Settings, and its entries in the infotext."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import gradio as gr
+from modules import shared
+
+from ..ops.backends import BACKENDS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is stored under the key `fastnorm_<field>`."""
+
+    enabled: bool = True
+    backend: str = "auto"
+    vae: bool = True
+    channels_last: str = "auto"
+
+
+_DEFAULTS = asdict(Settings())
+_CHOICES = {"backend": BACKENDS, "channels_last": ("auto", "on", "off")}
+_TEXTS = {  # infotext key, label, hint
+    "enabled": ("FastNorm", "Use FastNorm", "swaps the model's group norms for fused kernels"),
+    "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
+    "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
+    "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for the CPU only"),
+}
+
+
+def register(on_change: Callable[[], None]) -> None:
+    for field, (infotext_key, label, hint) in _TEXTS.items():
+        component = (gr.Radio, {"choices": list(_CHOICES[field])}) if field in _CHOICES else ()
+        option = shared.OptionInfo(
+            _DEFAULTS[field], label, *component, onchange=on_change, section=("fastnorm", "FastNorm")
+        )
+        option.infotext = infotext_key  # makes pasting restore it
+        shared.opts.add_option(f"fastnorm_{field}", option.info(hint))
+
+
+def read() -> Settings:
+    """The API stores any value unchecked, so one that makes no sense counts as the default."""
+    values = {}
+    for field, default in _DEFAULTS.items():
+        value = shared.opts.data.get(f"fastnorm_{field}")
+        values[field] = type(default)(value) if value in _CHOICES.get(field, (True, False)) else default
+    return Settings(**values)
+
+
+def infotext(settings: Settings) -> dict[str, Any]:
+    """The toggle, and while it is on, whatever differs from the defaults. The host leaves out a None."""
+    shown = {
+        field: value for field, value in asdict(settings).items() if settings.enabled and value != _DEFAULTS[field]
+    }
+    shown["enabled"] = settings.enabled
+    return {texts[0]: shown.get(field) for field, texts in _TEXTS.items()}

@@ -1,0 +1,45 @@
+"""What FastNorm is doing now, read from the loaded model."""
+
+from typing import Any
+
+import torch
+from modules import devices
+from torch import nn
+
+from .. import notices
+from ..ops import backends
+from ..patching.model import count_norms
+from . import lifecycle, settings
+
+
+def report() -> dict[str, Any]:
+    lifecycle.sync_if_idle()  # the host takes `override_settings` back with no callback
+    chosen = settings.read()
+    parts = lifecycle.parts(lifecycle.current_model())
+    norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
+    backend, fallback = _backend(chosen.backend) if any(norms.values()) else (None, None)
+    unet = parts["unet"]
+    return {
+        "enabled": chosen.enabled,
+        "norms": norms,
+        "dtypes": {name: _dtype(part) for name, part in parts.items()},
+        "device": str(devices.device),
+        "backend": backend,
+        "channels_last": unet is not None and norms["unet"] > 0 and lifecycle.uses_channels_last(chosen, unet),
+        "half_mode": bool(getattr(devices, "force_fp16", False)),
+        "fallback": notices.standing().get("patching", fallback),
+        "notices": list(notices.standing().values()),
+    }
+
+
+def _backend(chosen: str) -> tuple[str, str | None]:
+    """The backend that runs, and why if it is torch's own kernel."""
+    if chosen == "naive":
+        return chosen, None
+    running = backends.resolve("auto", devices.device, getattr(devices, "dtype_unet", torch.float32))
+    return running, notices.standing().get("kernel") if running == "torch" else None
+
+
+def _dtype(part: nn.Module | None) -> str | None:
+    parameter = None if part is None else next(part.parameters(), None)
+    return None if parameter is None else str(parameter.dtype).removeprefix("torch.")

@@ -1,0 +1,14 @@
+"""Adds --force-fp16 to the WebUI's flags. It runs before torch is imported."""
+
+import argparse
+import contextlib
+
+
+def preload(parser: argparse.ArgumentParser) -> None:
+    with contextlib.suppress(argparse.ArgumentError):  # the host, or an earlier call, has added it
+        parser.add_argument(
+            "--force-fp16",
+            action="store_true",
+            help="FastNorm: run in half precision with no casting, like --precision half, "
+            "but also with --no-half-vae and FP8 weights",
+        )

@@ -1,0 +1,45 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+from . import webui
+
+_differences = {}
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    if not webui.INSTALL:
+        pytest.skip("set SD_WEBUI_DIR to an A1111 install to run the host tests")
+    folder = tmp_path_factory.mktemp("webui-data")
+    command = [webui.python(), webui.HERE / "make_models.py", folder]
+    subprocess.run(command, cwd=webui.INSTALL, env=webui.ENVIRONMENT, check=True)
+    return folder
+
+
+@pytest.fixture
+def on_and_off(request):
+    """Generate with the toggle on, then off. Assert that the pictures match, and return the first."""
+
+    def compare(host, **generation):
+        on = host.generate(**generation)
+        assert "FastNorm: True" in host.infotext
+        assert sum(host.status()["norms"].values()) == host.inspect()["norms"]
+        with host.options(fastnorm_enabled=False):
+            assert host.status()["norms"] == {"unet": 0, "vae": 0}
+            off = host.generate(**generation)
+        difference = np.abs(on - off).mean()
+        _differences[request.node.name] = max(difference, _differences.get(request.node.name, 0))
+        assert off.std() > 10, "a flat picture proves nothing"
+        assert difference < 1
+        return on
+
+    return compare
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _differences:
+        terminalreporter.section("mean difference between FastNorm on and off, in levels of 255")
+        for name, difference in _differences.items():
+            terminalreporter.line(f"{difference:6.3f}  {name}")

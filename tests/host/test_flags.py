@@ -1,0 +1,80 @@
+"""--force-fp16 beside the host's other flags. Each test starts a WebUI."""
+
+import subprocess
+
+import httpx
+import pytest
+
+from . import webui
+from .test_pictures import INPAINT
+from .webui import running
+
+STATUS = "/fastnorm/v1/status"
+
+
+def about_the_flag(host):
+    return [line for line in host.lines_of_ours() if "--force-fp16" in line]
+
+
+def test_no_half_vae_and_medvram(data, on_and_off):
+    with running(data, "--force-fp16", "--no-half-vae", "--medvram") as host:
+        for checkpoint in ("sd1-inpainting", "sdxl", "sd1"):
+            host.select(checkpoint)
+            on_and_off(host, **INPAINT)
+            assert host.status()["dtypes"] == {"unet": "float16", "vae": "float32"}
+        assert host.status()["half_mode"]
+        assert about_the_flag(host) == []
+        with host.options(lora_functional=True):
+            on_and_off(host, prompt="a red fox<lora:sd1-norm:1>")
+
+
+def test_no_half_wins(data, on_and_off):
+    with running(data, "--force-fp16", "--no-half") as host:
+        for checkpoint in ("sd1", "sdxl"):
+            host.select(checkpoint)
+            on_and_off(host)
+        assert host.status()["dtypes"] == {"unet": "float32", "vae": "float32"}
+        assert about_the_flag(host) == ["FastNorm: --force-fp16 conflicts with --no-half, and is ignored."]
+
+
+def test_fp8_weights(data, on_and_off):
+    with running(data, "--force-fp16") as host:
+        with host.options(fp8_storage="Enable"):
+            for checkpoint in ("sdxl", "sd1"):
+                host.select(checkpoint)
+                on_and_off(host)
+            lora = {"prompt": "a red fox<lora:sd1-conv:1>"}
+            host.generate(**lora)  # the host's first step with a LoRA uses its weights before they are rounded to FP8
+            on_and_off(host, **lora)
+            on_and_off(host, **INPAINT)
+            assert host.status()["dtypes"]["unet"] == "float8_e4m3fn"
+        (line,) = about_the_flag(host)
+        assert "FP8" in line
+        assert "casting stays on" in line
+        on_and_off(host)
+        assert host.status()["half_mode"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--api-auth", "x:y,ann:se"), ("--gradio-auth", "ann:se"), ("--nowebui", "--api-auth", "ann:se")],
+    ids=["api", "gradio", "nowebui"],
+)
+def test_status_needs_a_login(data, flags):
+    with (
+        running(data, "--force-fp16", *flags) as host,
+        httpx.Client(base_url=host.client.base_url, trust_env=False) as visitor,
+    ):
+        assert visitor.get(STATUS).status_code == 401
+        assert visitor.get(STATUS, auth=("ann", "wrong")).status_code == 401
+        assert visitor.get(STATUS, auth=("ann", "se")).json()["norms"]["unet"] > 0
+        if "--gradio-auth" in flags:
+            visitor.post("/login", data={"username": "ann", "password": "se"})
+            assert visitor.get(STATUS).status_code == 200
+
+
+def test_installer_has_nothing_to_do(data):
+    environment = webui.ENVIRONMENT | {"PYTHONPATH": str(webui.INSTALL)}
+    command = [webui.python(), webui.PROJECT / "install.py"]
+    result = subprocess.run(command, cwd=webui.INSTALL, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "")

@@ -1,0 +1,122 @@
+"""Start the WebUI in SD_WEBUI_DIR on a data folder of its own, and drive it through its API."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+from PIL import Image
+
+HERE = Path(__file__).parent
+PROJECT = HERE.parent.parent
+INSTALL = os.environ.get("SD_WEBUI_DIR") and Path(os.environ["SD_WEBUI_DIR"]).absolute()
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COMMANDLINE_ARGS")},
+    "HF_HUB_OFFLINE": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def python():
+    default = INSTALL / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    return os.environ.get("SD_WEBUI_PYTHON", str(default))
+
+
+def encode(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+class WebUI:
+    def __init__(self, process, client, log_file):
+        self.process, self.client, self.log_file = process, client, log_file
+
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def lines_of_ours(self):
+        return [line for line in self.log().splitlines() if "FastNorm: " in line]
+
+    def call(self, method, path, **kwargs):
+        response = self.client.request(method, path, **kwargs)
+        assert response.status_code == 200, f"{response.text}\n{self.log()[-4000:]}"
+        return response.json()
+
+    def status(self):
+        return self.call("GET", "/fastnorm/v1/status")
+
+    def inspect(self):
+        return self.call("GET", "/probe/inspect")
+
+    def set(self, **options):
+        self.call("POST", "/sdapi/v1/options", json=options)
+
+    def select(self, checkpoint):
+        self.set(sd_model_checkpoint=f"{checkpoint}.safetensors")
+
+    @contextlib.contextmanager
+    def options(self, **options):
+        before = self.call("GET", "/sdapi/v1/options")
+        self.set(**options)
+        try:
+            yield
+        finally:
+            self.set(**{key: before[key] for key in options})
+
+    def generate(self, **request):
+        """Return the picture, and keep its infotext."""
+        defaults = {"prompt": "a red fox", "seed": 1, "steps": 4, "width": 64, "height": 64, "sampler_name": "Euler"}
+        route = "img2img" if "init_images" in request else "txt2img"
+        reply = self.call("POST", f"/sdapi/v1/{route}", json=defaults | request)
+        self.infotext = json.loads(reply["info"])["infotexts"][0]
+        return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["images"][0]))), dtype=float)
+
+    def wait_until_started(self, starts=1):
+        """By its log: a request that arrives too early stops the host from adding its API."""
+        deadline = time.monotonic() + 300
+        while time.monotonic() < deadline and self.process.poll() is None and "failed to load" not in self.log():
+            if self.log().count("Startup time") >= starts and "Model loaded" in self.log():
+                with contextlib.suppress(httpx.TransportError):
+                    return self.inspect()
+            time.sleep(0.3)
+        raise AssertionError(f"the WebUI did not start:\n{self.log()[-4000:]}")
+
+    def reload_ui(self):
+        starts = self.log().count("Startup time")
+        with contextlib.suppress(httpx.TransportError):  # it may close before it answers
+            self.client.post("/probe/reload-ui")
+        self.wait_until_started(starts + 1)
+
+
+@contextlib.contextmanager
+def running(data, *flags):
+    """The extension is installed as a copy, as a user's would be."""
+    shutil.copytree(HERE / "probe", data / "extensions/probe", dirs_exist_ok=True)
+    skipped = shutil.ignore_patterns(".*", "tests", "__pycache__", "build")
+    shutil.copytree(PROJECT, data / "extensions/fastnorm", ignore=skipped, dirs_exist_ok=True)
+    config = {"sd_model_checkpoint": "sd1.safetensors", "live_previews_enable": False, "auto_launch_browser": "Disable"}
+    (data / "config.json").write_text(json.dumps(config))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+    command = [python(), "launch.py", "--skip-prepare-environment", "--api", "--data-dir", data, "--port", str(port)]
+    with open(data / "log.txt", "w") as log:
+        process = subprocess.Popen([*command, *flags], cwd=INSTALL, env=ENVIRONMENT, stdout=log, stderr=log)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
+            webui = WebUI(process, client, data / "log.txt")
+            webui.wait_until_started()
+            yield webui
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,280 @@
+"""The WebUI layer on real ldm models and a stand-in for the host. tests/host runs it in a real one."""
+
+import argparse
+import runpy
+import sys
+import threading
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import models
+import numpy as np
+import pytest
+import torch
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from torch import nn
+
+from lib_patch import CLGroupNorm
+from lib_patch.cpu import group_norm as cpu_kernel
+from lib_patch.patching import classes
+
+ROOT = Path(__file__).parent.parent
+STATUS = "/fastnorm/v1/status"
+
+
+class Host:
+    """The parts of A1111's `modules` that the extension uses."""
+
+    def __init__(self):
+        self.callbacks = defaultdict(list)
+        self.flags = SimpleNamespace(force_fp16=False, no_half=False, precision="autocast", api_auth=None)
+        self.options = {}
+        self.devices = SimpleNamespace(device=torch.device("cpu"), force_fp16=False, fp8=False, autocast=mock.Mock())
+        self.devices.cond_cast_unet = mock.Mock()
+        self.model_data = SimpleNamespace(sd_model=None, loaded_sd_models=[])
+        events = ("ui_settings", "model_loaded", "app_started", "script_unloaded")
+        self.modules = SimpleNamespace(
+            script_callbacks=SimpleNamespace(**{f"on_{event}": self.callbacks[event].append for event in events}),
+            scripts=SimpleNamespace(Script=object, AlwaysVisible=object()),
+            shared=SimpleNamespace(cmd_opts=self.flags, opts=SimpleNamespace(data=self.options)),
+            devices=self.devices,
+            sd_models=SimpleNamespace(model_data=self.model_data, load_model_weights=lambda unet: unet.state_dict()),
+            call_queue=SimpleNamespace(queue_lock=threading.Lock()),
+            initialize_util=SimpleNamespace(get_gradio_auth_creds=list),
+        )
+
+    def fire(self, event, *arguments):
+        for callback in self.callbacks[event]:
+            callback(*arguments)
+
+    def load_scripts(self):
+        for callbacks in self.callbacks.values():
+            callbacks.clear()
+        self.script = runpy.run_path(str(ROOT / "scripts/fastnorm.py"))["FastNormScript"]()
+        app = FastAPI()
+        self.fire("app_started", None, app)
+        self.client = TestClient(app)
+
+    def load_model(self, vae=None):
+        self.unet, self.vae = models.unet()[0], vae or models.vae("Decoder")[0]
+        self.model_data.sd_model = model = nn.Module()
+        model.model, model.first_stage_model = SimpleNamespace(diffusion_model=self.unet), self.vae
+        self.fire("model_loaded", model)
+
+    def generate(self):
+        request = SimpleNamespace(extra_generation_params={})
+        self.script.process(request)
+        return {key: value for key, value in request.extra_generation_params.items() if value is not None}
+
+    def status(self):
+        return self.client.get(STATUS).json()
+
+
+@pytest.fixture
+def host(monkeypatch):
+    models.unet(), models.vae("Decoder")  # the host imports ldm before any script
+    host = Host()
+    monkeypatch.setitem(sys.modules, "modules", host.modules)
+    monkeypatch.setitem(sys.modules, "gradio", mock.Mock())
+    yield host
+    host.fire("script_unloaded")
+    for name in [name for name in sys.modules if name.startswith("lib_patch.webui")]:
+        del sys.modules[name]
+
+
+def ldm_namespaces():
+    modules = [
+        models.library("ldm", file.removeprefix("modules.")) for file in (classes.UTIL, classes.UNET, classes.VAE)
+    ]
+    owners = modules + [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    return [dict(vars(owner)) for owner in owners]
+
+
+def test_loaded_three_times_and_unloaded_once(host):
+    host.flags.force_fp16 = True
+    host.load_model()
+    stock = models.snapshot(host.unet), ldm_namespaces(), dict(vars(host.devices)), dict(vars(host.flags))
+    host.load_scripts()
+    once = models.snapshot(host.unet)
+    host.load_scripts()
+    host.load_scripts()
+    assert models.snapshot(host.unet) == once != stock[0]
+    assert max(len(m._state_dict_hooks) + len(m._load_state_dict_pre_hooks) for m in host.unet.modules()) == 1
+    host.fire("script_unloaded")
+    assert (models.snapshot(host.unet), ldm_namespaces(), vars(host.devices), vars(host.flags)) == stock
+
+
+def test_status_and_infotext_follow_the_settings(host):
+    host.load_scripts()
+    assert host.status()["norms"] == {"unet": 0, "vae": 0}
+    host.load_model()
+    assert host.generate() == {"FastNorm": True}
+    assert host.status() == {
+        "enabled": True,
+        "norms": {"unet": 24, "vae": 14},
+        "dtypes": {"unet": "float32", "vae": "float32"},
+        "device": "cpu",
+        "backend": "cpu",
+        "channels_last": True,
+        "half_mode": False,
+        "fallback": None,
+        "notices": [],
+    }
+    host.options.update(fastnorm_vae=False, fastnorm_backend="naive", fastnorm_channels_last=["nonsense"])
+    assert host.generate() == {"FastNorm": True, "FastNorm VAE": False, "FastNorm backend": "naive"}
+    assert (host.status()["norms"], host.status()["backend"]) == ({"unet": 24, "vae": 0}, "naive")
+    host.options["fastnorm_enabled"] = False
+    assert host.generate() == {"FastNorm": False}
+    assert host.status()["norms"] == {"unet": 0, "vae": 0}
+
+
+def test_a_running_job_is_left_alone(host):
+    host.load_scripts()
+    host.load_model()
+    host.options["fastnorm_enabled"] = False
+    with host.modules.call_queue.queue_lock:
+        assert host.status()["norms"]["unet"] > 0
+    assert host.status()["norms"]["unet"] == 0
+
+
+def test_status_gives_the_reason_for_a_fallback(host, monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "prepare", lambda dtype: "no Numba")
+    host.load_scripts()
+    host.load_model()
+    assert (host.status()["backend"], host.status()["fallback"]) == ("torch", "no Numba; using torch's own.")
+
+
+def test_a_gpu_gets_torchs_kernel_and_keeps_its_layout(host):
+    host.devices.device, host.options["fastnorm_backend"] = torch.device("cuda"), "cpu"
+    host.load_scripts()
+    host.load_model()  # on the CPU for now, as under --medvram
+    status = host.status()
+    assert (status["backend"], status["channels_last"]) == ("torch", False)
+    assert "cuda" in status["fallback"]
+    assert all(parameter.is_contiguous() for parameter in host.unet.parameters())
+
+
+def test_an_unknown_vae_keeps_its_layout(host):
+    """SD3's draws its noise with `randn_like`, which depends on the layout."""
+    host.load_scripts()
+    host.load_model(vae=nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8)))
+    assert host.status()["norms"]["vae"] == 1
+    assert host.vae[0].weight.is_contiguous()
+
+
+def test_layers_built_later(host):
+    def build():
+        util = models.library("ldm", "diffusionmodules.util")
+        attention, vae = models.library("ldm", "attention"), models.library("ldm", "diffusionmodules.model")
+        layers = [util.GroupNorm32(2, 4), util.normalization(32), attention.Normalize(32), vae.Normalize(32)]
+        return nn.ModuleList([*layers, models.unet()[0]])
+
+    def swapped(layers):
+        return {isinstance(layer, CLGroupNorm) for layer in layers.modules() if isinstance(layer, nn.GroupNorm)}
+
+    host.load_scripts()
+    cached = build()
+    assert swapped(cached) == {True}
+    assert type(nn.GroupNorm(2, 4)) is nn.GroupNorm
+    host.options["fastnorm_enabled"] = False
+    host.generate()
+    assert swapped(cached) == swapped(build()) == {False}
+    host.options["fastnorm_enabled"] = True
+    host.generate()
+    assert swapped(cached) == {True}
+
+
+def test_a_wrapper_put_over_ours_survives_unloading(host, monkeypatch):
+    attention = models.library("ldm", "attention")
+    monkeypatch.setattr(attention, "Normalize", attention.Normalize)
+    host.load_scripts()
+    ours = attention.Normalize
+    attention.Normalize = lambda channels: [ours(channels)]
+    host.fire("script_unloaded")
+    assert type(attention.Normalize(32)[0]) is nn.GroupNorm
+
+
+def test_loading_weights_copies_none(host):
+    host.load_scripts()
+    host.load_model()
+    weights = host.modules.sd_models.load_model_weights(host.unet)
+    assert weights["out.2.weight"].data_ptr() == host.unet.out[2].weight.data_ptr()
+
+
+def test_failure_is_one_line(host, monkeypatch, caplog):
+    monkeypatch.setattr(classes, "swap", mock.Mock(side_effect=MemoryError("planted fault")))
+    host.load_scripts()
+    host.load_model()
+    assert host.generate() == {"FastNorm": False}
+    assert host.status()["norms"] == {"unet": 0, "vae": 0}
+    assert caplog.messages == ["FastNorm: patching failed, so the model stays stock (MemoryError: planted fault)."]
+
+
+def test_host_with_no_ldm_and_a_broken_basicsr(host, monkeypatch, tmp_path, caplog):
+    for name in [name for name in sys.modules if name.partition(".")[0] in classes.LIBRARIES]:
+        monkeypatch.setitem(sys.modules, name, None)
+    (tmp_path / "basicsr.py").write_text("raise RuntimeError")
+    monkeypatch.syspath_prepend(tmp_path)
+    host.flags.force_fp16 = True
+    host.load_scripts()
+    assert host.generate() == {"FastNorm": True}
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "state", "named"),
+    [
+        ({}, {}, None),
+        ({"no_half": True}, {}, "--no-half"),
+        ({"precision": "full"}, {}, "--precision full"),
+        ({}, {"fp8": True}, "FP8"),
+    ],
+)
+def test_force_fp16(host, caplog, flags, state, named):
+    vars(host.flags).update(force_fp16=True, **flags)
+    vars(host.devices).update(state)
+    host.load_scripts()
+    host.load_model()
+    host.generate()
+    assert host.devices.force_fp16 == (named is None)
+    assert [named in line for line in caplog.messages] == ([True] if named else [])
+
+
+def test_force_fp16_keeps_casting_for_a_model_loaded_earlier(host, caplog):
+    host.flags.force_fp16 = True
+    host.load_model()
+    host.load_scripts()
+    assert not host.devices.force_fp16
+    assert "loaded before" in caplog.text
+
+
+def test_api_auth(host):
+    host.flags.api_auth = "ann:one,bo:two"
+    host.load_scripts()
+    attempts = [None, ("ann", "two"), ("ann", ""), ("bo", "two")]
+    assert [host.client.get(STATUS, auth=auth).status_code for auth in attempts] == [401, 401, 401, 200]
+
+
+@pytest.mark.parametrize("host_has_it", [False, True])
+def test_preload(host_has_it):
+    parser = argparse.ArgumentParser()
+    if host_has_it:
+        parser.add_argument("--force-fp16", action="store_true")
+    for _ in range(2):
+        runpy.run_path(str(ROOT / "preload.py"))["preload"](parser)
+    assert parser.parse_args(["--force-fp16"]).force_fp16
+    assert not parser.parse_args([]).force_fp16
+
+
+@pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])
+def test_install(monkeypatch, capsys, installed, skip):
+    pip = mock.Mock(side_effect=RuntimeError("no network"))
+    launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
+    monkeypatch.setitem(sys.modules, "launch", launch)
+    runpy.run_path(str(ROOT / "install.py"))
+    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
+    assert [call.args[0] for call in pip.call_args_list] == expected
+    assert len(capsys.readouterr().out.splitlines()) == len(expected)
