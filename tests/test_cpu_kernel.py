@@ -61,7 +61,7 @@ def test_python_threads_can_call_at_once():
 def test_workspace_is_small(layout, shape):
     x = layout(torch.ones(shape, dtype=torch.float16))
     for view in (x, x[:, :, ::2]):
-        assert 0 < bench.allocated_bytes(lambda view=view: norm(view)) - view.nbytes < max(0.05 * view.nbytes, 1e6)
+        assert 0 < bench.extra_bytes(lambda view=view: norm(view), view) < max(0.05 * view.nbytes, 1e6)
 
 
 def at_end_of_page(tensor):

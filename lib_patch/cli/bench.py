@@ -108,7 +108,7 @@ def _measure(shape: Shape, dtype: torch.dtype, rounds: int, with_compile: bool) 
         "seconds": seconds,
         "speedup": {name: seconds[name] / seconds["fastnorm"] for name in RIVALS if name in seconds},
         "max_error": errors,
-        "extra_bytes": allocated_bytes(contenders["fastnorm"]) - nhwc.nbytes,
+        "extra_bytes": extra_bytes(contenders["fastnorm"], nhwc),
         "skipped": skipped,
     }
 
@@ -122,11 +122,26 @@ def _upcasting(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.silu(functional.group_norm(x.float(), GROUPS, weight, bias).type(x.dtype))
 
 
-def allocated_bytes(call: Callable[[], object]) -> int:
-    """All that one call takes from torch's allocator, which is where the kernel gets its workspace."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    return sum(max(0, event.self_cpu_memory_usage) for event in profile.function_events)
+class _Results(torch.overrides.TorchFunctionMode):
+    """Keeps every tensor that a torch function returns, so that no two share an address by turns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):
+            self.tensors.append(result)
+        return result
+
+
+def extra_bytes(call: Callable[[], Tensor], x: Tensor) -> int:
+    """What a call on `x` allocates besides its output. The kernel gets all its memory from torch."""
+    with _Results() as results:
+        y = call()
+    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in results.tensors}
+    return sum(size for address, size in sizes.items() if address not in (x.data_ptr(), y.data_ptr()))
 
 
 def _machine() -> dict[str, Any]:
