@@ -78,7 +78,7 @@ class _ConvForward:
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         conv = self._conv()
-        if conv.padding_mode != "circular" or x.dim() != 4:
+        if conv.padding_mode != "circular" or x.dim() != 4 or not classes.has_own_method(nn.Conv2d, "_conv_forward"):
             return nn.Conv2d._conv_forward(conv, x, weight, bias)
         nhwc = functional.pad(x.permute(0, 2, 3, 1)[None], (0, 0, *conv._reversed_padding_repeated_twice), "circular")
         return functional.conv2d(nhwc[0].permute(0, 3, 1, 2), weight, bias, conv.stride, 0, conv.dilation, conv.groups)

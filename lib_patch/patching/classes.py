@@ -41,7 +41,7 @@ def override(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def guarded(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        swapped = hasattr(type(self), "_fastnorm_stock")
+        swapped = hasattr(self, "_fastnorm_stock")
         return (method if swapped else getattr(type(self), method.__name__))(self, *args, **kwargs)
 
     return guarded

@@ -133,7 +133,7 @@ def test_override_settings_last_one_generation(host):
     assert sum(host.status()["norms"].values()) == host.inspect()["norms"]
 
 
-def test_infotext_reads_back(host):
+def test_infotext_names_only_changed_settings(host):
     host.generate(override_settings={"fastnorm_vae": False})
     assert "FastNorm: True, FastNorm VAE: False" in host.infotext
     assert "FastNorm backend" not in host.infotext
