@@ -5,10 +5,9 @@ Layout. A tensor is a row of equal *units*, each holding whole groups: a sample 
 cut along its pixels into `chunks`.
 
 One thread works through its share of the (unit, chunk) tasks, then helps with the others' shares.
- MEASURE leaves a task's sums in its own
-slot of `sums`. NORMALISE adds the unit's slots in order, folds everything into three numbers a
-channel, and writes the chunk. So the bits do not depend on which thread ran what, or on how many.
-A unit of one chunk gets both passes in one task, while it is in the cache.
+MEASURE leaves a task's sums in its own slot of `sums`. NORMALISE adds the unit's slots in order, folds
+everything into three numbers a channel, and writes the chunk. So the bits do not depend on which thread
+ran what, or on how many. A unit of one chunk gets both passes in one task, while it is in the cache.
 
 Precision. Up to BLOCK values a lane are summed in float32 as offsets from a nearby value, then moved
 to float64 as offsets from the group's first element. A large mean therefore cancels nothing.
@@ -42,8 +41,8 @@ _inlined = njit(**_OPTIONS)
 
 
 @_inlined
-def _silu(y: Any, kind: int) -> Any:
-    """y / (1 + 2^t) for t = -y / ln 2, with 2^t split into a whole power and a fitted polynomial."""
+def _silu_divisor(y: Any, kind: int) -> Any:
+    """1 + 2^t for t = -y / ln 2, with 2^t split into a whole power and a fitted polynomial."""
     t = y * splat(-1.44269504)
     f = simd.fraction(t)
     if kind == FP32:  # relative error 1e-7
@@ -56,7 +55,7 @@ def _silu(y: Any, kind: int) -> Any:
         p = multiply_add(f, p, splat(0.241280208))
         p = multiply_add(f, p, splat(0.693044844))
     p = multiply_add(f, p, splat(1.0))
-    return y / (simd.times_power_of_two(p, t) + splat(1.0))
+    return simd.times_power_of_two(p, t) + splat(1.0)
 
 
 @_inlined
@@ -198,35 +197,57 @@ def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
 
 
 @_inlined
-def _write(x: int, y: int, kind: int, silu: bool, index: int, count: int, centre: Any, scale: Any, shift: Any) -> None:
+def _affine(held: Any, kind: int, scratch: Any, index: int, count: int, c: int, channels_last: bool) -> Any:
+    """Normalise a vector of the channels from `c` on, or of channel `c`'s pixels. Return it and the next `c`."""
+    x, y, channels = held
     simd.prefetch(x, kind, index + AHEAD)
     simd.prefetch(y, kind, index + AHEAD)
-    value = multiply_add(load(x, kind, index, count) - centre, scale, shift)
-    store(y, kind, index, count, _silu(value, kind) if silu else value)
+    if channels_last:
+        centre, scale, shift = _get(scratch, CENTRE, c), _get(scratch, SCALE, c), _get(scratch, SHIFT, c)
+        c = c + LANES if c + LANES < channels else 0
+    else:
+        centre, scale, shift = splat(scratch[CENTRE, c]), splat(scratch[SCALE, c]), splat(scratch[SHIFT, c])
+    return multiply_add(load(x, kind, index, count) - centre, scale, shift), c
+
+
+@_inlined
+def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: int, channels_last: bool) -> None:
+    """Write `length` elements that begin in channel `c`."""
+    y, silu, held = job.y, job.silu != 0, (job.x, job.y, job.channels)  # read once: a store might alias `job`
+    end = start + length - length % LANES
+    if not silu:
+        for index in range(start, end, LANES):
+            value, c = _affine(held, kind, scratch, index, LANES, c, channels_last)
+            store(y, kind, index, LANES, value)
+    elif end - start >= 2 * LANES:
+        # Each turn divides one vector, finds the next one's divisor and loads a third. The three
+        # steps in a row would make a chain of instructions too long for the CPU to overlap.
+        first, c = _affine(held, kind, scratch, start, LANES, c, channels_last)
+        second, c = _affine(held, kind, scratch, start + LANES, LANES, c, channels_last)
+        divisor = _silu_divisor(first, kind)
+        for index in range(start, end - 2 * LANES, LANES):
+            store(y, kind, index, LANES, first / divisor)
+            first, divisor = second, _silu_divisor(second, kind)
+            second, c = _affine(held, kind, scratch, index + 2 * LANES, LANES, c, channels_last)
+        store(y, kind, end - 2 * LANES, LANES, first / divisor)
+        store(y, kind, end - LANES, LANES, second / _silu_divisor(second, kind))
+    else:
+        end = start
+    for index in range(end, start + length, LANES):
+        count = min(LANES, start + length - index)
+        value, c = _affine(held, kind, scratch, index, count, c, channels_last)
+        store(y, kind, index, count, value / _silu_divisor(value, kind) if silu else value)
 
 
 @_inlined
 def _normalise(job: Any, kind: int, scratch: Any, base: int, start: int, stop: int) -> None:
-    x, y, silu, channels = job.x, job.y, job.silu != 0, job.channels
     if job.channels_last:
-        whole = channels - channels % LANES
-        for index in range(base + start * channels, base + stop * channels, channels):
-            for c in range(0, whole, LANES):
-                centre, scale, shift = _get(scratch, CENTRE, c), _get(scratch, SCALE, c), _get(scratch, SHIFT, c)
-                _write(x, y, kind, silu, index + c, LANES, centre, scale, shift)
-            if whole < channels:
-                c = whole
-                centre, scale, shift = _get(scratch, CENTRE, c), _get(scratch, SCALE, c), _get(scratch, SHIFT, c)
-                _write(x, y, kind, silu, index + c, channels - c, centre, scale, shift)
+        rows = 1 if job.channels % LANES else stop - start  # rows of whole vectors join into one run
+        for pixel in range(start, stop, rows):
+            _write_run(job, kind, scratch, base + pixel * job.channels, rows * job.channels, 0, True)
     else:
-        whole = stop - (stop - start) % LANES
-        for c in range(channels):
-            centre, scale, shift = splat(scratch[CENTRE, c]), splat(scratch[SCALE, c]), splat(scratch[SHIFT, c])
-            plane = base + c * job.pixels
-            for index in range(plane + start, plane + whole, LANES):
-                _write(x, y, kind, silu, index, LANES, centre, scale, shift)
-            if whole < stop:
-                _write(x, y, kind, silu, plane + whole, stop - whole, centre, scale, shift)
+        for c in range(job.channels):
+            _write_run(job, kind, scratch, base + c * job.pixels + start, stop - start, c, False)
 
 
 def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:

@@ -217,11 +217,11 @@ def fraction(builder: Any, t: Any) -> Any:
 
 @_instruction(_vector(_vector, _vector))
 def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
-    """value * 2^floor(t), for an exponent t."""
+    """value * 2^floor(t), for a value in [1, 2) and an exponent t."""
     if _HAS_AVX512:
         return _avx512(builder, "scalef", value, t)
-    biased = builder.add(builder.fptosi(_floor(builder, _as_exponent(builder, t)), _WORDS), _words(127))
-    return builder.fmul(value, builder.bitcast(builder.shl(biased, _words(23)), _FLOATS))
+    exponent = builder.shl(builder.fptosi(_floor(builder, _as_exponent(builder, t)), _WORDS), _words(23))
+    return builder.bitcast(builder.add(builder.bitcast(value, _WORDS), exponent), _FLOATS)
 
 
 @_instruction(types.float32(_vector))
