@@ -80,6 +80,8 @@ def seeded(config, seed):
         if isinstance(layer, torch.nn.GroupNorm):
             torch.nn.init.normal_(layer.weight, 1, 0.2)
             torch.nn.init.normal_(layer.bias, 0, 0.2)
+        elif isinstance(layer, torch.nn.LayerNorm):  # the host divides by the mean of the text encoder's output
+            torch.nn.init.normal_(layer.bias, 0.1, 0.1)
         elif isinstance(layer, torch.nn.Conv2d | torch.nn.Linear) and not layer.weight.any():
             layer.reset_parameters()
     # A trained VAE's log-variance is very low. It has to be, as the host samples from it with no seed.
