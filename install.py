@@ -1,12 +1,18 @@
-"""Run by the WebUI at each start. Adds Numba if it is missing; stock A1111 already has it."""
+"""Run by the WebUI at each start, in a process of its own."""
 
+import runpy
+import sys
 from importlib import metadata
+from pathlib import Path
 
 import launch
 
+ROOT = Path(__file__).resolve().parent
 
-def install() -> None:
-    if launch.args.skip_install or launch.is_installed("numba"):
+
+def add_numba() -> None:
+    """Stock A1111 already has it."""
+    if launch.is_installed("numba"):
         return
     # Numba needs only llvmlite and numpy. The pin makes pip choose a Numba that suits the host's numpy.
     try:
@@ -15,4 +21,22 @@ def install() -> None:
         print("FastNorm: Numba could not be installed, so CPU runs use torch's own group norm.")
 
 
-install()
+def check_cards() -> None:
+    """Build and check the CUDA kernels now, and not at the first picture. Later starts do not even import torch."""
+    cache = runpy.run_path(str(ROOT / "lib_patch/cuda/cache.py"))
+    stamp = cache["name"]("installed", sys.executable, metadata.version("torch"), cache["source_digest"]())
+    if cache["read"](stamp) or not cache["keeps"](stamp):  # done before, or its result would be lost
+        return
+    sys.path.insert(0, str(ROOT))
+    import torch
+
+    from lib_patch.ops import backends
+
+    for index in range(torch.cuda.device_count()):
+        reason = backends.obstacle(torch.device("cuda", index), torch.float16)
+        print(f"FastNorm: on cuda:{index}, {reason or 'the CUDA kernel passed its self-check'}.")
+
+
+if not launch.args.skip_install:
+    add_numba()
+    check_cards()

@@ -6,6 +6,10 @@ _log = logging.getLogger("fastnorm")
 _standing: dict[str, str] = {}
 
 
+class Explained(RuntimeError):
+    """An error whose first line is fit for the user as it stands."""
+
+
 def post(topic: str, message: str | None) -> None:
     """Set what there is to say on `topic`, logging it if it is news. None withdraws it."""
     if message is None:
@@ -22,4 +26,4 @@ def standing() -> dict[str, str]:
 
 def one_line(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    return first_line if isinstance(error, Explained) else f"{type(error).__name__}: {first_line}"

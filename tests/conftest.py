@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import emulator
 import pytest
 import torch
 from hypothesis import settings
@@ -9,6 +10,25 @@ from lib_patch.cpu import group_norm as cpu_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and torch.version.cuda):
+        pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTNORM_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        patch.setenv("EMULATOR_BUILDS", str(tmp_path_factory.mktemp("builds")))
+        yield folder
+
+
+@pytest.fixture
+def card():
+    with emulator.card() as emulated:
+        yield emulated
 
 
 @pytest.fixture(autouse=True)

@@ -1,28 +1,19 @@
 """Small seeded models from the real ldm, and from sgm when SD_WEBUI_DIR has it."""
 
-import importlib
-import os
-import sys
-import types
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
+from lib_patch.cli import libraries
+
 
 def library(name, file):
-    """Import `file` from ldm's or sgm's `modules` package."""
-    if name == "sgm" and "sgm" not in sys.modules:
-        root = Path(os.environ.get("SD_WEBUI_DIR", ""), "repositories/generative-models/sgm")
-        if not root.is_dir():
+    try:
+        return libraries.load(name, file)
+    except ImportError as error:
+        if name == "sgm" and "SD_WEBUI_DIR" in str(error):
             pytest.skip("sgm comes from the WebUI in SD_WEBUI_DIR")
-        # These packages' __init__ files import the whole training stack, which the blocks do not need.
-        for package in ("", "modules", "modules/diffusionmodules"):
-            module = types.ModuleType("/".join(["sgm", package]).strip("/").replace("/", "."))
-            module.__path__ = [str(root / package)]
-            sys.modules[module.__name__] = module
-    return importlib.import_module(f"{name}.modules.{file}")
+        raise
 
 
 def seeded(model):

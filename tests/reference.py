@@ -32,4 +32,13 @@ def is_channels_last(x):
     return x.movedim(1, -1).is_contiguous()
 
 
+def check_huge_tensor(norm, layout):
+    """Over 2^31 elements. Repeating a tile keeps its statistics."""
+    tile = layout(torch.randn(1, 128, 4, 4104).half())
+    memory_format = torch.contiguous_format if tile.is_contiguous() else torch.channels_last
+    x = torch.empty((1, 128, 4096, 4104), dtype=torch.float16, memory_format=memory_format)
+    x.unflatten(2, (1024, 4)).copy_(tile[:, :, None])
+    assert_near(norm(x, 32, act="silu")[:, :, -4:], reference(tile, 32, act="silu"))
+
+
 LAYOUTS = [torch.Tensor.contiguous, channels_last]

@@ -1,13 +1,20 @@
 import json
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import emulator
+import models
 import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from lib_patch.cli import bench, demo, main, pictures
+from lib_patch.cli import bench_models, bench_norm, demo, main, pictures, workloads
+from lib_patch.cuda.group_norm_plan import PROGRAM
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +64,7 @@ def test_bench_writes_json(capsys, tmp_path):
     shapes = ["--shape", "1,64,8,8", "--shape", "2,32,4,4"]
     main(["bench", *shapes, "--dtype", "fp32", "--rounds", "1", "--no-compile", "--json", "out.json"])
     report = json.loads((tmp_path / "out.json").read_text())
-    assert set(report["geometric_mean_speedup"]) == set(bench.RIVALS) - {"torch.compile"}
+    assert set(report["geometric_mean_speedup"]) == set(bench_norm.RIVALS) - {"torch.compile"}
     for result in report["results"]:
         assert max(result["max_error"].values()) < 1e-4, "every contender must do the same job"
         assert result["speedup"]["naive"] == result["seconds"]["naive"] / result["seconds"]["fastnorm"]
@@ -73,6 +80,76 @@ def test_bench_goes_on_without_a_compiler(capsys, monkeypatch):
     assert "torch.compile could not run: RuntimeError: no C++ compiler" in capsys.readouterr().out
 
 
+def test_bench_on_whole_models(capsys, tmp_path):
+    attention = models.library("ldm", "attention").CrossAttention.forward
+    options = "--shape 1,64,8,8 --dtype fp32 --rounds 1 --no-compile --models tiny --json out.json"
+    main(["bench", *options.split()])
+    results = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert list(results) == list(workloads.WORKLOADS)
+    if not os.environ.get("SD_WEBUI_DIR"):
+        assert "sgm cannot be imported" in results.pop("SDXL UNet step, 1024 px")["skipped"]
+        assert "is skipped" in capsys.readouterr().out
+    for result in results.values():
+        assert list(result["seconds"]) == list(bench_models.MODES)
+        assert 0 < max(result["difference"].values()) < 1e-4, "every mode must do the same job"
+    assert models.library("ldm", "attention").CrossAttention.forward is attention
+
+
+@pytest.mark.parametrize("name", ["SD 1.5 UNet step, 512 px", "VAE decode, 1024 px"])
+@pytest.mark.usefixtures("no_grad")
+def test_benchs_attention_computes_what_ldms_does(name):
+    model, inputs = workloads.build(name, True, emulator.CPU, torch.float32, log := workloads.UndoLog())
+    fast = model(*inputs)
+    log.undo()
+    models.assert_same(fast, model(*inputs))
+
+
+def test_benchs_graph_table(capsys, monkeypatch):
+    """With plain calls in the place of CUDA graphs."""
+    monkeypatch.setattr(bench_norm, "as_graph", lambda call: call)
+    monkeypatch.setattr(bench_norm, "_is_gpu", lambda device: True)
+    report = bench_norm.run([(1, 64, 8, 8), (1, 32, 40, 40)], emulator.CPU, torch.float32, 1, False)
+    for result, passes in zip(report["results"], (2, 3), strict=True):
+        moved = result["graph"]["bytes_per_second"]["fastnorm"] * result["graph"]["seconds"]["fastnorm"]
+        assert moved == pytest.approx(passes * 4 * torch.Size(result["shape"]).numel())
+    assert "copy GB/s" in capsys.readouterr().out
+
+
+def test_the_gpu_command_rehearsed_on_the_cpu(tmp_path):
+    emulator.stand_in()
+    command = [sys.executable, Path(__file__).with_name("on_gpu.py"), "--device", "cpu", "--out", "logs"]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout
+    assert printed.split("== summary")[1].split() == ["doctor", "ok", "tests", "ok", "bench", "ok"], printed
+    assert "models" in json.loads((tmp_path / "logs/bench.json").read_text())
+
+
+def test_compile(capsys, tmp_path):
+    emulator.compiler()
+    with pytest.raises(SystemExit, match="2"):
+        main(["compile", "--arch", "sm_10", "sm_80", "--out", "a b/模型é"])
+    printed = capsys.readouterr()
+    assert "has no sm_10" in printed.err
+    assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"]
+    rows = [line.split() for line in printed.out.splitlines()[2:]]
+    assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(PROGRAM.kernels, "0")
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_doctor(card, capsys, monkeypatch, refused):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(os.path, "expanduser", lambda _: str(Path(os.environ["FASTNORM_CACHE_DIR"]).parent))
+    if refused:
+        card.driver.plant_error(b"cuModuleLoadData", 2)
+    main(["doctor"] + ["--recheck"] * (not refused))
+    printed = capsys.readouterr().out
+    assert re.search(r"Cache: +~.cache\d*, writable", printed)
+    assert "(CUDA 13.2)" in printed
+    about_the_card = printed.partition("cuda:0:")[2]
+    assert "Emulated RTX, sm_86, 8 GB" in about_the_card
+    expected = ("OUT_OF_MEMORY", "left as it is") if refused else ("FastNorm's kernel", "channels-last")
+    assert all(words in about_the_card for words in expected)
+
+
 @pytest.mark.parametrize(
     "command",
     [
@@ -84,6 +161,8 @@ def test_bench_goes_on_without_a_compiler(capsys, monkeypatch):
         "bench --shape 1,30,8,8",
         "bench --shape big",
         "bench --rounds 0",
+        "bench --device mps",
+        "compile --arch 86",
         "bench --json missing/out.json",
     ],
 )

@@ -1,7 +1,6 @@
 """What only the Numba kernel promises: bounds, memory, threads, its cache and other CPUs."""
 
-import ctypes
-import mmap
+import functools
 import os
 import platform
 import subprocess
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import DTYPES, LAYOUTS, assert_near, channels_last, reference
+from emulator import guards
+from reference import DTYPES, LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 
 from lib_patch import ops
-from lib_patch.cli import bench
+from lib_patch.cli import bench_norm
 from lib_patch.cpu import threads
 
 TESTS = Path(__file__).parent
@@ -57,26 +57,16 @@ def test_python_threads_can_call_at_once():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [*bench.SHAPES, (50000, 32, 2, 1), (400, 32, 64, 64)], ids=str)
+@pytest.mark.parametrize("shape", [*bench_norm.SHAPES, (50000, 32, 2, 1), (400, 32, 64, 64)], ids=str)
 def test_workspace_is_small(layout, shape):
     x = layout(torch.ones(shape, dtype=torch.float16))
     for view in (x, x[:, :, ::2]):
-        assert 0 < bench.extra_bytes(lambda view=view: norm(view), view) < max(0.05 * view.nbytes, 1e6)
-
-
-def at_end_of_page(tensor):
-    """A copy that ends where unreadable memory begins."""
-    room = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, room + mmap.PAGESIZE)
-    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=room - tensor.nbytes)
-    guard = ctypes.c_void_p(copy.data_ptr() + tensor.nbytes)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return copy.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        assert 0 < bench_norm.extra_bytes(lambda view=view: norm(view), view) < max(0.05 * view.nbytes, 1e6)
 
 
 def check_tails(dtypes=DTYPES):
     """For a subprocess, where an overrun is a crash."""
-    guarded = at_end_of_page if os.name == "posix" else torch.clone
+    guarded = guards.guarded if os.name == "posix" else torch.clone
     torch.empty_like = lambda x: guarded(x.clone().fill_(float("nan")))  # the kernel's output
     for dtype in dtypes:
         for layout in LAYOUTS:
@@ -114,7 +104,7 @@ def test_cpu_without_f16c_falls_back():
 
 def test_cache_is_used_and_repaired(tmp_path):
     def was_cached():
-        code = "check_tails(DTYPES[:1]); print(bench.cpu_kernel._kernels[DTYPES[0]].cache_hits)"
+        code = "check_tails(DTYPES[:1]); print(ops.backends.cpu_kernel._kernels[DTYPES[0]].cache_hits)"
         return in_subprocess(code, NUMBA_CACHE_DIR=str(tmp_path / "a b" / "模型é")).split()[0] == "1"
 
     assert not was_cached()
@@ -132,8 +122,4 @@ def test_import_leaves_numba_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_than_2_to_the_31_elements(layout):
-    tile = layout(torch.randn(1, 128, 4, 4104).half())
-    memory_format = torch.contiguous_format if tile.is_contiguous() else torch.channels_last
-    x = torch.empty((1, 128, 4096, 4104), dtype=torch.float16, memory_format=memory_format)
-    x.unflatten(2, (1024, 4)).copy_(tile[:, :, None])
-    assert_near(norm(x)[:, :, -4:], reference(tile, 32, act="silu"))  # repeating a tile keeps its statistics
+    check_huge_tensor(functools.partial(ops.group_norm, backend="cpu"), layout)

@@ -141,19 +141,19 @@ def test_a_running_job_is_left_alone(host):
 
 
 def test_status_gives_the_reason_for_a_fallback(host, monkeypatch):
-    monkeypatch.setattr(cpu_kernel, "prepare", lambda dtype: "no Numba")
+    monkeypatch.setattr(cpu_kernel, "prepare", lambda device, dtype: "no Numba")
     host.load_scripts()
     host.load_model()
-    assert (host.status()["backend"], host.status()["fallback"]) == ("torch", "no Numba; using torch's own.")
+    assert (host.status()["backend"], host.status()["fallback"]) == ("torch", "no Numba")
 
 
-def test_a_gpu_gets_torchs_kernel_and_keeps_its_layout(host):
-    host.devices.device, host.options["fastnorm_backend"] = torch.device("cuda"), "cpu"
+def test_another_device_gets_torchs_kernel_and_keeps_its_layout(host):
+    host.devices.device, host.options["fastnorm_backend"] = torch.device("mps"), "cpu"
     host.load_scripts()
     host.load_model()  # on the CPU for now, as under --medvram
     status = host.status()
     assert (status["backend"], status["channels_last"]) == ("torch", False)
-    assert "cuda" in status["fallback"]
+    assert "mps" in status["fallback"]
     assert all(parameter.is_contiguous() for parameter in host.unet.parameters())
 
 
@@ -271,6 +271,7 @@ def test_preload(host_has_it):
 
 @pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])
 def test_install(monkeypatch, capsys, installed, skip):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     pip = mock.Mock(side_effect=RuntimeError("no network"))
     launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
     monkeypatch.setitem(sys.modules, "launch", launch)
@@ -278,3 +279,30 @@ def test_install(monkeypatch, capsys, installed, skip):
     expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
     assert [call.args[0] for call in pip.call_args_list] == expected
     assert len(capsys.readouterr().out.splitlines()) == len(expected)
+
+
+def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
+    launch = SimpleNamespace(args=SimpleNamespace(skip_install=False), is_installed=lambda name: True)
+    monkeypatch.setitem(sys.modules, "launch", launch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("FASTNORM_CACHE_DIR", str(tmp_path))
+    runpy.run_path(str(ROOT / "install.py"))
+    assert capsys.readouterr().out == "FastNorm: on cuda:0, the CUDA kernel passed its self-check.\n"
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".cubin", ".installed", ".verdict"]
+    monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start
+    runpy.run_path(str(ROOT / "install.py"))
+    assert capsys.readouterr().out == ""
+
+
+def test_status_on_a_card(card, host):
+    host.devices.device = torch.device("cuda")
+    host.load_scripts()
+    host.load_model()
+    host.unet.half()
+    host.generate()
+    assert [host.status()[key] for key in ("backend", "fallback", "channels_last")] == ["cuda", None, True]
+    card.driver.plant_error(b"cuLaunchKernel", 701)
+    CLGroupNorm(2, 4)(torch.randn(2, 4, 3))
+    host.generate()
+    assert [host.status()[key] for key in ("backend", "channels_last")] == ["torch", False]
+    assert "LAUNCH_OUT_OF_RESOURCES" in host.status()["fallback"]

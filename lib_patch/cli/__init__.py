@@ -1,16 +1,16 @@
-"""python -m lib_patch demo | bench"""
+"""python -m lib_patch demo | bench | doctor | compile"""
 
 import argparse
 from collections.abc import Sequence
 
-from . import bench, demo
+from . import bench, compile_kernels, demo, doctor
 from .arguments import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m lib_patch", description="FastNorm without a WebUI.")
     commands = parser.add_subparsers(required=True, dest="command")
-    for name, command in {"demo": demo, "bench": bench}.items():
+    for name, command in {"demo": demo, "bench": bench, "doctor": doctor, "compile": compile_kernels}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)

@@ -5,10 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import torch
+
 _SAMPLE_SECONDS = 0.005
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
     """Return each contender's median seconds a call.
 
     A round gives each a turn, in a fresh order. A turn is one untimed call, so that nobody pays for
@@ -18,11 +20,26 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
-            contender = contenders[name]
-            contender()
+            _finish(contenders[name], 1, device)
             calls, elapsed, start = 0, 0.0, time.perf_counter()
             while elapsed < _SAMPLE_SECONDS:
-                contender()
-                calls, elapsed = calls + 1, time.perf_counter() - start
+                calls += _finish(contenders[name], max(calls, 1), device)  # doubling keeps the waits for a GPU few
+                elapsed = time.perf_counter() - start
             samples[name].append(elapsed / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _finish(contender: Callable[[], object], calls: int, device: torch.device) -> int:
+    for _ in range(calls):
+        contender()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return calls
+
+
+def as_graph(call: Callable[[], object]) -> Callable[[], None]:
+    """Record a warmed-up call's GPU work, to be replayed with no Python between its kernels."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import layout
+from .. import operands
 from ..notices import one_line
+from ..operands import KINDS
 from . import jit, memory, threads
 from .group_norm_job import COUNTER_BYTES, MEASURE, NORMALISE, SCRATCH_ROWS, Job
-
-KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # simd.FP32, FP16 and BF16
 
 _CHUNK_ELEMENTS = 1 << 16
 _MAX_CHUNKS = 64
@@ -26,7 +25,7 @@ _failures: dict[torch.dtype, str] = {}
 _compiling = threading.Lock()
 
 
-def prepare(dtype: torch.dtype) -> str | None:
+def prepare(device: torch.device, dtype: torch.dtype) -> str | None:
     """Compile the kernel for `dtype`, in one attempt. Return None, or why it cannot run."""
     if dtype in _kernels:
         return None
@@ -67,18 +66,17 @@ def run(
     x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, add: Tensor | None, silu: bool
 ) -> Tensor:
     """Normalise checked, non-empty arguments with a kernel that `prepare` has built."""
-    channels_last, dense = layout.inspect(x)
-    y = torch.empty_like(x) if dense else layout.empty_like(x, channels_last)
+    y, channels_last, readable = operands.output_for(x)
     memory.prefer_huge_pages(y)
-    if not dense or x.is_neg():
-        x = y.copy_(x)  # the kernel needs plain dense input, and can work in place
+    if not readable:
+        x = y.copy_(x)
 
     plan, scratch_bytes, sums_bytes = _plan(x.shape, num_groups, channels_last, torch.get_num_threads())
     job = Job.from_buffer_copy(plan)
     job.x, job.y, job.eps, job.silu = x.data_ptr(), y.data_ptr(), eps, silu
-    weight, job.weight, job.weight_kind = _parameter(weight)
-    bias, job.bias, job.bias_kind = _parameter(bias)
-    add, job.add, job.add_kind = _parameter(add)
+    weight, job.weight, job.weight_kind = operands.parameter(weight)
+    bias, job.bias, job.bias_kind = operands.parameter(bias)
+    add, job.add, job.add_kind = operands.parameter(add)
     workspace = x.new_empty(scratch_bytes + sums_bytes, dtype=torch.uint8)
     job.scratch = workspace.data_ptr()
     job.sums = job.scratch + scratch_bytes
@@ -89,12 +87,3 @@ def run(
         job.counters = ctypes.addressof(counters)
         threads.run(kernel, ctypes.addressof(job), job.threads)
     return y
-
-
-def _parameter(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
-    """Return a tensor that the kernel can read, for the caller to keep alive, with its address and kind."""
-    if tensor is None:
-        return None, 0, 0
-    if tensor.dtype not in KINDS or not tensor.is_contiguous() or tensor.is_neg():
-        tensor = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    return tensor, tensor.data_ptr(), KINDS[tensor.dtype]

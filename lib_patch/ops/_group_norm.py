@@ -1,6 +1,7 @@
 """Group normalisation, with a fused add before it and a fused SiLU after it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import layout
-from ..cpu import group_norm as cpu_kernel
+from ..cuda.errors import CudaError
 from . import backends, checks
 
 
@@ -31,8 +32,8 @@ def group_norm(
     3. Multiply by `weight` and add `bias`, both of shape (C,).
     4. Apply `act`: None or "silu".
 
-    `backend` is "auto", "naive" (plain torch operations) or "cpu" (the Numba kernel). "auto" falls
-    back and says why once; a named backend that cannot run raises.
+    `backend` is "auto", "naive" (plain torch operations), "cpu" (the Numba kernel) or "cuda".
+    "auto" falls back and says why once; a named backend that cannot run raises.
     """
     checks.norm_input(x, num_groups)
     samples, channels = x.shape[:2]
@@ -51,9 +52,14 @@ def group_norm(
         return naive(*arguments)
     if chosen == "torch":
         return _torch_kernel(*arguments)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias, add)):
-        return _DifferentiableKernel.apply(*arguments)
-    return cpu_kernel.run(*arguments)
+    kernel = backends.KERNELS[chosen].run
+    try:
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias, add)):
+            return _DifferentiableKernel.apply(kernel, *arguments)
+        return kernel(*arguments)
+    except CudaError:  # the driver refused a launch, and the kernel has retired
+        backends.resolve(backend, x.device, x.dtype)  # raises, or says why
+        return _torch_kernel(*arguments)
 
 
 def naive(
@@ -107,10 +113,10 @@ class _DifferentiableKernel(torch.autograd.Function):
     """The kernel going forward; going back, the derivative of `naive`. Only the inputs are kept."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:
         x, ctx.num_groups, weight, bias, ctx.eps, add, ctx.silu = arguments
         ctx.save_for_backward(x, weight, bias, add)
-        return cpu_kernel.run(*arguments)
+        return kernel(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -119,6 +125,6 @@ class _DifferentiableKernel(torch.autograd.Function):
             # Fresh views keep the derivatives partial when one argument is, or came from, another.
             x, weight, bias, add = (t if t is None else t.view_as(t) for t in ctx.saved_tensors)
             arguments: Any = (x, ctx.num_groups, weight, bias, ctx.eps, add, ctx.silu)
-            wanted = [a for a, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed]
+            wanted = [a for a, needed in zip(arguments, ctx.needs_input_grad[1:], strict=True) if needed]
             found = iter(torch.autograd.grad(naive(*arguments), wanted, upstream, create_graph=higher_order))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

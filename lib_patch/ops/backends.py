@@ -1,13 +1,18 @@
 """Decide which backend runs a call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import notices
 from ..cpu import group_norm as cpu_kernel
+from ..cuda import group_norm as cuda_kernel
+from ..operands import KINDS
 
-BACKENDS = ("auto", "naive", "cpu")
+KERNELS: dict[str, Any] = {"cpu": cpu_kernel, "cuda": cuda_kernel}  # by device type; each has `prepare` and `run`
+BACKENDS = ("auto", "naive", *KERNELS)
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
@@ -29,23 +34,28 @@ def is_recorded(*tensors: Tensor | None) -> bool:
 
 
 def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Return "cpu", "naive" or "torch" (torch's own kernel). `auto` falls back; a named backend raises."""
+    """Return a key of KERNELS, "naive", or "torch" (its own kernel). `auto` falls back; a named backend raises."""
     if backend == "naive":
         return backend
-    if device.type != "cpu":
-        if backend == "cpu":
-            raise ValueError(f"backend 'cpu' cannot take a tensor on {device}")
-        if device.type != "meta":
-            notices.post("kernel", f"there is no fused kernel for {device.type} devices; using torch's own.")
+    native = device.type
+    if backend not in ("auto", native):
+        raise ValueError(f"backend {backend!r} cannot take a tensor on {device}")
+    if native == "meta":
         return "torch"
-    if dtype not in cpu_kernel.KINDS:
-        if backend == "cpu":
-            raise TypeError(f"backend 'cpu' takes x in float16, bfloat16 or float32, not {dtype}")
+    if dtype not in KINDS:
+        if backend != "auto":
+            raise TypeError(f"backend {backend!r} takes x in float16, bfloat16 or float32, not {dtype}")
         return "naive"
-    failure = cpu_kernel.prepare(dtype)
-    if failure is None:
-        return "cpu"
-    if backend == "cpu":
-        raise RuntimeError(f"backend 'cpu' cannot run: {failure}")
-    notices.post("kernel", f"{failure}; using torch's own.")
+    reason = obstacle(device, dtype)
+    if reason is None:
+        return native
+    if backend != "auto":
+        raise RuntimeError(f"backend {backend!r} cannot run: {reason}")
+    notices.post(reason, f"{reason}; using torch's own.")
     return "torch"
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Get the device's fused kernel ready. Return None, or why it cannot run."""
+    kernel = KERNELS.get(device.type)
+    return kernel.prepare(device, dtype) if kernel else f"there is no fused kernel for {device.type} devices"

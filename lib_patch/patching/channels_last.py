@@ -7,14 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..cuda import cards
+from ..ops import backends
 from . import classes, state_dict, undo
 
 _MODELS = {(classes.UNET, "UNetModel"), (classes.VAE, "Encoder"), (classes.VAE, "Decoder")}
 
 
-def pays_on(device: torch.device) -> bool:
-    """Torch's GPU group norm copies channels-last input to NCHW and back, so only the CPU gains."""
-    return device.type == "cpu"
+def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
+    """Whether the model's convolutions gain, on `device` or else where they are."""
+    weights = [parameter for parameter in model.parameters() if parameter.dim() == 4]
+    return all(_pays_on(*place) for place in {(device or weight.device, weight.dtype) for weight in weights})
+
+
+def _pays_on(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a GPU it takes tensor cores, half precision, and our kernel: torch's copies to NCHW and back."""
+    if device.type != "cuda":
+        return device.type == "cpu"
+    return dtype.itemsize <= 2 and not backends.obstacle(device, torch.float16) and cards.find(device).has_tensor_cores
 
 
 def knows(model: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..ops import backends, checks
 from . import blocks, classes, norm, undo
-from .channels_last import keep_channels_last, pays_on
+from .channels_last import keep_channels_last, pays_for
 
 _OPTIONS = "_fastnorm_options"
 
@@ -45,7 +45,7 @@ def apply(
     checks.choice("fuse", fuse, (True, False))
     checks.choice("pack", pack, (None, True, False))
     if channels_last is None:
-        channels_last = all(pays_on(parameter.device) for parameter in model.parameters())
+        channels_last = pays_for(model)
 
     options = (backend, channels_last, fuse)
     try:

@@ -87,8 +87,9 @@ def parts(sd_model: Any) -> dict[str, nn.Module | None]:
 
 def uses_channels_last(chosen: Settings, part: nn.Module) -> bool:
     """By the device that it will run on: under --medvram a model waits on the CPU."""
-    pays = channels_last.pays_on(devices.device) if chosen.channels_last == "auto" else chosen.channels_last == "on"
-    return pays and channels_last.knows(part)
+    if chosen.channels_last == "off" or not channels_last.knows(part):
+        return False
+    return chosen.channels_last == "on" or channels_last.pays_for(part, devices.device)
 
 
 def _wanted() -> tuple[Settings, bool]:

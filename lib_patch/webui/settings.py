@@ -26,7 +26,7 @@ _TEXTS = {  # infotext key, label, hint
     "enabled": ("FastNorm", "Use FastNorm", "swaps the model's group norms for fused kernels"),
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
     "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
-    "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for the CPU only"),
+    "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for CPUs and tensor cores"),
 }
 
 

@@ -36,8 +36,8 @@ def _backend(chosen: str) -> tuple[str, str | None]:
     """The backend that runs, and why if it is torch's own kernel."""
     if chosen == "naive":
         return chosen, None
-    running = backends.resolve("auto", devices.device, getattr(devices, "dtype_unet", torch.float32))
-    return running, notices.standing().get("kernel") if running == "torch" else None
+    place = devices.device, getattr(devices, "dtype_unet", torch.float32)
+    return backends.resolve("auto", *place), backends.obstacle(*place)
 
 
 def _dtype(part: nn.Module | None) -> str | None:

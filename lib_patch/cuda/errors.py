@@ -1,0 +1,5 @@
+from ..notices import Explained
+
+
+class CudaError(Explained):
+    """Why our kernels cannot run."""

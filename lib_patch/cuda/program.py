@@ -1,0 +1,41 @@
+"""A .cu file, and its way to a cubin and onto a card."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..operands import KINDS
+from . import cache, driver, nvrtc
+from .cards import Card
+
+_KIND_NAMES = dict(zip(("FP32", "FP16", "BF16"), KINDS.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class Program:
+    file: str
+    constants: Mapping[str, int]
+    """What the source and its launcher must agree on."""
+    kernels: tuple[str, ...]
+
+    def source(self) -> str:
+        """With its headers pasted in, so that NVRTC opens no file and no path can trip it."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in {**_KIND_NAMES, **self.constants}.items())
+        return defines + re.sub(r'^#include "(.+)"$', lambda match: _read(match[1]), _read(self.file), flags=re.M)
+
+    def cubin(self, arch: int) -> bytes:
+        compiler, source = nvrtc.load(), self.source()
+        name = cache.name("cubin", source, cache.source_digest(), compiler.version, arch)  # the digest has the options
+        cubin = cache.read(name)
+        if cubin is None:
+            cubin = compiler.compile(source, self.file, arch).cubin
+            cache.write(name, cubin)
+        return cubin
+
+    def load(self, card: Card) -> driver.Module:
+        return driver.Module(card.index, self.cubin(nvrtc.load().arch_for(card.arch)), self.kernels)
+
+
+def _read(file: str) -> str:
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")

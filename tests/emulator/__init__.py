@@ -1,0 +1,143 @@
+"""An emulated NVIDIA card: the product's launcher, the real NVRTC, a stand-in driver, and the .cu source on the CPU."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from lib_patch.cuda import driver, group_norm, nvrtc, self_check, trial
+from lib_patch.cuda.errors import CudaError
+from lib_patch.cuda.group_norm_plan import PROGRAM
+from lib_patch.ops import backends
+
+from .guards import GuardedAllocations, guarded
+
+HERE = Path(__file__).parent
+CPU = torch.device("cpu")
+ENTRY_POINTS = """
+extern "C" void call_with_job(void (*kernel)(Job), const Job* job) { kernel(*job); }
+extern "C" void* touch_shared_memory() { __shared__ char byte; return &byte; }
+"""
+CHECKS = ["-fsanitize=bounds,alignment,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"]
+
+
+def need(condition, what):
+    """CI sets the variable, so that none of these tests can be skipped there unnoticed."""
+    if not condition:
+        (pytest.fail if os.environ.get("FASTNORM_REQUIRE_EMULATOR") else pytest.skip)(f"needs {what}")
+
+
+def compiler():
+    with contextlib.suppress(CudaError):
+        return nvrtc.load()
+    need(False, "NVRTC, which comes with torch's CUDA builds")
+
+
+def _build(source, *flags):
+    """In a folder that conftest.py names, where the tests' subprocesses find it too."""
+    library = Path(os.environ["EMULATOR_BUILDS"], hashlib.sha256(repr((source, flags)).encode()).hexdigest() + ".so")
+    if not library.exists():
+        need(shutil.which("g++"), "g++")
+        options = ["-std=c++17", "-O2", "-march=native", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", f"-I{HERE}", *flags]
+        subprocess.run(["g++", *options, "-x", "c++", "-", "-o", library], input=source.encode(), check=True)
+    return library
+
+
+@functools.cache
+def stand_in():
+    need(sys.platform == "linux", "Linux")
+    nvidia = compiler().file.parents[2]
+    header = next((file for file in nvidia.glob("*/include/cuda.h")), None)
+    need(header, "cuda.h, which comes with torch's CUDA builds")
+    library = ctypes.CDLL(str(_build((HERE / "driver.cpp").read_text(), f"-I{header.parent}")), ctypes.RTLD_GLOBAL)
+    library.launches.restype = library.signature.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def host_build(source):
+    return _build(f'#include "shim.h"\n{source}{ENTRY_POINTS}', "-fno-gnu-unique", *CHECKS)
+
+
+class Card:
+    """What a test can set and read."""
+
+    def __init__(self, source, arch):
+        self.driver, self.name, self.stream = stand_in(), "Emulated RTX", 0
+        self.driver.reset()
+        self.variable("card_arch").value = arch
+        self.driver.use_host_build(bytes(host_build(source or PROGRAM.source())))
+
+    def variable(self, name):
+        return ctypes.c_int.in_dll(self.driver, name)
+
+    def properties(self, index):
+        major, minor = divmod(self.variable("card_arch").value, 10)
+        return SimpleNamespace(name=self.name, major=major, minor=minor, total_memory=8 << 30)
+
+    def launches(self):
+        """Each (kernel, card, stream)."""
+        lines = map(str.split, self.driver.launches().decode().splitlines())
+        return [(kernel, int(card), int(stream)) for kernel, card, stream in lines]
+
+
+@contextlib.contextmanager
+def card(source=None, arch=86, boot="pass", strict=False):
+    """Make the CPU stand for a card: its tensors go to the CUDA kernel.
+
+    `source` replaces the kernels' in this process. `boot` runs in the self-check's, where `card` is its card.
+    `strict` adds guard pages, and runs each call in both orders of threads.
+    """
+    emulated = Card(source, arch)
+    in_subprocess = f"import emulator; held = emulator.card(arch={arch}); card = held.__enter__(); {boot}"
+    compare = trial.compare
+    replacements = [
+        (driver, "LIBRARY", emulated.driver._name),
+        (driver, "MANAGEMENT_LIBRARY", "no such library"),
+        (torch.cuda, "current_device", lambda: 0),
+        (torch.cuda, "get_device_properties", emulated.properties),
+        (torch._C, "_cuda_getCurrentRawStream", lambda index: emulated.stream and index << 40 | emulated.stream),
+        (backends, "KERNELS", {"cpu": group_norm, "cuda": group_norm}),
+        (group_norm, "_loaded", {}),
+        (group_norm, "_failures", {}),
+        (group_norm, "launch", _both_ways(emulated, group_norm.launch) if strict else group_norm.launch),
+        (self_check, "_BOOT", f"{self_check._BOOT}; {in_subprocess}"),
+        (trial, "compare", lambda device: compare(CPU)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in replacements:
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+        stack.callback(driver._library.cache_clear)
+        driver._library.cache_clear()
+        yield emulated
+
+
+def _both_ways(emulated, launch):
+    """Launch forwards with every tensor's end at a guard page, then backwards with its start at one.
+
+    A missing barrier shows in one order or the other, as NaN or as different bits.
+    """
+
+    def checked(*arguments):
+        results = []
+        for backwards in (False, True):
+            emulated.variable("backwards").value = backwards
+            copies = [guarded(a, not backwards) if isinstance(a, torch.Tensor) else a for a in arguments]
+            with GuardedAllocations(not backwards):
+                results.append(launch(*copies))
+        torch.testing.assert_close(
+            *results, rtol=0, atol=0, equal_nan=True, msg="the threads' order changes the result"
+        )
+        return results[0].clone()
+
+    return checked

@@ -1,0 +1,66 @@
+"""Check and time the CUDA kernels on a real card, within ten minutes and with no network."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TRIAL = "from lib_patch.cuda.trial import main; main(0)"
+
+
+def steps(device, out):
+    """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
+    python = [sys.executable, "-u"]
+    tests = [*python, "-m", "pytest", "-q", "tests/test_group_norm.py", "tests/test_gpu.py"]
+    bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
+    yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 60
+    if device == "cpu":
+        yield "tests", [*tests, "-k", "emulated and large_mean"], 225
+        small = ["--shape", "2,64,8,8", "--dtype", "fp32", "--models", "tiny", "--rounds", "1", "--no-compile"]
+        yield "bench", [*bench, *small], 300
+        return
+    yield "tests", [*tests, "-m", "gpu"], 105
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    for tool in ("memcheck", "racecheck", "initcheck", "synccheck"):
+        yield tool, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *python, "-c", TRIAL], 30
+    yield "bench", bench, 300
+
+
+def run(command, log, seconds):
+    # With torch's allocator off, every tensor is an allocation whose bounds the sanitizer knows.
+    environment = os.environ | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if TRIAL in command else {})
+    with log.open("wb") as file:
+        try:
+            status = subprocess.call(command, cwd=ROOT, env=environment, stdout=file, stderr=file, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return "FAILED: out of time"
+    return f"FAILED with status {status}" if status else "ok"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses it at small sizes")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/on-gpu", help="for the logs and bench.json")
+    arguments = parser.parse_args()
+    out = arguments.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    sys.stdout.reconfigure(errors="replace")
+
+    outcomes, deadline = {}, time.monotonic()
+    for name, command, share in steps(arguments.device, out):
+        deadline += share
+        if not command:
+            outcomes[name] = "not run: compute-sanitizer comes with the CUDA toolkit"
+            continue
+        outcomes[name] = run(command, log := out / f"{name}.txt", deadline - time.monotonic())
+        print(f"== {name}", *log.read_text(errors="replace").splitlines()[-80:], sep="\n", flush=True)
+    print("== summary", *(f"{name:<10} {outcome}" for name, outcome in outcomes.items()), sep="\n")
+    sys.exit(any("FAILED" in outcome for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()
