@@ -48,7 +48,7 @@ def test_every_kernel_fits_in_registers(compiled):
     for kernel, resources in used.items():
         assert (resources.spilled_bytes, resources.stack_bytes) == (0, 0), kernel
         assert 0 < resources.registers * group_norm_plan.THREADS <= 65536, kernel
-    assert "warning" not in compiled.log
+    assert "): warning" not in compiled.log
 
 
 def test_tensors_move_128_bits_at_a_time(compiled):

@@ -81,7 +81,8 @@ struct Thread {
     template <int N>
     DEVICE void read(Pack (&packs)[N], int step) const {
         const Pack* x = (const Pack*)job.x + start + step * stride;
-        __builtin_assume(__isGlobal(x));  // from sm_100 on, the compiler does not work this out
+        bool is_global = __isGlobal(x);
+        __builtin_assume(is_global);  // from sm_100 on, the compiler does not work this out
 #pragma unroll
         for (int n = 0; n < N; n++) packs[n] = step + n < steps ? x[n * stride] : Pack{};
     }
@@ -164,7 +165,7 @@ DEVICE void measure(const Job& job) {
 }
 
 // A block for each sample's group.
-extern "C" __global__ void __launch_bounds__(THREADS) fold(const Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) fold(const Job job) {
     long long first = (long long)blockIdx.x * job.group_channels;
     Moments group = merge<Together>(job.moments + first * job.chunks, (long long)job.group_channels * job.chunks, 1);
     int groups = job.channels / job.group_channels, first_channel = blockIdx.x % groups * job.group_channels;
@@ -207,10 +208,13 @@ DEVICE void whole(const Job& job) {
     me.write(packs, 0, lanes);
 }
 
-#define KERNEL(pass, name, ...) \
-    extern "C" __global__ void __launch_bounds__(THREADS) pass##_##name(const Job job) { pass<__VA_ARGS__>(job); }
+// BLOCKS must fit a multiprocessor at once. Left to guess, some compilers spill registers to fit more.
+#define KERNEL(pass, BLOCKS, name, ...)                                                          \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) pass##_##name(const Job job) { \
+        pass<__VA_ARGS__>(job);                                                                  \
+    }
 #define PASSES(name, ...) \
-    KERNEL(measure, name, __VA_ARGS__) KERNEL(normalise, name, __VA_ARGS__) KERNEL(whole, name, __VA_ARGS__)
+    KERNEL(measure, 3, name, __VA_ARGS__) KERNEL(normalise, 3, name, __VA_ARGS__) KERNEL(whole, 1, name, __VA_ARGS__)
 #define FORMS(dtype, KIND, Bits)                           \
     PASSES(dtype##_nhwc, Vector<KIND>, Vector<KIND>::SIZE) \
     PASSES(dtype##_nchw, Vector<KIND>, 1)                  \

@@ -16,6 +16,7 @@ void wait_at_barrier(int line);
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __builtin_assume(...)
+#define __isGlobal(...) true
 #define __syncthreads() wait_at_barrier(__LINE__)
 // This gathers all shared memory in the library's thread-local segment, where the driver can poison it.
 #define __shared__ static thread_local
