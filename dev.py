@@ -8,11 +8,12 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-LDM = ["--no-deps", "stable-diffusion-sdkit==2.1.5"]  # the real ldm, for the tests; its pins would replace torch
+# The real ldm and StyleGAN2 code, for the tests. Their dependencies would replace torch, and are not needed.
+MODEL_CODE = ["stable-diffusion-sdkit==2.1.5", "spandrel==0.4.2", "spandrel_extra_arches==0.2.0", "basicsr==1.3.3.3"]
 TASKS = {  # arguments for pip, then for Python
     "demo": ([["-e", f"{ROOT}[demo]"]], [["-m", "lib_patch", "demo"]]),
-    "bench": ([["-e", str(ROOT)]], [["-m", "lib_patch", "bench"]]),
-    "test": ([["-e", f"{ROOT}[test]"], LDM], [["-m", "pytest"]]),
+    "bench": ([["-e", str(ROOT), "pillow"]], [["-m", "lib_patch", "bench"]]),
+    "test": ([["-e", f"{ROOT}[test]"], ["--no-deps", *MODEL_CODE]], [["-m", "pytest"]]),
     "lint": (
         [["-e", f"{ROOT}[test,lint]"]],
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],

@@ -33,8 +33,9 @@ def check_cards() -> None:
     from lib_patch.ops import backends
 
     for index in range(torch.cuda.device_count()):
-        reason = backends.obstacle(torch.device("cuda", index), torch.float16)
-        print(f"FastNorm: on cuda:{index}, {reason or 'the CUDA kernel passed its self-check'}.")
+        for operation in backends.KERNELS:
+            reason = backends.obstacle(torch.device("cuda", index), torch.float16, operation)
+            print(f"FastNorm: {operation} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")
 
 
 if not launch.args.skip_install:

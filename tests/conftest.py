@@ -1,3 +1,4 @@
+import contextlib
 from types import SimpleNamespace
 
 import emulator
@@ -29,6 +30,19 @@ def cache_folder(tmp_path_factory):
 def card():
     with emulator.card() as emulated:
         yield emulated
+
+
+@pytest.fixture(params=["naive", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)], scope="module")
+def backend(request):
+    return "cpu" if request.param == "emulated" else request.param
+
+
+@pytest.fixture(autouse=True)
+def on_the_backends_device(request):
+    name = request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
+    places = {"emulated": lambda: emulator.card(strict=True), "cuda": lambda: torch.device("cuda")}
+    with places.get(name, contextlib.nullcontext)():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -9,18 +9,19 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+SUITES = ("group_norm", "upfirdn2d", "gpu")
 TRIAL = "from lib_patch.cuda.trial import main; main(0)"
 
 
 def steps(device, out):
     """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
     python = [sys.executable, "-u"]
-    tests = [*python, "-m", "pytest", "-q", "tests/test_group_norm.py", "tests/test_gpu.py"]
+    tests = [*python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in SUITES)]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
     yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 60
     if device == "cpu":
         yield "tests", [*tests, "-k", "emulated and large_mean"], 225
-        small = ["--shape", "2,64,8,8", "--dtype", "fp32", "--models", "tiny", "--rounds", "1", "--no-compile"]
+        small = ["--tiny", "--rounds", "1", "--no-compile", "--only", "group_norm", "upfirdn2d", "models"]
         yield "bench", [*bench, *small], 300
         return
     yield "tests", [*tests, "-m", "gpu"], 105

@@ -19,8 +19,8 @@ def failed_compiles(monkeypatch):
         raise OSError("planted fault\nand more")
 
     monkeypatch.setattr(jit, "compile_c_function", fail)
-    monkeypatch.setattr(cpu_kernel, "_kernels", {})
-    monkeypatch.setattr(cpu_kernel, "_failures", {})
+    monkeypatch.setattr(cpu_kernel.KERNEL, "compiled", {})
+    monkeypatch.setattr(cpu_kernel.KERNEL, "failures", {})
     return attempts
 
 

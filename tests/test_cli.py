@@ -13,8 +13,7 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from lib_patch.cli import bench_models, bench_norm, demo, main, pictures, workloads
-from lib_patch.cuda.group_norm_plan import PROGRAM
+from lib_patch.cli import bench_models, bench_norm, demo, demo_pictures, main, workloads
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +56,9 @@ def test_demo_without_the_default_weights(capsys, monkeypatch):
 )
 def test_picture_modes(image, level, tmp_path):
     image.save(tmp_path / "photo.png")
-    torch.testing.assert_close(pictures.load(tmp_path / "photo.png", 16), torch.full((1, 3, 16, 16), level / 127.5 - 1))
+    torch.testing.assert_close(
+        demo_pictures.load(tmp_path / "photo.png", 16), torch.full((1, 3, 16, 16), level / 127.5 - 1)
+    )
 
 
 def test_bench_writes_json(capsys, tmp_path):
@@ -80,9 +81,18 @@ def test_bench_goes_on_without_a_compiler(capsys, monkeypatch):
     assert "torch.compile could not run: RuntimeError: no C++ compiler" in capsys.readouterr().out
 
 
+def test_bench_on_the_filters(tmp_path):
+    main(["bench", "--tiny", "--rounds", "1", "--no-compile", "--json", "out.json"])
+    report = json.loads((tmp_path / "out.json").read_text())
+    for result in (*report["upfirdn2d"]["results"], report["local_response_norm"]["1,8,5,5"]):
+        assert max(result["max_difference"].values()) < 1e-4, "every contender must do the same job"
+    assert report["lanczos"]["max_difference"]["Pillow"] <= 1
+    assert "models" not in report
+
+
 def test_bench_on_whole_models(capsys, tmp_path):
     attention = models.library("ldm", "attention").CrossAttention.forward
-    options = "--shape 1,64,8,8 --dtype fp32 --rounds 1 --no-compile --models tiny --json out.json"
+    options = "--only models --tiny --rounds 1 --json out.json"
     main(["bench", *options.split()])
     results = json.loads((tmp_path / "out.json").read_text())["models"]
     assert list(results) == list(workloads.WORKLOADS)
@@ -129,9 +139,10 @@ def test_compile(capsys, tmp_path):
         main(["compile", "--arch", "sm_10", "sm_80", "--out", "a b/模型é"])
     printed = capsys.readouterr()
     assert "has no sm_10" in printed.err
-    assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"]
-    rows = [line.split() for line in printed.out.splitlines()[2:]]
-    assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(PROGRAM.kernels, "0")
+    assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"] * 2
+    kernels = [kernel for operation in emulator.OPERATIONS.values() for kernel in operation.PROGRAM.kernels]
+    rows = [line.split() for line in printed.out.splitlines() if line[-1].isdigit()]
+    assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(kernels, "0")
 
 
 @pytest.mark.parametrize("refused", [False, True])

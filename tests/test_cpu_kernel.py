@@ -104,7 +104,7 @@ def test_cpu_without_f16c_falls_back():
 
 def test_cache_is_used_and_repaired(tmp_path):
     def was_cached():
-        code = "check_tails(DTYPES[:1]); print(ops.backends.cpu_kernel._kernels[DTYPES[0]].cache_hits)"
+        code = "check_tails(DTYPES[:1]); print(ops.backends.cpu_group_norm.KERNEL.compiled[DTYPES[0]].cache_hits)"
         return in_subprocess(code, NUMBA_CACHE_DIR=str(tmp_path / "a b" / "模型é")).split()[0] == "1"
 
     assert not was_cached()

@@ -102,7 +102,7 @@ def test_a_refusal_falls_back_with_one_line(card, caplog, function, code, name):
 def test_too_many_blocks_are_refused_not_wrapped(card):
     check_norm()
     with pytest.raises(CudaError, match="blocks"):
-        group_norm._loaded[0][1].launch([("fold", 2**32 + 1)], 256, Job(), 0)
+        group_norm.KERNELS.loaded[0][1].launch([("fold", 2**32 + 1)], 256, Job(), 0)
 
 
 @pytest.mark.parametrize(("name", "hip"), [("AMD Radeon RX 7900 XTX [ZLUDA]", None), ("Some card", "6.2")])

@@ -144,14 +144,14 @@ def test_readers_never_see_half_a_file(folder):
 
 def test_two_processes_at_once(folder, card):
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(self_check.require_pass, [cards.find(emulator.CPU)] * 2))
+        list(pool.map(self_check.require_pass, [cards.find(emulator.CPU)] * 2, [PROGRAM] * 2))
     assert sorted(file.suffix for file in folder.iterdir()) == [".cubin", ".verdict"]
     check_norm(backend="cpu")
 
 
 def test_verdict_is_kept_for_the_card_driver_and_source(unchecked, card, checks, compiles, monkeypatch):
     def checks_after_restart():
-        group_norm._loaded.clear()
+        group_norm.KERNELS.loaded.clear()
         check_norm(backend="cpu")
         return checks.call_count
 
@@ -161,16 +161,17 @@ def test_verdict_is_kept_for_the_card_driver_and_source(unchecked, card, checks,
     assert checks_after_restart() == 2
     card.variable("driver_version").value += 10
     assert checks_after_restart() == 3
+    cubin = PROGRAM.cubin(86)
     monkeypatch.setattr(cache, "source_digest", lambda: "edited")
-    monkeypatch.setattr(Program, "cubin", lambda *_: next(unchecked.glob("*.cubin")).read_bytes()[32:])
+    monkeypatch.setattr(Program, "cubin", lambda *_: cubin)
     assert (checks_after_restart(), checks_after_restart()) == (4, 4)
 
 
-WRONG_SILU = "emulator.PROGRAM.source().replace('__expf(-value)', '__expf(value)')"
+WRONG_SILU = "emulator.group_norm.PROGRAM.source().replace('__expf(-value)', '__expf(value)')"
 FAILURES = {  # what happens in the subprocess, what the user is told, and whether that is kept
     "crash": ("import os; os._exit(139)", "its process ended with status 139", True),
-    "wrong result": (f"card.driver.use_host_build(bytes(emulator.host_build({WRONG_SILU})))", "a wrong result", True),
-    "compile error": ("emulator.PROGRAM.constants['HELD'] = 'oops'", 'identifier "oops" is undefined', True),
+    "wrong result": (f"card.use({WRONG_SILU})", "a wrong result", True),
+    "compile error": ("emulator.group_norm.PROGRAM.constants['HELD'] = 'oops'", 'identifier "oops" is undefined', True),
     "illegal address": ("card.driver.plant_error(b'cuLaunchKernel', 700)", "CUDA_ERROR_ILLEGAL_ADDRESS", True),
     "full card": ("card.driver.plant_error(b'cuModuleLoadData', 2)", "CUDA_ERROR_OUT_OF_MEMORY", False),
     "killed": ("import os; os.kill(os.getpid(), 9)", "killed", False),
@@ -192,11 +193,11 @@ def test_a_failed_self_check_falls_back(unchecked, checks, caplog, monkeypatch, 
         assert "\n" not in line
 
         checks.return_value = self_check.PASSED
-        group_norm._failures.clear()
+        group_norm.KERNELS.failures.clear()
         check_norm()
         assert (card.launches() == []) == kept
-        self_check.require_pass(cards.find(emulator.CPU), afresh=True)
-        self_check.require_pass(cards.find(emulator.CPU))
+        self_check.require_pass(cards.find(emulator.CPU), PROGRAM, afresh=True)
+        self_check.require_pass(cards.find(emulator.CPU), PROGRAM)
 
 
 def test_no_nvrtc(card, checks, caplog, monkeypatch):

@@ -1,10 +1,9 @@
 """The .cu source: what NVRTC makes of it, and faults that the emulator must catch.
 
-test_group_norm.py runs the group norm cases on the emulator.
+test_group_norm.py and test_upfirdn2d.py run their cases on the emulator.
 """
 
 import ctypes
-import itertools
 import re
 
 import emulator
@@ -20,6 +19,7 @@ from lib_patch import ops
 from lib_patch.cli import bench_norm, compile_kernels
 from lib_patch.cuda import group_norm_plan, trial
 from lib_patch.cuda.group_norm_plan import PROGRAM, plan
+from lib_patch.cuda.program import THREADS
 
 WHOLE, SPLIT = (2, 40, 9, 8), (2, 40, 40, 41)
 
@@ -28,13 +28,18 @@ def norm(x, groups=4, *arguments, **options):
     return ops.group_norm(x, groups, *arguments, **options, backend="cpu")  # the emulated card's tensors are the CPU's
 
 
+@pytest.fixture(scope="module", params=emulator.OPERATIONS.values(), ids=list(emulator.OPERATIONS))
+def operation(request):
+    return request.param
+
+
 @pytest.fixture(scope="module", params=["oldest", "sm_86", "newest"])
-def compiled(request):
+def compiled(request, operation):
     """Between them, CI's two NVRTCs cover sm_61 to sm_120."""
     compiler = emulator.compiler()
     archs = [arch for arch in compiler.archs if 61 <= arch <= 120]
     arch = {"oldest": archs[0], "sm_86": 86, "newest": archs[-1]}[request.param]
-    return compiler.compile(PROGRAM.source(), PROGRAM.file, arch)
+    return compiler.compile(operation.PROGRAM.source(), operation.PROGRAM.file, arch)
 
 
 def entries(ptx):
@@ -42,39 +47,40 @@ def entries(ptx):
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def test_every_kernel_fits_in_registers(compiled):
+def test_every_kernel_fits_in_registers(operation, compiled):
     used = compile_kernels.resources(compiled.log)
-    assert set(used) == set(PROGRAM.kernels)
+    assert set(used) == set(operation.PROGRAM.kernels)
     for kernel, resources in used.items():
         assert (resources.spilled_bytes, resources.stack_bytes) == (0, 0), kernel
-        assert 0 < resources.registers * group_norm_plan.THREADS <= 65536, kernel
+        assert 0 < resources.registers * THREADS <= 65536, kernel
     assert "): warning" not in compiled.log
 
 
 def test_tensors_move_128_bits_at_a_time(compiled):
     wide = r"\.global(?:\.nc)?\.(?:v4\.[ubf]32|v2\.[ub]64)"
     for kernel, ptx in entries(compiled.ptx).items():
-        if kernel.endswith(("nhwc", "nchw")):
+        if kernel.endswith(("nhwc", "nchw", "vector")):
             packs = group_norm_plan.HELD if kernel.startswith("whole") else 4
             assert len(re.findall(f"ld{wide}", ptx)) >= packs, kernel
-            assert len(re.findall(r"ld\.global", ptx)) - len(re.findall(f"ld{wide}", ptx)) <= 8, "only the parameters"
+            assert len(re.findall(r"ld\.global", ptx)) - len(re.findall(f"ld{wide}", ptx)) <= 16, "only the parameters"
             assert len(re.findall(f"st{wide}", ptx)) == len(re.findall(r"st\.global", ptx)) > 0, kernel
 
 
-def test_kernels_take_the_launchers_job_and_threads(compiled):
+def test_kernels_take_the_launchers_job_and_threads(operation, compiled):
     for kernel, ptx in entries(compiled.ptx).items():
-        assert f"{kernel}_param_0[{ctypes.sizeof(group_norm_plan.Job)}]" in ptx
-        assert f".maxntid {group_norm_plan.THREADS}" in ptx
+        assert f"{kernel}_param_0[{ctypes.sizeof(operation.Job)}]" in ptx
+        assert f".maxntid {THREADS}" in ptx
 
 
-def test_no_atomics_and_no_float64(compiled):
-    assert not re.search(r"\b(atom|red)\.|\.f64", compiled.ptx)
+def test_no_atomics_and_no_needless_float64(compiled):
+    for kernel, ptx in entries(compiled.ptx).items():
+        assert not re.search(r"\b(atom|red)\.", ptx)
+        assert (".f64" in ptx) == kernel.endswith("float64")
 
 
-def test_self_check_tries_every_kernel():
-    cases = itertools.product(trial.SHAPES, DTYPES, (True, False))
-    plans = [plan(torch.Size(shape), dtype, trial.GROUPS, layout) for shape, dtype, layout in cases]
-    assert {kernel for planned in plans for kernel, _ in planned.launches} == set(PROGRAM.kernels)
+def test_self_check_tries_every_kernel(operation, card):
+    trial.compare(emulator.CPU, operation.PROGRAM.file)
+    assert {kernel for kernel, *_ in card.launches()} == set(operation.PROGRAM.kernels)
 
 
 @pytest.mark.parametrize("layout", [True, False])

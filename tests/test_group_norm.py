@@ -1,9 +1,7 @@
 """ops.group_norm against float64, on every backend."""
 
-import contextlib
 import functools
 
-import emulator
 import pytest
 import torch
 from hypothesis import assume, given
@@ -16,17 +14,9 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 
 
-@pytest.fixture(params=["naive", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)], scope="module")
-def norm(request):
-    return functools.partial(ops.group_norm, backend="cpu" if request.param == "emulated" else request.param)
-
-
-@pytest.fixture(autouse=True)
-def on_the_backends_device(request):
-    name = request.node.callspec.params.get("norm") if hasattr(request.node, "callspec") else None
-    places = {"emulated": lambda: emulator.card(strict=True), "cuda": lambda: torch.device("cuda")}
-    with places.get(name, contextlib.nullcontext)():
-        yield
+@pytest.fixture(scope="module")
+def norm(backend):
+    return functools.partial(ops.group_norm, backend=backend)
 
 
 def test_variance_is_biased(norm):

@@ -1,4 +1,4 @@
-"""Race FastNorm against torch: group norm + SiLU, and whole models."""
+"""Race FastNorm against torch: each operation, and whole models."""
 
 import argparse
 import json
@@ -7,45 +7,64 @@ from typing import Any
 
 import torch
 
+from ..notices import one_line
 from ..ops import backends
-from . import bench_models, bench_norm, machine
+from . import bench_filters, bench_models, bench_norm, machine
 from .arguments import UsageError, blaming, positive
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+SUITES = ("group_norm", *bench_filters.SUITES, "models")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=backends.KERNELS, default="cpu")
-    parser.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help="repeatable (default: SD's)")
-    parser.add_argument("--dtype", choices=DTYPES, default="fp16")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", choices=SUITES, nargs="+", help="(default: all, but on cpu no models)")
+    parser.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help="race just this group norm")
+    parser.add_argument("--dtype", choices=DTYPES, help="(default: fp16, but on cpu only for the group norm)")
     parser.add_argument("--rounds", type=positive, default=21, help="turns for each contender (default: 21)")
-    parser.add_argument("--models", choices=("none", "tiny", "full"), help="(default: full on cuda, none on cpu)")
+    parser.add_argument("--tiny", action="store_true", help="shrink everything, to see that it runs")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> None:
-    device, dtype, rounds = torch.device(arguments.device), DTYPES[arguments.dtype], arguments.rounds
+    device, dtype_name = torch.device(arguments.device), arguments.dtype or "fp16"
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device: torch sees no CUDA card")
-    if reason := backends.obstacle(device, dtype):
+    if reason := backends.obstacle(device, DTYPES[dtype_name]):
         raise UsageError(reason)
     if arguments.json:
         with blaming("--json"):  # now, not after the race
             arguments.json.touch()
 
-    report: dict[str, Any] = {"machine": machine.describe(device), "dtype": arguments.dtype}
-    print(f"{arguments.dtype}; " + ", ".join(f"{key} {value}" for key, value in report["machine"].items()))
+    report: dict[str, Any] = {"machine": machine.describe(device), "dtype": dtype_name}
+    print(", ".join(f"{key} {value}" for key, value in report["machine"].items()))
     print("A ratio is a rival's median time over FastNorm's: above 1, FastNorm is faster.")
-    models = arguments.models or ("full" if device.type == "cuda" else "none")
+    usual = SUITES[:1] if arguments.shape else SUITES if device.type == "cuda" else SUITES[:-1]
     try:
-        report |= bench_norm.run(arguments.shape or bench_norm.SHAPES, device, dtype, rounds, not arguments.no_compile)
-        if models != "none":
-            report["models"] = bench_models.run(device, dtype, min(rounds, 7), tiny=models == "tiny")
+        for suite in arguments.only or usual:
+            report |= _run_suite(suite, device, arguments)
     finally:  # what was measured survives a failure further on
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) -> dict[str, Any]:
+    # Most CPUs convolve fp16 very slowly, which would flatter us.
+    name = arguments.dtype or ("fp16" if suite == "group_norm" or device.type == "cuda" else "fp32")
+    print(f"\n== {suite}, {name}")
+    dtype, rounds, tiny = DTYPES[name], arguments.rounds, arguments.tiny
+    if suite == "group_norm":
+        shapes = arguments.shape or ([(2, 64, 8, 8)] if tiny else bench_norm.SHAPES)
+        return bench_norm.run(shapes, device, dtype, rounds, not arguments.no_compile)
+    if suite == "models":
+        return {suite: bench_models.run(device, dtype, min(rounds, 7), tiny)}
+    try:
+        return {suite: {"dtype": name, **bench_filters.SUITES[suite](device, dtype, rounds, tiny)}}
+    except (ImportError, RuntimeError) as error:  # no Pillow; no half kernel in an old torch
+        print(f"It could not run: {one_line(error)}")
+        return {suite: {"skipped": one_line(error)}}
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -33,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not all(importlib.util.find_spec(name) for name in ("diffusers", "PIL", "skimage", "tqdm")):
         raise UsageError('its packages are missing. In FastNorm\'s folder, run: pip install ".[demo]"')
-    from . import pictures
+    from . import demo_pictures
 
     with blaming("--image"):
-        photo = pictures.load(arguments.image, arguments.size)
+        photo = demo_pictures.load(arguments.image, arguments.size)
     with blaming("--out"):
         arguments.out.mkdir(parents=True, exist_ok=True)
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     file = arguments.out / "comparison.png"
     panels = {"input": photo, f"stock, {stock_seconds:.2f} s": before, f"FastNorm, {our_seconds:.2f} s": after}
     with blaming("--out"):
-        pictures.side_by_side(panels).save(file)
+        demo_pictures.side_by_side(panels).save(file)
 
     print(f"Stock:    {stock_seconds:.2f} s")
     print(f"FastNorm: {our_seconds:.2f} s ({stock_seconds / our_seconds:.2f}x)")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from ..cuda import cache, cards, driver, nvrtc, self_check
+from ..cuda import cache, cards, driver, nvrtc, self_check, trial
 from ..notices import one_line
 from ..ops import backends
 from ..patching import channels_last
@@ -22,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    for device in devices if arguments.recheck else ():
+    for device, (kernels, _) in itertools.product(devices if arguments.recheck else (), trial.TRIALS.values()):
         with contextlib.suppress(Exception):  # the report says why
-            self_check.require_pass(cards.find(device), afresh=True)
+            self_check.require_pass(cards.find(device), kernels.program, afresh=True)
     home = os.path.expanduser("~")
     for label, fact in _facts(devices):
         print(f"{label + ':':<16} {fact.replace(home + os.sep, '~' + os.sep)}", flush=True)  # keeps the user's name out
@@ -49,8 +50,9 @@ def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
 
 
 def _choices(device: torch.device) -> Iterator[tuple[str, str]]:
-    reason = backends.obstacle(device, torch.float16)
-    yield "  group norm", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
+    for operation in backends.KERNELS:
+        reason = backends.obstacle(device, torch.float16, operation)
+        yield f"  {operation}", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
     convolution = nn.Conv2d(1, 1, 3, device="meta", dtype=torch.float16)
     yield "  fp16 layout", "channels-last" if channels_last.pays_for(convolution, device) else "left as it is"
 

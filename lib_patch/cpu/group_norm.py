@@ -3,15 +3,11 @@
 import ctypes
 import functools
 import math
-import threading
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import operands
-from ..notices import one_line
-from ..operands import KINDS
 from . import jit, memory, threads
 from .group_norm_job import COUNTER_BYTES, MEASURE, NORMALISE, SCRATCH_ROWS, Job
 
@@ -20,24 +16,8 @@ _MAX_CHUNKS = 64
 _WHOLE_GROUP_ELEMENTS = 1 << 20  # a contiguous tensor has many units, so only huge ones are cut
 _THREAD_ELEMENTS = 1 << 15  # less work than this does not repay waking a thread
 
-_kernels: dict[torch.dtype, Any] = {}
-_failures: dict[torch.dtype, str] = {}
-_compiling = threading.Lock()
-
-
-def prepare(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Compile the kernel for `dtype`, in one attempt. Return None, or why it cannot run."""
-    if dtype in _kernels:
-        return None
-    with _compiling:
-        if dtype not in _kernels and dtype not in _failures:
-            try:
-                from .group_norm_kernel import SIGNATURE, worker_for
-
-                _kernels[dtype] = jit.compile_c_function(worker_for(KINDS[dtype], jit.source_digest()), SIGNATURE)
-            except Exception as error:
-                _failures[dtype] = f"the Numba kernel is unavailable ({one_line(error)})"
-    return _failures.get(dtype)
+KERNEL = jit.Kernel("group_norm_kernel")
+prepare = KERNEL.prepare
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +61,7 @@ def run(
     job.scratch = workspace.data_ptr()
     job.sums = job.scratch + scratch_bytes
 
-    kernel = _kernels[x.dtype].address
+    kernel = KERNEL.compiled[x.dtype].address
     for job.passes in (MEASURE, NORMALISE) if sums_bytes else (MEASURE | NORMALISE,):
         counters = ctypes.create_string_buffer(COUNTER_BYTES * (1 + job.threads))
         job.counters = ctypes.addressof(counters)

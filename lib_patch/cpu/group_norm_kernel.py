@@ -21,7 +21,7 @@ from numba import carray, from_dtype, njit, types
 
 from . import simd
 from .group_norm_job import COUNTER_BYTES, MEASURE, SCRATCH_ROWS, Job
-from .simd import FP32, LANES, load, multiply_add, splat, store
+from .simd import FP32, LANES, inlined, load, multiply_add, splat, store
 
 BLOCK = 128
 BAND = 8  # rows summed between one load and store of the running sums
@@ -30,17 +30,8 @@ AHEAD = 2048  # elements to prefetch by: the hardware's own prefetcher stops at 
 WEIGHT, BIAS, ADD, PIVOT, SUM, SQUARES, CENTRE, SCALE, SHIFT, OWN_SUMS = range(10)
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
-_OPTIONS: Any = {
-    "forceinline": True,
-    "error_model": "numpy",  # no checks for division by zero
-    "_nrt": False,  # no reference counts: nothing here allocates
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-_inlined = njit(**_OPTIONS)
 
-
-@_inlined
+@inlined
 def _silu_divisor(y: Any, kind: int) -> Any:
     """1 + 2^t for t = -y / ln 2, with 2^t split into a whole power and a fitted polynomial."""
     t = y * splat(-1.44269504)
@@ -58,24 +49,24 @@ def _silu_divisor(y: Any, kind: int) -> Any:
     return simd.times_power_of_two(p, t) + splat(1.0)
 
 
-@_inlined
+@inlined
 def _get(scratch: Any, row: int, channel: int) -> Any:
     return load(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES)
 
 
-@_inlined
+@inlined
 def _put(scratch: Any, row: int, channel: int, value: Any) -> None:
     store(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES, value)
 
 
-@_inlined
+@inlined
 def _fill(scratch: Any, row: int, count: int, address: int, kind: int, start: int, default: float) -> None:
     """Widen `count` elements into a scratch row. Address 0 stands for an absent argument."""
     for c in range(0, count, LANES):
         _put(scratch, row, c, load(address, kind, start + c, min(LANES, count - c)) if address else splat(default))
 
 
-@_inlined
+@inlined
 def _fetch_parameters(job: Any, scratch: Any, unit: int) -> None:
     first = unit * job.channels
     _fill(scratch, WEIGHT, job.channels, job.weight, job.weight_kind, first % job.sample_channels, 1.0)
@@ -83,7 +74,7 @@ def _fetch_parameters(job: Any, scratch: Any, unit: int) -> None:
     _fill(scratch, ADD, job.channels, job.add, job.add_kind, first, 0.0)
 
 
-@_inlined
+@inlined
 def _sum_columns(x: int, channels: int, kind: int, scratch: Any, index: int, rows: int, c: int, count: int) -> None:
     """Add `rows` rows of `count` channels to their running sums, held in registers meanwhile."""
     pivot, sum1, sum2 = _get(scratch, PIVOT, c), _get(scratch, SUM, c), _get(scratch, SQUARES, c)
@@ -96,7 +87,7 @@ def _sum_columns(x: int, channels: int, kind: int, scratch: Any, index: int, row
     _put(scratch, SQUARES, c, sum2)
 
 
-@_inlined
+@inlined
 def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
     """Channels-last: every channel's PIVOT, SUM and SQUARES over the block at `index`."""
     x, channels = job.x, job.channels
@@ -113,7 +104,7 @@ def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
             _sum_columns(x, channels, kind, scratch, at, band, c, min(LANES, channels - c))
 
 
-@_inlined
+@inlined
 def _sum_run(job: Any, kind: int, scratch: Any, index: int, length: int, c: int) -> None:
     """Contiguous: one channel's PIVOT, SUM and SQUARES over the block at `index`."""
     x, head = job.x, min(LANES, length)
@@ -133,7 +124,7 @@ def _sum_run(job: Any, kind: int, scratch: Any, index: int, length: int, c: int)
     scratch[SQUARES, c] = simd.total(sum2)
 
 
-@njit(fastmath={"reassoc", "contract"}, **_OPTIONS)
+@njit(fastmath={"reassoc", "contract"}, **simd.OPTIONS)
 def _bank(scratch: Any, sums: Any, group: int, first: int, channels: int, pixels: int) -> None:
     """Move a block's float32 sums for some of a group's channels into its float64 sums."""
     sum1, sum2, origin = 0.0, 0.0, sums[group, 2]
@@ -146,7 +137,7 @@ def _bank(scratch: Any, sums: Any, group: int, first: int, channels: int, pixels
     sums[group, 1] += sum2
 
 
-@_inlined
+@inlined
 def _measure(job: Any, kind: int, scratch: Any, sums: Any, base: int, start: int, stop: int) -> None:
     """Fill `sums[group]` with the sum and the sum of squares of the offsets from an origin, and that origin."""
     width = job.channels // job.groups
@@ -167,7 +158,7 @@ def _measure(job: Any, kind: int, scratch: Any, sums: Any, base: int, start: int
                 _bank(scratch, sums, 0, c, 1, length)
 
 
-@_inlined
+@inlined
 def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
     """Find each channel's y = (x - CENTRE) * SCALE + SHIFT.
 
@@ -196,7 +187,7 @@ def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
             _put(scratch, SHIFT, c, _get(scratch, BIAS, c) - lost * scale)
 
 
-@_inlined
+@inlined
 def _affine(held: Any, kind: int, scratch: Any, index: int, count: int, c: int, channels_last: bool) -> Any:
     """Normalise a vector of the channels from `c` on, or of channel `c`'s pixels. Return it and the next `c`."""
     x, y, channels = held
@@ -210,7 +201,7 @@ def _affine(held: Any, kind: int, scratch: Any, index: int, count: int, c: int, 
     return multiply_add(load(x, kind, index, count) - centre, scale, shift), c
 
 
-@_inlined
+@inlined
 def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: int, channels_last: bool) -> None:
     """Write `length` elements that begin in channel `c`."""
     y, silu, held = job.y, job.silu != 0, (job.x, job.y, job.channels)  # read once: a store might alias `job`
@@ -239,7 +230,7 @@ def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: in
         store(y, kind, index, count, value / _silu_divisor(value, kind) if silu else value)
 
 
-@_inlined
+@inlined
 def _normalise(job: Any, kind: int, scratch: Any, base: int, start: int, stop: int) -> None:
     if job.channels_last:
         rows = 1 if job.channels % LANES else stop - start  # rows of whole vectors join into one run

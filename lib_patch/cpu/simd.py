@@ -6,17 +6,26 @@ target-neutral LLVM vectors, which become one AVX-512, two AVX2 or four NEON reg
 
 import operator
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
-FP32, FP16, BF16 = 0, 1, 2
+FP32, FP16, BF16, FP64 = range(4)  # the vectors take only the first three
+
+OPTIONS: Any = {
+    "forceinline": True,
+    "error_model": "numpy",  # no checks for division by zero
+    "_nrt": False,  # no reference counts: nothing here allocates
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+inlined = njit(**OPTIONS)
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _HAS_AVX512 = "+avx512dq" in _FEATURES
@@ -235,10 +244,37 @@ def total(builder: Any, value: Any) -> Any:
     return builder.extract_element(value, _I32(0))
 
 
+def _shuffle(lanes: Iterable[int]) -> Any:
+    """A function that picks these lanes from two vectors laid end to end."""
+    picks = _WORDS(list(lanes))
+    return _instruction(_vector(_vector, _vector))(lambda builder, a, b: builder.shuffle_vector(a, b, picks))
+
+
+evens, odds = (_shuffle(range(first, 2 * LANES, 2)) for first in (0, 1))
+zip_low, zip_high = (_shuffle(first + i // 2 + i % 2 * LANES for i in range(LANES)) for first in (0, LANES // 2))
+
+
+@_instruction(types.none(types.int64, types.int64))
+def copy_16_bytes(builder: Any, to: Any, source: Any) -> None:
+    pointer = ir.VectorType(_I32, 4).as_pointer()
+    builder.store(builder.load(builder.inttoptr(source, pointer), align=1), builder.inttoptr(to, pointer), align=1)
+
+
 @_instruction(types.int64(types.int64))
 def take_ticket(builder: Any, counter: Any) -> Any:
     """Atomically add one to the int64 at address `counter`, and return what it held."""
     return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "monotonic")
+
+
+def _pointer_to(element: Any, emitted: Any) -> Any:
+    """A function that makes an address indexable."""
+    signature = types.CPointer(element)(types.int64)
+    return _instruction(signature)(lambda builder, address: builder.inttoptr(address, emitted.as_pointer()))
+
+
+int64s = _pointer_to(types.int64, _I64)
+float32s = _pointer_to(types.float32, ir.FloatType())
+float64s = _pointer_to(types.float64, ir.DoubleType())
 
 
 @_instruction(types.voidptr(types.int64))

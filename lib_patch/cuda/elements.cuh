@@ -16,6 +16,14 @@ DEVICE unsigned short to_half(float value) {
 }
 #endif
 
+// From sm_100 on, the compiler does not always work this out, and takes slower loads.
+template <class T>
+DEVICE const T* in_global(const T* pointer) {
+    bool is_global = __isGlobal(pointer);
+    __builtin_assume(is_global);
+    return pointer;
+}
+
 // A 16-bit element is the low half of `bits`.
 DEVICE float widen(unsigned bits, int kind) {
     if (kind == FP16) return from_half((unsigned short)bits);

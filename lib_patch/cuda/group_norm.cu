@@ -80,9 +80,7 @@ struct Thread {
     // The next three take the packs from `step` on, as far as there are any.
     template <int N>
     DEVICE void read(Pack (&packs)[N], int step) const {
-        const Pack* x = (const Pack*)job.x + start + step * stride;
-        bool is_global = __isGlobal(x);
-        __builtin_assume(is_global);  // from sm_100 on, the compiler does not work this out
+        const Pack* x = in_global((const Pack*)job.x + start + step * stride);
 #pragma unroll
         for (int n = 0; n < N; n++) packs[n] = step + n < steps ? x[n * stride] : Pack{};
     }

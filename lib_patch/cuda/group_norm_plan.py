@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..operands import KINDS
-from .program import Program
+from .program import THREADS, Program, name_of
 
-THREADS = 256
 HELD = 21  # packs that a thread of `whole` keeps in registers: enough for SD's 640 channels at 32 x 32
 RECORD_BYTES = 16  # of a Moments, and of an Affine
 
@@ -37,15 +36,11 @@ class Plan:
     affines_bytes: int = 0
 
 
-def _kernel(step: str, dtype: torch.dtype, form: str) -> str:
-    return f"{step}_{str(dtype).removeprefix('torch.')}_{form}"
-
-
 _STEPS, _FORMS = ("measure", "normalise", "whole"), ("nhwc", "nchw", "scalar")
 PROGRAM = Program(
     "group_norm.cu",
-    {"THREADS": THREADS, "HELD": HELD},
-    ("fold", *(_kernel(step, dtype, form) for step in _STEPS for dtype in KINDS for form in _FORMS)),
+    {"HELD": HELD},
+    ("fold", *(name_of(step, dtype, form) for step in _STEPS for dtype in KINDS for form in _FORMS)),
 )
 
 
@@ -67,13 +62,13 @@ def plan(shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: 
     across = narrowest * math.ceil(4 / narrowest)
     if across * lanes <= THREADS and rows <= THREADS // across * HELD:
         tiles = samples * _cut(job, across, rows)
-        return Plan(job, ((_kernel("whole", dtype, form), tiles),), size * dtype.itemsize)
+        return Plan(job, ((name_of("whole", dtype, form), tiles),), size * dtype.itemsize)
 
     # Channels-last, a wider tile reads longer runs; contiguous, a taller one does. Chunks are short enough to
     # give a UNet's tensors a block for every multiprocessor, and longer where `fold` would have too many.
     across = 8 if not channels_last else 32 if size == 1 else 8 if columns % 16 else 16
     tiles = samples * _cut(job, across, 256 if rows < 2**16 else 512)
-    measure, normalise = (_kernel(step, dtype, form) for step in ("measure", "normalise"))
+    measure, normalise = (name_of(step, dtype, form) for step in ("measure", "normalise"))
     launches = ((measure, tiles), ("fold", samples * num_groups), (normalise, tiles))
     affines_bytes = samples * channels * RECORD_BYTES
     return Plan(job, launches, size * dtype.itemsize, affines_bytes * job.chunks, affines_bytes)

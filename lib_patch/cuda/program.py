@@ -5,11 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from ..operands import KINDS
 from . import cache, driver, nvrtc
 from .cards import Card
 
-_KIND_NAMES = dict(zip(("FP32", "FP16", "BF16"), KINDS.values(), strict=True))
+THREADS = 256  # in every block
+_COMMON = {"THREADS": THREADS, **dict(zip(("FP32", "FP16", "BF16"), KINDS.values(), strict=True))}
+
+
+def name_of(step: str, dtype: torch.dtype, *form: str) -> str:
+    """A kernel's, as the sources' macros spell it."""
+    return "_".join([step, str(dtype).removeprefix("torch."), *form])
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Program:
 
     def source(self) -> str:
         """With its headers pasted in, so that NVRTC opens no file and no path can trip it."""
-        defines = "".join(f"#define {name} {value}\n" for name, value in {**_KIND_NAMES, **self.constants}.items())
+        defines = "".join(f"#define {name} {value}\n" for name, value in {**_COMMON, **self.constants}.items())
         return defines + re.sub(r'^#include "(.+)"$', lambda match: _read(match[1]), _read(self.file), flags=re.M)
 
     def cubin(self, arch: int) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 from . import cache, driver, nvrtc
 from .cards import Card
 from .errors import CudaError
+from .program import Program
 
 PASSED = "passed"
 REPORT = "FastNorm's self-check: "  # starts the subprocess's last line
@@ -19,26 +20,27 @@ _PASSING_TROUBLES = ("out of memory", "memoryerror", "paging file", "unavailable
 
 # The search path goes by argument, as the embedded Python of one-click installs ignores PYTHONPATH.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
-_MAIN = "from lib_patch.cuda.trial import main; main(int(sys.argv[2]))"
+_MAIN = "from lib_patch.cuda.trial import main; main(int(sys.argv[2]), sys.argv[3])"
 
 
-def require_pass(card: Card, afresh: bool = False) -> None:
+def require_pass(card: Card, program: Program, afresh: bool = False) -> None:
     """The verdict is kept for this kind of card, this driver, this compiler and this source."""
     compiler = nvrtc.load()
     compiler.arch_for(card.arch)
-    name = cache.name("verdict", card.name, card.arch, driver.version(), compiler.version, cache.source_digest())
+    setting = (card.name, card.arch, driver.version(), compiler.version, cache.source_digest())
+    name = cache.name("verdict", program.file, *setting)
     kept = None if afresh else cache.read(name)
-    verdict = _try_in_subprocess(card) if kept is None else kept.decode()
+    verdict = _try_in_subprocess(card, program.file) if kept is None else kept.decode()
     if kept is None and not any(sign in verdict.lower().replace("_", " ") for sign in _PASSING_TROUBLES):
         cache.write(name, verdict.encode())
     if verdict != PASSED:
         raise CudaError(f"its self-check failed: {verdict}")
 
 
-def _try_in_subprocess(card: Card) -> str:
-    print(f"FastNorm: building and checking its kernels for the {card.name}, once.", file=sys.stderr, flush=True)
+def _try_in_subprocess(card: Card, file: str) -> str:
+    print(f"FastNorm: building and checking {file} for the {card.name}, once.", file=sys.stderr, flush=True)
     search_path = [str(Path(__file__).parents[2]), *map(str, sys.path)]
-    command = [sys.executable, "-c", f"{_BOOT}; {_MAIN}", json.dumps(search_path), str(card.index)]
+    command = [sys.executable, "-c", f"{_BOOT}; {_MAIN}", json.dumps(search_path), str(card.index), file]
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:

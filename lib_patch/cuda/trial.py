@@ -1,4 +1,4 @@
-"""The self-check's subprocess: run every kernel, and compare it with float64."""
+"""The self-check's subprocess: run every kernel of a program, and compare it with float64."""
 
 import functools
 import itertools
@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..fir import Axis
 from ..notices import one_line
-from ..operands import KINDS
-from . import cards, group_norm
+from ..operands import ALL_KINDS, KINDS
+from . import cards, group_norm, upfirdn2d
 from .errors import CudaError
-from .group_norm_plan import PROGRAM
 from .self_check import PASSED, REPORT
 
-GROUPS = 2
-# Each in both layouts: with vectors and without, in one launch and in three, and all with ragged tiles.
-SHAPES = [(2, 40, 12, 10), (2, 10, 5, 7), (2, 72, 40, 34), (1, 10, 61, 59)]
+_LAYOUTS = (torch.channels_last, torch.contiguous_format)
 
 
-def main(index: int) -> None:
+def main(index: int, *files: str) -> None:
+    """Try the named programs, or all."""
     try:
-        compare(torch.device("cuda", index))
+        for file in files or TRIALS:
+            compare(torch.device("cuda", index), file)
         verdict = PASSED
     except Exception as error:
         verdict = one_line(error)
@@ -31,23 +31,47 @@ def main(index: int) -> None:
     sys.exit(verdict != PASSED)
 
 
-def compare(device: torch.device) -> None:
-    card = cards.find(device)
-    module = PROGRAM.load(card)
+def compare(device: torch.device, file: str) -> None:
+    kernels, try_cases = TRIALS[file]
+    kernels.load_unchecked(cards.find(device))
     torch.manual_seed(0)
-    for shape, dtype, channels_last in itertools.product(SHAPES, KINDS, (True, False)):
+    try_cases(device)
+
+
+def _try_group_norm(device: torch.device) -> None:
+    """With vectors and without, in one launch and in three, and all with ragged tiles."""
+    shapes = [(2, 40, 12, 10), (2, 10, 5, 7), (2, 72, 40, 34), (1, 10, 61, 59)]
+    for shape, dtype, layout in itertools.product(shapes, KINDS, _LAYOUTS):
         x, weight, bias, add = (torch.randn(size).to(dtype) for size in (shape, shape[1], shape[1], shape[:2]))
-        x = (x * 3 + 10).contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+        x = (x * 3 + 10).contiguous(memory_format=layout)
         h = x.double() + add.double()[..., None, None]
-        plain = functional.group_norm(h.contiguous(), GROUPS, weight.double(), bias.double(), 1e-5)
+        plain = functional.group_norm(h.contiguous(), 2, weight.double(), bias.double(), 1e-5)
         x, weight, bias, add = (tensor.to(device) for tensor in (x, weight, bias, add))
-        norm = functools.partial(group_norm.launch, card, module, x, GROUPS, weight, bias, 1e-5, add)
-        results = [norm(silu) for silu in (False, True, True)]  # all kept, so that none finds another's in its memory
-        without, first, second = (result.cpu() for result in results)
-        if not (_is_near(without, plain) and _is_near(first, functional.silu(plain)) and first.equal(second)):
-            layout = "channels-last" if channels_last else "contiguous"
-            raise CudaError(f"a wrong result for {layout} {dtype} of shape {shape}")
+        norm = functools.partial(group_norm.run, x, 2, weight, bias, 1e-5, add)
+        without, first, second = (norm(silu) for silu in (False, True, True))
+        _require(_is_near(without, plain) and _is_near(first, functional.silu(plain)) and first.equal(second), x)
+
+
+def _try_upfirdn2d(device: torch.device) -> None:
+    factors = [(2, 1), (1, 1), (1, 2), (3, 2)]
+    for (up, down), dtype, layout in itertools.product(factors, ALL_KINDS, _LAYOUTS):
+        x, kernel = torch.randn(2, 8, 37, 21).to(dtype, memory_format=layout), torch.randn(4, 4)
+        full = functional.conv_transpose2d(x.double().reshape(16, 1, 37, 21), kernel.double()[None, None], stride=up)
+        expected = functional.pad(full, (-1, up - 3, -2, up - 2))[:, 0, ::down, ::down].unflatten(0, (2, 8))
+        y = upfirdn2d.run(x.to(device), kernel.to(device), Axis(37, 4, up, down, 1, 2), Axis(21, 4, up, down, 2, 1))
+        _require(_is_near(y, expected), x)
 
 
 def _is_near(actual: Tensor, expected: Tensor) -> bool:
-    return torch.allclose(actual.double(), expected, rtol=torch.finfo(actual.dtype).eps / 2 + 1e-4, atol=1e-4)
+    return torch.allclose(actual.cpu().double(), expected, rtol=torch.finfo(actual.dtype).eps / 2 + 1e-4, atol=1e-4)
+
+
+def _require(right: bool, x: Tensor) -> None:
+    if not right:
+        raise CudaError(f"a wrong result for {x.dtype} of shape {tuple(x.shape)} and strides {x.stride()}")
+
+
+TRIALS = {
+    group_norm.PROGRAM.file: (group_norm.KERNELS, _try_group_norm),
+    upfirdn2d.PROGRAM.file: (upfirdn2d.KERNELS, _try_upfirdn2d),
+}

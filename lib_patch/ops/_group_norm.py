@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from .. import layout
 from ..cuda.errors import CudaError
+from ..operands import widened
 from . import backends, checks
 
 
@@ -52,7 +53,7 @@ def group_norm(
         return naive(*arguments)
     if chosen == "torch":
         return _torch_kernel(*arguments)
-    kernel = backends.KERNELS[chosen].run
+    kernel = backends.KERNELS["group_norm"][chosen].run
     try:
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias, add)):
             return _DifferentiableKernel.apply(kernel, *arguments)
@@ -68,7 +69,7 @@ def naive(
     """The definition, in float32 or better: a variance overflows float16 from |x| = 256."""
     samples, channels = x.shape[:2]
     width = channels // num_groups
-    h = x.to(_widened(x.dtype)).reshape(samples, num_groups, width, math.prod(x.shape[2:]))
+    h = x.to(widened(x.dtype)).reshape(samples, num_groups, width, math.prod(x.shape[2:]))
     if add is not None:
         h = h + add.to(h.dtype).reshape(samples, num_groups, width, 1)
     # The first mean is rounded at the size of x; the second takes out what that left.
@@ -85,10 +86,6 @@ def naive(
     return layout.match(h.to(x.dtype).reshape(x.shape), x)
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
-
-
 def _group_mean(h: Tensor) -> Tensor:
     return h.mean(3, keepdim=True).mean(2, keepdim=True)  # both axes at once loses digits when channels-last
 
@@ -98,7 +95,7 @@ def _torch_kernel(
 ) -> Tensor:
     # Torch's CPU kernels lose digits on channels-last or half input, and its GPU ones refuse mixed dtypes.
     mixed = any(t is not None and t.dtype != x.dtype for t in (weight, bias, add))
-    dtype = _widened(x.dtype) if mixed or x.is_cpu else x.dtype
+    dtype = widened(x.dtype) if mixed or x.is_cpu else x.dtype
     h = x.to(dtype)
     if add is not None:
         h = h + layout.per_pixel(add.to(dtype), x)

@@ -1,5 +1,6 @@
 """Decide which backend runs a call."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,12 +8,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import notices
-from ..cpu import group_norm as cpu_kernel
-from ..cuda import group_norm as cuda_kernel
+from ..cpu import group_norm as cpu_group_norm
+from ..cpu import upfirdn2d as cpu_upfirdn2d
+from ..cuda import group_norm as cuda_group_norm
+from ..cuda import upfirdn2d as cuda_upfirdn2d
 from ..operands import KINDS
 
-KERNELS: dict[str, Any] = {"cpu": cpu_kernel, "cuda": cuda_kernel}  # by device type; each has `prepare` and `run`
-BACKENDS = ("auto", "naive", *KERNELS)
+BACKENDS = ("auto", "naive", "cpu", "cuda")
+KERNELS: dict[str, dict[str, Any]] = {  # by operation and device type; each has `prepare` and `run`
+    "group_norm": {"cpu": cpu_group_norm, "cuda": cuda_group_norm},
+    "upfirdn2d": {"cpu": cpu_upfirdn2d, "cuda": cuda_upfirdn2d},
+}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
@@ -33,8 +39,15 @@ def is_recorded(*tensors: Tensor | None) -> bool:
     )
 
 
-def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Return a key of KERNELS, "naive", or "torch" (its own kernel). `auto` falls back; a named backend raises."""
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    try:
+        return torch.autocast(x.device.type, enabled=False)
+    except (RuntimeError, AssertionError):  # this kind of device has none
+        return contextlib.nullcontext()
+
+
+def resolve(backend: str, device: torch.device, dtype: torch.dtype, operation: str = "group_norm") -> str:
+    """Return "cpu", "cuda", "naive", or "torch" (its own kernels). `auto` falls back; a named backend raises."""
     if backend == "naive":
         return backend
     native = device.type
@@ -42,11 +55,11 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
         raise ValueError(f"backend {backend!r} cannot take a tensor on {device}")
     if native == "meta":
         return "torch"
-    if dtype not in KINDS:
+    if operation == "group_norm" and dtype not in KINDS:
         if backend != "auto":
             raise TypeError(f"backend {backend!r} takes x in float16, bfloat16 or float32, not {dtype}")
         return "naive"
-    reason = obstacle(device, dtype)
+    reason = obstacle(device, dtype, operation)
     if reason is None:
         return native
     if backend != "auto":
@@ -55,7 +68,7 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     return "torch"
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype, operation: str = "group_norm") -> str | None:
     """Get the device's fused kernel ready. Return None, or why it cannot run."""
-    kernel = KERNELS.get(device.type)
+    kernel = KERNELS[operation].get(device.type)
     return kernel.prepare(device, dtype) if kernel else f"there is no fused kernel for {device.type} devices"

@@ -43,11 +43,52 @@ def choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def eps(value: float) -> None:
+def number(name: str, value: float) -> None:
     if type(value) is not float and not isinstance(value, Real):
-        raise TypeError(f"eps must be a number, not {type(value).__name__}")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"eps must be finite and not negative, not {value}")
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+
+
+def eps(value: float) -> None:
+    number("eps", value)
+    if value < 0:
+        raise ValueError(f"eps must not be negative, not {value}")
+
+
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} must be one number or (x, y), not {value}")
+    return value[0], value[1]
+
+
+def factors(name: str, value: Any) -> tuple[int, int]:
+    x, y = _pair(name, value)
+    for factor in (x, y):
+        count(name, factor)
+        if factor >= 2**31:
+            raise ValueError(f"{name} must be below 2^31, not {factor}")
+    return int(x), int(y)
+
+
+def scales(value: Any) -> tuple[float, float]:
+    x, y = _pair("scale", value)
+    for scale in (x, y):
+        number("scale", scale)
+        if scale <= 0:
+            raise ValueError(f"scale must be above 0, not {scale}")
+    return float(x), float(y)
+
+
+def padding(value: Any) -> tuple[int, ...]:
+    """Return (x0, x1, y0, y1)."""
+    if not isinstance(value, tuple | list) or not all(type(pad) is int or isinstance(pad, Integral) for pad in value):
+        raise TypeError(f"pad must be a tuple of ints, not {value!r}")
+    if len(value) not in (2, 4) or max(map(abs, value)) >= 2**31:
+        raise ValueError(f"pad must be (before, after) or (x0, x1, y0, y1), each below 2^31, not {value}")
+    return tuple(map(int, value)) * (4 // len(value))
 
 
 def groups(num_groups: int, channels: int) -> None:
@@ -56,10 +97,20 @@ def groups(num_groups: int, channels: int) -> None:
         raise ValueError(f"num_groups ({num_groups}) must divide the number of channels ({channels})")
 
 
-def norm_input(x: Tensor, num_groups: int) -> None:
+def images(name: str, value: Tensor) -> None:
+    tensor(name, value)
+    if value.dim() != 4:
+        raise ValueError(f"{name} must have the shape (N, C, H, W), not {tuple(value.shape)}")
+
+
+def channels_first(x: Tensor) -> None:
     tensor("x", x)
     if x.dim() < 2:
         raise ValueError(f"x must have the shape (N, C, ...), not {tuple(x.shape)}")
+
+
+def norm_input(x: Tensor, num_groups: int) -> None:
+    channels_first(x)
     groups(num_groups, x.shape[1])
     if x.numel() == num_groups:
         raise ValueError(

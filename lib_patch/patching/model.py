@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..ops import backends, checks
-from . import blocks, classes, norm, undo
+from . import adapters, blocks, classes, norm, undo
 from .channels_last import keep_channels_last, pays_for
+from .response_norm import FastLocalResponseNorm
 
 _OPTIONS = "_fastnorm_options"
 
@@ -16,7 +17,7 @@ class Report:
     """The state that `apply` left a model in."""
 
     norms: int
-    """Group norms on FastNorm's kernels."""
+    """Group norms and local response norms on FastNorm's operations."""
     fused_blocks: int
     """Residual blocks that fuse their norms, on every call where that is safe."""
     channels_last: bool
@@ -30,7 +31,7 @@ def apply(
     fuse: bool = True,
     pack: bool | None = None,
 ) -> Report:
-    """Put the model's group norms on FastNorm's kernels, in place.
+    """Put the model's norms on FastNorm's kernels, in place.
 
     `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None decides by
     the model's device. `fuse` joins norm, SiLU and the time-embedding add in ldm's and sgm's residual
@@ -54,6 +55,8 @@ def apply(
             undo.restore(module)
         for module in outdated:
             _patch(module, *options)
+        if adapters.are_for(model):
+            adapters.hold(model)
     except BaseException:
         remove(model)
         raise
@@ -66,16 +69,19 @@ def remove(model: nn.Module) -> None:
     _check_model(model)
     for module in model.modules():
         undo.restore(module)
+    adapters.release(model)
 
 
 def count_norms(model: nn.Module) -> int:
-    return sum(isinstance(module, norm.CLGroupNorm) for module in model.modules())
+    return sum(isinstance(module, norm.CLGroupNorm | FastLocalResponseNorm) for module in model.modules())
 
 
 def _patch(module: nn.Module, backend: str, channels_last: bool, fuse: bool) -> None:
     name = classes.library_name(type(module))
     if isinstance(module, nn.GroupNorm):
         norm.patch(module, backend)
+    elif type(module) is nn.LocalResponseNorm:
+        classes.swap(module, FastLocalResponseNorm)
     elif fuse and name in blocks.MIXINS:
         classes.swap(module, blocks.MIXINS[name])
     elif channels_last:

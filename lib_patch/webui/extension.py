@@ -1,9 +1,11 @@
 """Connect FastNorm to the host's callbacks."""
 
+import importlib
 from typing import Any
 
 from modules import script_callbacks, scripts
 
+from .. import notices
 from . import lifecycle, routes, settings
 
 
@@ -29,3 +31,7 @@ def register() -> None:
     script_callbacks.on_app_started(lambda demo, app: routes.add_to(app))
     script_callbacks.on_script_unloaded(lifecycle.unload)
     lifecycle.load()
+    try:
+        importlib.import_module(".upscalers", __package__)  # defining the class is what lists them
+    except ImportError as error:
+        notices.post("upscalers", f"this WebUI gets no FIR upscalers ({notices.one_line(error)}).")

@@ -9,7 +9,7 @@ from modules import call_queue, devices, sd_models, shared
 from torch import nn
 
 from .. import notices
-from ..patching import channels_last, state_dict
+from ..patching import adapters, channels_last, state_dict
 from ..patching.builders import Builders
 from ..patching.model import apply, remove
 from ..patching.undo import UndoLog
@@ -54,6 +54,7 @@ def sync() -> Settings:
                 _restore()
                 if chosen.enabled:
                     _builders.start(backend=backend, fuse=fuse, vae=chosen.vae)
+                    adapters.hold(_host_patches)
             for name, part in _all_parts():
                 if chosen.enabled and (name == "unet" or chosen.vae):
                     apply(part, backend=backend, fuse=fuse, channels_last=uses_channels_last(chosen, part))
@@ -107,6 +108,7 @@ def _restore() -> None:
     global _synced
     _synced = None
     _builders.stop()
+    adapters.release(_host_patches)
     for _, part in _all_parts():
         remove(part)
 

@@ -15,15 +15,15 @@ from unittest import mock
 import pytest
 import torch
 
-from lib_patch.cuda import driver, group_norm, nvrtc, self_check, trial
+from lib_patch.cuda import driver, group_norm, nvrtc, self_check, trial, upfirdn2d
 from lib_patch.cuda.errors import CudaError
-from lib_patch.cuda.group_norm_plan import PROGRAM
 from lib_patch.ops import backends
 
 from .guards import GuardedAllocations, guarded
 
 HERE = Path(__file__).parent
 CPU = torch.device("cpu")
+OPERATIONS = {"group_norm": group_norm, "upfirdn2d": upfirdn2d}
 ENTRY_POINTS = """
 extern "C" void call_with_job(void (*kernel)(Job), const Job* job) { kernel(*job); }
 extern "C" void* touch_shared_memory() { __shared__ char byte; return &byte; }
@@ -76,7 +76,13 @@ class Card:
         self.driver, self.name, self.stream = stand_in(), "Emulated RTX", 0
         self.driver.reset()
         self.variable("card_arch").value = arch
-        self.driver.use_host_build(bytes(host_build(source or PROGRAM.source())))
+        for operation in OPERATIONS.values():
+            self.use(operation.PROGRAM.source())
+        if source:
+            self.use(source)
+
+    def use(self, source):
+        self.driver.use_host_build(bytes(host_build(source)))
 
     def variable(self, name):
         return ctypes.c_int.in_dll(self.driver, name)
@@ -107,13 +113,13 @@ def card(source=None, arch=86, boot="pass", strict=False):
         (torch.cuda, "current_device", lambda: 0),
         (torch.cuda, "get_device_properties", emulated.properties),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: emulated.stream and index << 40 | emulated.stream),
-        (backends, "KERNELS", {"cpu": group_norm, "cuda": group_norm}),
-        (group_norm, "_loaded", {}),
-        (group_norm, "_failures", {}),
-        (group_norm, "launch", _both_ways(emulated, group_norm.launch) if strict else group_norm.launch),
+        (backends, "KERNELS", {name: {"cpu": module, "cuda": module} for name, module in OPERATIONS.items()}),
         (self_check, "_BOOT", f"{self_check._BOOT}; {in_subprocess}"),
-        (trial, "compare", lambda device: compare(CPU)),
+        (trial, "compare", lambda device, file: compare(CPU, file)),
     ]
+    for module in OPERATIONS.values():
+        replacements += [(module.KERNELS, "loaded", {}), (module.KERNELS, "failures", {})]
+        replacements += [(module, "run", _both_ways(emulated, module.run))] * strict
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))

@@ -17,11 +17,11 @@ struct CUctx_st {
 struct CUmod_st {
     CUcontext context;
     std::string section_names;
-    void* host_build;
 };
 struct CUfunc_st {
     CUmodule module;
     std::string name;
+    void* host_build;
 };
 
 namespace {
@@ -31,7 +31,8 @@ CUctx_st contexts[CARDS] = {{0}, {1}};
 thread_local std::vector<CUcontext> context_stack;
 bool initialised;
 std::mutex launching;
-std::string host_build_path, launch_log;
+std::vector<void*> host_builds;  // the last that has a kernel runs it
+std::string launch_log;
 std::map<std::string, CUresult> planted;
 
 CUcontext current() { return context_stack.empty() ? nullptr : context_stack.back(); }
@@ -78,11 +79,14 @@ extern "C" {
 
 // What the tests set and read.
 int card_arch, driver_version, backwards;
-void use_host_build(const char* path) { host_build_path = path; }
+void use_host_build(const char* path) { host_builds.push_back(dlopen(path, RTLD_NOW)); }
 void plant_error(const char* function, CUresult error) { planted[function] = error; }
 const char* launches() { return launch_log.c_str(); }
 int context_depth() { return context_stack.size(); }
-void reset() { planted.clear(), launch_log.clear(), context_stack.clear(), driver_version = 13020, backwards = 0; }
+void reset() {
+    planted.clear(), launch_log.clear(), context_stack.clear(), host_builds.clear();
+    driver_version = 13020, backwards = 0;
+}
 
 const char* signature(const char* function) {
 #define TEXT(name) #name
@@ -162,8 +166,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     int arch = header->e_flags >> (header->e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xFF;
     REQUIRE(arch / 10 == card_arch / 10 && arch <= card_arch, NO_BINARY_FOR_GPU);
     auto names = (const Elf64_Shdr*)((const char*)image + header->e_shoff) + header->e_shstrndx;
-    void* host_build = dlopen(host_build_path.c_str(), RTLD_NOW);
-    *module = new CUmod_st{current(), {(const char*)image + names->sh_offset, names->sh_size}, host_build};
+    *module = new CUmod_st{current(), {(const char*)image + names->sh_offset, names->sh_size}};
     return CUDA_SUCCESS;
 }
 
@@ -172,6 +175,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     REQUIRE(module && module->context == current(), INVALID_CONTEXT);
     REQUIRE(module->section_names.find(".text." + std::string(name) + '\0') != std::string::npos, NOT_FOUND);
     *function = new CUfunc_st{module, name};
+    for (void* build : host_builds)
+        if (dlsym(build, name)) (*function)->host_build = build;
     return CUDA_SUCCESS;
 }
 
@@ -190,7 +195,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
     using std::to_string;
     launch_log += function->name + " " + to_string(current()->card) + " " + to_string((long long)stream) + "\n";
 
-    void* library = function->module->host_build;
+    void* library = function->host_build;
     auto call = (void (*)(void*, void*))dlsym(library, "call_with_job");
     void* kernel = dlsym(library, function->name.c_str());
     grid::kernel = [=] { call(kernel, arguments[0]); };

@@ -20,7 +20,7 @@ def guarded(tensor, at_end=True):
 
 
 class GuardedAllocations(torch.overrides.TorchFunctionMode):
-    """Uninitialised tensors come guarded, and full of NaN."""
+    """New tensors come guarded, and uninitialised ones full of NaN."""
 
     def __init__(self, at_end=True):
         super().__init__()
@@ -28,7 +28,9 @@ class GuardedAllocations(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if "empty" not in getattr(func, "__name__", ""):
+        name = getattr(func, "__name__", "")
+        if "empty" in name:
+            result.untyped_storage().fill_(0xFF)
+        elif name != "new_zeros":
             return result
-        result.untyped_storage().fill_(0xFF)
         return guarded(result, self.at_end)

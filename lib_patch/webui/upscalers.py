@@ -1,0 +1,35 @@
+"""The FIR upscalers, for Extras, hires fix and img2img. The host finds them by their base class."""
+
+from typing import Any
+
+from modules import devices
+from modules.upscaler import Upscaler, UpscalerData
+from PIL import Image
+
+from .. import pictures
+
+_FILTERS = {"FIR Lanczos": "lanczos3", "FIR Mitchell": "mitchell", "FIR Kaiser": "kaiser"}
+
+
+class UpscalerFIR(Upscaler):
+    name = "FIR"
+
+    def __init__(self, dirname: str | None = None) -> None:
+        super().__init__(False)
+        self.scalers = [UpscalerData(name, filter_name, self) for name, filter_name in _FILTERS.items()]
+
+    def upscale(self, img: Image.Image, scale: float, selected_model: str | None = None) -> Image.Image:
+        """Straight to the host's size, a multiple of 8. Its own `upscale` would shrink, and finish, with Pillow."""
+        self.scale = scale
+        return _resize(img, [side * scale // 8 * 8 or side * scale for side in img.size], selected_model)
+
+    def do_upscale(self, img: Image.Image, selected_model: str | None = None) -> Image.Image:
+        return _resize(img, [side * self.scale for side in img.size], selected_model)
+
+    def load_model(self, path: str) -> None:
+        """There is none."""
+
+
+def _resize(image: Image.Image, sides: Any, filter_name: str | None) -> Image.Image:
+    width, height = (max(1, int(side)) for side in sides)
+    return pictures.resize(image, (width, height), filter_name or "lanczos3", devices.device)
