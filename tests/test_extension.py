@@ -15,6 +15,7 @@ import pytest
 import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from PIL import Image
 from torch import nn
 
 from lib_patch import CLGroupNorm
@@ -78,6 +79,8 @@ def host(monkeypatch):
     models.unet(), models.vae("Decoder")  # the host imports ldm before any script
     host = Host()
     monkeypatch.setitem(sys.modules, "modules", host.modules)
+    upscaler = SimpleNamespace(Upscaler=type("Upscaler", (), {"__init__": lambda *_: None}), UpscalerData=lambda *a: a)
+    monkeypatch.setitem(sys.modules, "modules.upscaler", upscaler)
     monkeypatch.setitem(sys.modules, "gradio", mock.Mock())
     yield host
     host.fire("script_unloaded")
@@ -155,6 +158,16 @@ def test_another_device_gets_torchs_kernel_and_keeps_its_layout(host):
     assert (status["backend"], status["channels_last"]) == ("torch", False)
     assert "mps" in status["fallback"]
     assert all(parameter.is_contiguous() for parameter in host.unet.parameters())
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1.5, (144, 104)), (1, (96, 64)), (0.3, (24, 16)), (0.05, (5, 3))])
+def test_upscalers_give_the_hosts_size(host, scale, size):
+    host.load_scripts()
+    (cls,) = sys.modules["modules.upscaler"].Upscaler.__subclasses__()
+    image = Image.new("RGB", (100, 70), "teal")
+    for _, path, upscaler in cls(None).scalers:
+        assert upscaler.upscale(image, scale, path) == Image.new("RGB", size, "teal")
+        assert upscaler.do_upscale(image, path).size == (int(100 * scale), int(70 * scale))
 
 
 def test_an_unknown_vae_keeps_its_layout(host):

@@ -37,6 +37,10 @@ def encode(pixels):
     return base64.b64encode(file.getvalue()).decode()
 
 
+def decode(text):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(text))), dtype=float)
+
+
 class WebUI:
     def __init__(self, process, client, log_file):
         self.process, self.client, self.log_file = process, client, log_file
@@ -79,7 +83,7 @@ class WebUI:
         route = "img2img" if "init_images" in request else "txt2img"
         reply = self.call("POST", f"/sdapi/v1/{route}", json=defaults | request)
         self.infotext = json.loads(reply["info"])["infotexts"][0]
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["images"][0]))), dtype=float)
+        return decode(reply["images"][0])
 
     def wait_until_started(self, starts=1):
         """By its log: a request that arrives too early stops the host from adding its API."""

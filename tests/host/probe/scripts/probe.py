@@ -47,7 +47,17 @@ def break_patching(broken: bool):
     classes.swap = failing if broken else swap
 
 
+def run_stylegan2():
+    from spandrel.architectures.GFPGAN.arch.stylegan2_arch import StyleGAN2Generator
+
+    try:
+        return list(StyleGAN2Generator(16, num_style_feat=8, narrow=1 / 32)([torch.randn(1, 8)])[0].shape)
+    except AttributeError as error:
+        return str(error)
+
+
 def add_routes(demo, app):
+    app.get("/probe/stylegan2")(run_stylegan2)
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
     app.post("/probe/break-patching")(break_patching)
