@@ -9,7 +9,7 @@ from .ops import checks
 from .ops._resample import FILTERS, Resizer, check_size, resizer
 
 STRIP_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 24}  # a CPU's cache should hold a strip; a GPU wants fewer launches
-_PEAKS = {"L": 255, "LA": 255, "RGB": 255, "RGBA": 255, "I;16": 65535, "I": None, "F": None}  # the modes that we keep
+_KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I;16", "I", "F")
 
 
 @torch.no_grad()
@@ -25,17 +25,17 @@ def resize(image: Image.Image, size: tuple[int, int], filter_name: str, device: 
     result.info = {key: value for key, value in image.info.items() if key != "transparency"}
 
     row_elements = max(image.width, size[0]) * Image.getmodebands(mode) * max(1, image.height // size[1])
-    rows = max(16, STRIP_ELEMENTS.get(device.type, STRIP_ELEMENTS["other"]) // row_elements)
+    rows = max(1, STRIP_ELEMENTS.get(device.type, STRIP_ELEMENTS["other"]) // row_elements)
+    finished = Image.new(mode, (0, 0))
     for top in range(0, size[1], rows):
         outputs = range(top, min(top + rows, size[1]))
         inputs = down.inputs(outputs)
         strip = image.crop((0, inputs.start, image.width, inputs.stop))
         pixels = np.array(strip if strip.mode == mode else _converted(strip, mode))
         x = torch.from_numpy(np.atleast_3d(pixels).astype(np.float32)).to(device)
-        y = _resize_strip(x, mode, across, down, outputs)
-        if pixels.dtype == np.uint8:
-            y = y.to(torch.int16).to(torch.uint8)  # on a CPU, three times as fast as in one step
-        finished = Image.new(mode, (size[0], len(outputs)), None)
+        y = _resize_strip(x.permute(2, 0, 1)[None], mode, across, down, outputs)[0].permute(1, 2, 0)
+        if finished.height != len(outputs):
+            finished = Image.new(mode, (size[0], len(outputs)), None)
         finished.frombytes(y.cpu().numpy().astype(pixels.dtype, order="C", copy=False).data)
         result.paste(finished, (0, top))
     return result
@@ -48,25 +48,24 @@ def _working_mode(image: Image.Image) -> str:
         return "RGBA"
     if image.mode.startswith("I;16"):
         return "I;16"
-    return image.mode if image.mode in _PEAKS else {"1": "L", "La": "LA"}.get(image.mode, "RGB")
+    return image.mode if image.mode in _KEPT_MODES else {"1": "L", "La": "LA"}.get(image.mode, "RGB")
 
 
 def _converted(strip: Image.Image, mode: str) -> Image.Image | np.ndarray:
     return np.array(strip).astype("<u2") if mode == "I;16" else strip.convert(mode)  # Pillow would clip 16 bits to 8
 
 
-def _resize_strip(x: Tensor, mode: str, across: Resizer, down: Resizer, outputs: range) -> Tensor:
-    """From (H, W, C) levels to the same, rounded."""
-    peak, has_alpha = _PEAKS[mode], mode.endswith("A")
-    h = x.permute(2, 0, 1)[None]
+def _resize_strip(h: Tensor, mode: str, across: Resizer, down: Resizer, outputs: range) -> Tensor:
+    """From levels to levels, which are rounded unless the mode is F."""
+    if mode in ("L", "RGB"):  # the usual case, with the fewest passes over the large result
+        # Pillow also clips between its passes. The half level passes through the filter, and makes truncating round.
+        h = down.apply(across.apply(h, 3).clamp_(0, 255).add_(0.5), 2, outputs)
+        return h.to(torch.int16).clamp_(0, 255).to(torch.uint8)
+    has_alpha = mode.endswith("A")
     if has_alpha:  # weighted by its alpha, a hidden colour cannot bleed into its neighbours
         h[:, :-1] *= h[:, -1:]
-    h = across.apply(h, 3)
-    if peak and not has_alpha:  # as Pillow does, so that the two agree at hard edges too
-        h.clamp_(0, peak)
-    h = down.apply(h, 2, outputs)
+    h = down.apply(across.apply(h, 3), 2, outputs)
     if has_alpha:
         h[:, :-1] *= torch.where(h[:, -1:] > 0.5, 1 / h[:, -1:], 0)
-    if peak:
-        h.clamp_(0, peak)
-    return (h if mode == "F" else h.round_())[0].permute(1, 2, 0)
+        return h.clamp_(0, 255).round_().to(torch.uint8)
+    return h if mode == "F" else h.round_().clamp_(0, 65535) if mode == "I;16" else h.round_()

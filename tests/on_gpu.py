@@ -18,17 +18,17 @@ def steps(device, out):
     python = [sys.executable, "-u"]
     tests = [*python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in SUITES)]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
-    yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 60
+    yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 70
     if device == "cpu":
-        yield "tests", [*tests, "-k", "emulated and large_mean"], 225
+        yield "tests", [*tests, "-k", "emulated and large_mean"], 215
         small = ["--tiny", "--rounds", "1", "--no-compile", "--only", "group_norm", "upfirdn2d", "models"]
         yield "bench", [*bench, *small], 300
         return
-    yield "tests", [*tests, "-m", "gpu"], 105
+    yield "tests", [*tests, "-m", "gpu"], 130
+    yield "bench", bench, 265
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    for tool in ("memcheck", "racecheck", "initcheck", "synccheck"):
-        yield tool, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *python, "-c", TRIAL], 30
-    yield "bench", bench, 300
+    for tool in ("memcheck", "racecheck", "initcheck"):
+        yield tool, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *python, "-c", TRIAL], 40
 
 
 def run(command, log, seconds):

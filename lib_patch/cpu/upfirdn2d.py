@@ -28,6 +28,7 @@ def run(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Tensor:
     plan, table = _plan(vertical, horizontal, lanes, separable, max(x.element_size(), 4))
 
     job = Job.from_buffer_copy(plan)
+    job.vertical_only = kernel.dim() == 2 and horizontal[1:] == (1, 1, 1, 0, 0) and x.element_size() >= 4
     job.rows = y.numel() // (horizontal.out * lanes)
     count = max(1, min(torch.get_num_threads(), job.rows, max(x.numel(), y.numel()) // _THREAD_ELEMENTS))
     job.task_rows = math.ceil(job.rows / (8 * count))
@@ -44,10 +45,10 @@ def _weights(kernel: Tensor) -> tuple[np.ndarray, bool]:
     if flipped.ndim == 1:
         return np.concatenate([flipped, flipped]), True
     if 1 in flipped.shape:
-        return np.insert(flipped.ravel(), 0 if len(flipped) == 1 else flipped.size, 1.0), True
+        return np.append(flipped, 1.0) if flipped.shape[1] == 1 else np.append(1.0, flipped), True
     if flipped[0, 0] and np.isfinite(flipped).all():
         column, row = flipped[:, 0] / flipped[0, 0], flipped[0]
-        if np.array_equal(np.outer(column, row), flipped) and 1e-4 < abs(column).max() < 1e4:
+        if np.array_equal(np.outer(column, row), flipped) and abs(column).max() < 1e4:  # or its sums might overflow
             return np.concatenate([column, row]), True
     return np.ascontiguousarray(flipped), False
 

@@ -3,7 +3,7 @@
 import ctypes
 
 _FIELDS = (
-    *("x", "y", "weights", "table", "scratch", "counters", "separable"),
+    *("x", "y", "weights", "table", "scratch", "counters", "separable", "vertical_only"),
     *("rows", "task_rows", "height", "width", "out_height", "out_width", "lanes"),
     *("taps_y", "up_y", "down_y", "before_y", "taps_x", "up_x", "reach_x"),
     *("phases", "period", "residues", "run", "first_column", "pixelwise"),

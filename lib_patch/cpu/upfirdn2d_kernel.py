@@ -7,7 +7,7 @@ One thread takes `task_rows` output rows at a time. All its arithmetic is `_comb
 2. Outputs `phases` apart use the same taps, on inputs `period` apart. So each term is dealt out into `residues`
    runs, and every tap of a phase reads one run straight through.
 3. The phases are merged into the output row.
-Pixels of whole vectors skip the dealing and merging, and are summed `pixelwise`.
+Pixels of whole vectors skip the dealing and merging, and are summed `pixelwise`. A `vertical_only` term is the output.
 
 Sums are float32, or float64 for that kind, which has no hand-made vectors.
 """
@@ -107,10 +107,10 @@ def _transpose(to: int, source: int, rows: int, columns: int, pixel_bytes: int) 
 
 
 @inlined
-def _stage(job: Any, kind: int, scratch: int, term: int, count: int) -> None:
+def _stage(job: Any, kind: int, scratch: int, staged: int, count: int) -> None:
     """Steps 1 and 2, from `count` taps. What lies beside the picture stays as the zeros that it began as."""
     wide = FP64 if kind == FP64 else FP32
-    pixel_bytes, staged = job.lanes * _size(wide), scratch + job.staged + term * job.staged_bytes
+    pixel_bytes = job.lanes * _size(wide)
     line = staged if job.residues == 1 else scratch + job.line
     start, stop = max(job.first_column, 0), min(job.first_column + job.residues * job.run, job.width)
     if start < stop:
@@ -170,14 +170,16 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
                 tap = in_y * job.up_y - position
                 count = max(min((job.taps_y - tap + job.up_y - 1) // job.up_y, job.height - in_y), 0)
                 source = job.x + (plane * job.height + in_y) * row_bytes
+                y = job.y + row * job.out_width * job.lanes * _size(kind)
 
                 terms, each = (1, count) if job.separable else (count, 1)
                 for term in range(terms):
                     for m in range(each):
                         weight = weights[tap + m * job.up_y] if job.separable else 1.0
                         _set_tap(scratch, m, source + (term + m) * row_bytes, weight, kind)
-                    _stage(job, kind, scratch, term, each)
-                y = job.y + row * job.out_width * job.lanes * _size(kind)
-                _write_row(job, kind, scratch, y, terms, job.taps_y if job.separable else tap * job.taps_x)
+                    staged = scratch + job.staged + term * job.staged_bytes
+                    _stage(job, kind, scratch, y if job.vertical_only else staged, each)
+                if not job.vertical_only:
+                    _write_row(job, kind, scratch, y, terms, job.taps_y if job.separable else tap * job.taps_x)
 
     return worker

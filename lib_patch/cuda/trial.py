@@ -54,10 +54,10 @@ def _try_group_norm(device: torch.device) -> None:
 
 def _try_upfirdn2d(device: torch.device) -> None:
     factors = [(2, 1), (1, 1), (1, 2), (3, 2)]
-    for (up, down), dtype, layout in itertools.product(factors, ALL_KINDS, _LAYOUTS):
-        x, kernel = torch.randn(2, 8, 37, 21).to(dtype, memory_format=layout), torch.randn(4, 4)
-        full = functional.conv_transpose2d(x.double().reshape(16, 1, 37, 21), kernel.double()[None, None], stride=up)
-        expected = functional.pad(full, (-1, up - 3, -2, up - 2))[:, 0, ::down, ::down].unflatten(0, (2, 8))
+    for (up, down), dtype, layout, channels in itertools.product(factors, ALL_KINDS, _LAYOUTS, (3, 8)):
+        x, kernel = torch.randn(2, channels, 37, 21).to(dtype, memory_format=layout), torch.randn(4, 4)
+        full = functional.conv_transpose2d(x.double().reshape(-1, 1, 37, 21), kernel.double()[None, None], stride=up)
+        expected = functional.pad(full, (-1, up - 3, -2, up - 2))[:, 0, ::down, ::down].unflatten(0, (2, channels))
         y = upfirdn2d.run(x.to(device), kernel.to(device), Axis(37, 4, up, down, 1, 2), Axis(21, 4, up, down, 2, 1))
         _require(_is_near(y, expected), x)
 

@@ -60,13 +60,15 @@ DEVICE void any_taps(const Job& job) {
 }
 
 // A 4 x 4 kernel, with the same factors on both axes. The launcher sees that sizes and `threads` fit in 31 bits.
-template <class Pack, int UP, int DOWN>
+// LANES is 1 for contiguous tensors, whose taps then share an address register, or 0 for any number.
+template <class Pack, int LANES, int UP, int DOWN>
 DEVICE void four_taps(const Job& job) {
-    constexpr int ROWS = Pack::SIZE == 1 ? SCALAR_ROWS : VECTOR_ROWS, REACH = 4 / UP;
+    constexpr int ROWS = (Pack::SIZE == 1 ? SCALAR_ROWS : VECTOR_ROWS) * UP / DOWN, REACH = 4 / UP;
     constexpr int IN_ROWS = ((ROWS - 1) * DOWN + 3) / UP + 1;
     unsigned index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= job.threads) return;
-    int lanes = job.lanes, height = job.vertical.size, width = job.horizontal.size, out_height = job.vertical.out;
+    int lanes = LANES ? LANES : job.lanes;
+    int height = job.vertical.size, width = job.horizontal.size, out_height = job.vertical.out;
     unsigned row_packs = (int)job.horizontal.out * lanes, strips = job.strips;
     unsigned pack = index % row_packs, strip = index / row_packs % strips, plane = index / row_packs / strips;
 
@@ -77,7 +79,8 @@ DEVICE void four_taps(const Job& job) {
     int first_row = (first_output * DOWN - (int)job.vertical.before) / UP;
     float weights[4][REACH];
 #pragma unroll
-    for (int i = 0; i < 4 * REACH; i++) weights[i / REACH][i % REACH] = ((const float*)job.weights)[15 - phase - i * UP];
+    for (int i = 0; i < 4 * REACH; i++)
+        weights[i / REACH][i % REACH] = ((const float*)job.weights)[15 - phase - i * UP];
 
     long long row_stride = (long long)width * lanes;
     long long corner = ((long long)plane * height + first_row) * row_stride + (long long)first_column * lanes;
@@ -109,16 +112,18 @@ DEVICE void four_taps(const Job& job) {
     }
 }
 
+// A thread has its whole tile's loads in flight. Asking for more blocks at once makes compilers spill.
 #define KERNEL(name, ...) \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const Job job) { __VA_ARGS__(job); }
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) name(const Job job) { __VA_ARGS__(job); }
 #define CASES(name, ...)                              \
     KERNEL(up2_##name, four_taps<__VA_ARGS__, 2, 1>)  \
     KERNEL(blur_##name, four_taps<__VA_ARGS__, 1, 1>) \
     KERNEL(down2_##name, four_taps<__VA_ARGS__, 1, 2>)
 #define FORMS(dtype, KIND, Bits)                             \
     KERNEL(any_##dtype, any_taps<Scalar<KIND, Bits>, float>) \
-    CASES(dtype##_vector, Vector<KIND>)                      \
-    CASES(dtype##_scalar, Scalar<KIND, Bits>)
+    CASES(dtype##_vector, Vector<KIND>, 0)                   \
+    CASES(dtype##_scalar, Scalar<KIND, Bits>, 0)             \
+    CASES(dtype##_planar, Scalar<KIND, Bits>, 1)
 
 FORMS(float32, FP32, unsigned)
 FORMS(float16, FP16, unsigned short)

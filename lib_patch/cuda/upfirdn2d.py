@@ -11,7 +11,7 @@ from ..fir import Axis
 from .program import THREADS, Program, name_of
 from .runtime import Kernels
 
-_ROWS = {"scalar": 16, "vector": 4}  # of a tile
+_ROWS = {"planar": 8, "scalar": 8, "vector": 4}  # of the input that a tile covers
 _CASES = {(2, 1): "up2", (1, 1): "blur", (1, 2): "down2"}  # by (up, down)
 
 
@@ -59,8 +59,11 @@ def _launch(x: Tensor, weights: Tensor, vertical: Axis, horizontal: Axis) -> Ten
     case = vertical[1:4] == horizontal[1:4] and vertical.taps == 4 and _CASES.get((vertical.up, vertical.down))
     if case and x.dtype in operands.KINDS:
         size = 16 // x.element_size()
-        form, size = ("scalar", 1) if lanes % size or x.data_ptr() % 16 else ("vector", size)
-        strips = math.ceil((vertical.out + vertical.before % vertical.up) / _ROWS[form])
+        size = 1 if lanes % size or x.data_ptr() % 16 else size
+        form = "planar" if lanes == 1 else "scalar" if size == 1 else "vector"
+        strips = math.ceil(
+            (vertical.out + vertical.before % vertical.up) / (_ROWS[form] * vertical.up // vertical.down)
+        )
         threads = y.numel() // vertical.out // size * strips
         if max(threads, lanes * 4, *map(abs, vertical + horizontal)) < 2**28:  # room for its sums in 31 bits
             kernel, job.lanes, job.strips, job.threads = name_of(case, x.dtype, form), lanes // size, strips, threads
