@@ -145,6 +145,12 @@ def test_compile(capsys, tmp_path):
     assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(kernels, "0")
 
 
+def test_doctor_with_a_folder_that_the_console_cannot_spell(tmp_path):
+    variables = {"PYTHONIOENCODING": "cp1252", "FASTNORM_CACHE_DIR": str(tmp_path / "模型")}
+    command, root = [sys.executable, "-m", "lib_patch", "doctor"], Path(__file__).parent.parent
+    assert b"??, writable" in subprocess.check_output(command, cwd=root, env=os.environ | variables)
+
+
 @pytest.mark.parametrize("refused", [False, True])
 def test_doctor(card, capsys, monkeypatch, refused):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

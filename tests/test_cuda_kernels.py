@@ -162,6 +162,20 @@ def test_whole_models(card, build):
     assert len(card.launches()) == report.norms
 
 
+@pytest.mark.usefixtures("no_grad")
+def test_a_unet_under_autocast(card):
+    """Float32 norm weights beside half activations, as with the WebUI's default flags."""
+    model, inputs = models.unet()
+    expected = model(*inputs)
+    with torch.autocast("cpu", torch.bfloat16):
+        stock = model(*inputs)
+        report = lib_patch.apply(model)
+        ours = model(*inputs)
+    assert (ours.dtype, len(card.launches())) == (stock.dtype, report.norms)
+    assert any("bfloat16" in kernel for kernel, *_ in card.launches())
+    assert (ours - expected).norm() < 1.5 * (stock - expected).norm()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_than_2_to_the_31_elements(card, layout):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -188,6 +189,7 @@ def test_cpu_kernel_makes_no_copy_and_no_stuffed_image(layout, case):
     )
 
 
+@pytest.mark.skipif(os.name != "posix", reason="guard pages need mprotect")
 @pytest.mark.parametrize("at_end", [True, False])
 @each_layout
 def test_cpu_kernel_stays_within_its_tensors(layout, at_end):

@@ -1,6 +1,8 @@
 """python -m lib_patch demo | bench | doctor | compile"""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 
 from . import bench, compile_kernels, demo, doctor
@@ -15,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # piped on Windows, it cannot spell every folder's name
     try:
         arguments.run(arguments)
     except UsageError as error:
