@@ -166,4 +166,4 @@ def test_bad_arguments_are_named(name):
 
 def test_public_names():
     assert lib_patch.__all__ == ["CLGroupNorm", "Report", "apply", "ops", "remove"]
-    assert lib_patch.ops.__all__ == ["group_norm"]
+    assert lib_patch.ops.__all__ == ["fused_leaky_relu", "group_norm", "local_response_norm", "resample", "upfirdn2d"]
