@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from lib_patch import notices
 from lib_patch.cpu import group_norm as cpu_kernel
+from lib_patch.cpu import layers, onednn, winograd
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -56,6 +57,23 @@ def fresh_start():
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def engine_calls(monkeypatch):
+    """Each convolution or linear call that an engine takes. fp16 is widened, whatever this CPU can do."""
+    calls = []
+    assert all(map(layers._works, ("linear", "conv2d", "conv_transpose2d")))
+    monkeypatch.setattr(onednn, "has_fp16_arithmetic", lambda: False)
+    for engine in (onednn, winograd):
+
+        def recording(call, packed, epilogue, engine=engine, run=engine.run):
+            fused = [name for name in (epilogue.join, epilogue.activation.name) if name not in (None, "none")]
+            calls.append(SimpleNamespace(engine=engine, packed=packed, fused=fused))
+            return run(call, packed, epilogue)
+
+        monkeypatch.setattr(engine, "run", recording)
+    return calls
 
 
 @pytest.fixture

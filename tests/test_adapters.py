@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import importlib.util
 import sys
-import types
 from pathlib import Path
 
 import emulator
@@ -15,6 +14,7 @@ from torch import nn
 
 import lib_patch
 from lib_patch import ops
+from lib_patch.cli import libraries
 from lib_patch.patching import adapters
 
 SPANDREL = "spandrel.architectures.GFPGAN.__arch"
@@ -40,8 +40,7 @@ def load(name):
     root = sys.modules[top].__path__[0] if top in sys.modules else Path(importlib.util.find_spec(top).origin).parent
     for parts in [inner[:depth] for depth in range(len(inner) + 1)] + [["utils"]] * (top == "basicsr"):
         if "ops" not in parts:
-            package = sys.modules.setdefault(".".join([top, *parts]), types.ModuleType(".".join([top, *parts])))
-            package.__path__ = [str(Path(root, *parts))]
+            libraries.skip_init(top, Path(root), *parts)
     return importlib.import_module(name)
 
 

@@ -105,6 +105,17 @@ def test_bench_on_whole_models(capsys, tmp_path):
     assert models.library("ldm", "attention").CrossAttention.forward is attention
 
 
+def test_bench_on_cpu_models(capsys, tmp_path):
+    options = "--only cpu_models --tiny --rounds 1 --no-compile --json out.json"
+    main(["bench", *options.split()])
+    results = json.loads((tmp_path / "out.json").read_text())["cpu_models"]
+    assert list(results) == list(workloads.CPU_WORKLOADS)
+    for result in results.values():
+        assert result["decibels"]["FastNorm"] > 60
+        assert 0 < result["packed_bytes"] <= result["weight_bytes"]
+    assert "stock fp16" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", ["SD 1.5 UNet step, 512 px", "VAE decode, 1024 px"])
 @pytest.mark.usefixtures("no_grad")
 def test_benchs_attention_computes_what_ldms_does(name):

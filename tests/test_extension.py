@@ -19,6 +19,7 @@ from PIL import Image
 from torch import nn
 
 from lib_patch import CLGroupNorm
+from lib_patch.cli import libraries
 from lib_patch.cpu import group_norm as cpu_kernel
 from lib_patch.patching import classes
 
@@ -43,6 +44,7 @@ class Host:
             shared=SimpleNamespace(cmd_opts=self.flags, opts=SimpleNamespace(data=self.options)),
             devices=self.devices,
             sd_models=SimpleNamespace(model_data=self.model_data, load_model_weights=lambda unet: unet.state_dict()),
+            modelloader=SimpleNamespace(load_spandrel_model=lambda model, device: SimpleNamespace(model=model)),
             call_queue=SimpleNamespace(queue_lock=threading.Lock()),
             initialize_util=SimpleNamespace(get_gradio_auth_creds=list),
         )
@@ -78,6 +80,9 @@ class Host:
 def host(monkeypatch):
     models.unet(), models.vae("Decoder")  # the host imports ldm before any script
     host = Host()
+    monkeypatch.setattr(
+        torch, "layer_norm", lambda x, *rest, stock=torch.layer_norm: stock(x.float(), *rest)
+    )  # 2.1 too
     monkeypatch.setitem(sys.modules, "modules", host.modules)
     upscaler = SimpleNamespace(Upscaler=type("Upscaler", (), {"__init__": lambda *_: None}), UpscalerData=lambda *a: a)
     monkeypatch.setitem(sys.modules, "modules.upscaler", upscaler)
@@ -122,6 +127,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "device": "cpu",
         "backend": "cpu",
         "channels_last": True,
+        "packed_bytes": 0,
         "half_mode": False,
         "fallback": None,
         "notices": [],
@@ -176,6 +182,44 @@ def test_an_unknown_vae_keeps_its_layout(host):
     host.load_model(vae=nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8)))
     assert host.status()["norms"]["vae"] == 1
     assert host.vae[0].weight.is_contiguous()
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_packs_follow_their_setting(host):
+    def packed_bytes():
+        infotext = host.generate()
+        host.unet(*models.unet()[1])
+        return host.status()["packed_bytes"], infotext.get("FastNorm pack")
+
+    host.load_scripts()
+    host.load_model()
+    assert 0 < packed_bytes()[0] <= sum(parameter.nbytes for parameter in host.unet.parameters())
+    host.options["fastnorm_pack"] = False
+    assert packed_bytes() == (0, False)
+    host.options["fastnorm_pack"], host.devices.fp8 = True, True
+    assert packed_bytes() == (0, None)
+
+
+def test_layers_of_a_model_that_waits_on_the_cpu_stay_torchs(host):
+    host.devices.device = torch.device("mps")
+    host.load_scripts()
+    host.load_model()
+    assert not any("forward" in vars(layer) for layer in nn.ModuleList([host.unet, models.unet()[0]]).modules())
+
+
+@pytest.mark.parametrize(("device", "known"), [("cpu", True), ("cpu", False), ("mps", False)])
+def test_spandrels_models_follow_the_toggle(host, device, known):
+    host.load_scripts()
+    model = nn.Sequential(libraries.esrgan()(num_blocks=1), nn.GroupNorm(1, 3))
+    model = model[0] if known else model
+    stock = models.snapshot(model)
+    assert host.modules.modelloader.load_spandrel_model(model, device=device).model is model
+    patched, weight = models.snapshot(model), next(model.parameters())
+    assert patched != stock
+    assert weight.is_contiguous() != known
+    for host.options["fastnorm_enabled"], expected in ((False, stock), (True, patched)):
+        host.generate()
+        assert models.snapshot(model) == expected
 
 
 def test_layers_built_later(host):
@@ -254,6 +298,26 @@ def test_force_fp16(host, caplog, flags, state, named):
     host.generate()
     assert host.devices.force_fp16 == (named is None)
     assert [named in line for line in caplog.messages] == ([True] if named else [])
+
+
+def test_force_fp16_on_a_torch_without_half_operations(host, caplog, monkeypatch):
+    monkeypatch.setattr(torch, "layer_norm", mock.Mock(side_effect=RuntimeError("not implemented for 'Half'")))
+    host.flags.force_fp16 = True
+    host.load_scripts()
+    host.load_scripts()
+    assert (host.flags.no_half, host.devices.force_fp16, host.devices.dtype_vae) == (True, False, torch.float32)
+    assert ["runs in fp32" in line for line in caplog.messages] == [True]
+
+
+def test_force_fp16_widens_the_text_encoder_whatever_the_toggle(host):
+    host.flags.force_fp16, host.options["fastnorm_enabled"] = True, False
+    host.load_scripts()
+    host.load_model()
+    encoder = host.model_data.sd_model.cond_stage_model = nn.Linear(2, 2)
+    host.generate()
+    assert "forward" in vars(encoder)
+    host.fire("script_unloaded")
+    assert "forward" not in vars(encoder)
 
 
 def test_force_fp16_keeps_casting_for_a_model_loaded_earlier(host, caplog):

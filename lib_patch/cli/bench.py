@@ -9,16 +9,16 @@ import torch
 
 from ..notices import one_line
 from ..ops import backends
-from . import bench_filters, bench_models, bench_norm, machine
+from . import bench_cpu_models, bench_filters, bench_models, bench_norm, machine
 from .arguments import UsageError, blaming, positive
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-SUITES = ("group_norm", *bench_filters.SUITES, "models")
+SUITES = ("group_norm", *bench_filters.SUITES, "models", "cpu_models")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", choices=SUITES, nargs="+", help="(default: all, but on cpu no models)")
+    parser.add_argument("--only", choices=SUITES, nargs="+", help="(default: the operations, and on cuda models)")
     parser.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help="race just this group norm")
     parser.add_argument("--dtype", choices=DTYPES, help="(default: fp16, but on cpu only for the group norm)")
     parser.add_argument("--rounds", type=positive, default=21, help="turns for each contender (default: 21)")
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     report: dict[str, Any] = {"machine": machine.describe(device), "dtype": dtype_name}
     print(", ".join(f"{key} {value}" for key, value in report["machine"].items()))
     print("A ratio is a rival's median time over FastNorm's: above 1, FastNorm is faster.")
-    usual = SUITES[:1] if arguments.shape else SUITES if device.type == "cuda" else SUITES[:-1]
+    usual = SUITES[:1] if arguments.shape else SUITES[:-1] if device.type == "cuda" else SUITES[:-2]
     try:
         for suite in arguments.only or usual:
             report |= _run_suite(suite, device, arguments)
@@ -51,6 +51,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) -> dict[str, Any]:
+    if suite == "cpu_models":
+        print(f"\n== {suite}, fp32")
+        return {suite: bench_cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
     # Most CPUs convolve fp16 very slowly, which would flatter us.
     name = arguments.dtype or ("fp16" if suite == "group_norm" or device.type == "cuda" else "fp32")
     print(f"\n== {suite}, {name}")

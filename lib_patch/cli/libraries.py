@@ -1,4 +1,4 @@
-"""Import ldm's and sgm's model code, from Python's path or from the WebUI in SD_WEBUI_DIR."""
+"""Import other projects' model code: spandrel's, and ldm's and sgm's, which may come from SD_WEBUI_DIR."""
 
 import contextlib
 import importlib.util
@@ -7,6 +7,7 @@ import os
 import sys
 import types
 from pathlib import Path
+from typing import Any
 
 _REPOSITORIES = {"ldm": "stable-diffusion-stability-ai", "sgm": "generative-models"}
 
@@ -17,11 +18,26 @@ def load(library: str, file: str) -> types.ModuleType:
         root = _folder_of(library)
         # sgm's __init__ files import its whole training stack, which the models do not need.
         for package in ((), ("modules",), ("modules", "diffusionmodules")) if library == "sgm" else ((),):
-            module = types.ModuleType(".".join([library, *package]))
-            module.__path__ = [str(root.joinpath(*package))]
-            sys.modules[module.__name__] = module
+            skip_init(library, root, *package)
     with contextlib.redirect_stdout(io.StringIO()):  # both comment on xformers
         return importlib.import_module(f"{library}.modules.{file}")
+
+
+def esrgan() -> Any:
+    """spandrel's class. Its __init__ files import every architecture, and torchvision."""
+    spec = None if "spandrel" in sys.modules else importlib.util.find_spec("spandrel")
+    if spec and spec.origin:
+        for package in ((), ("architectures",), ("architectures", "ESRGAN")):
+            skip_init("spandrel", Path(spec.origin).parent, *package)
+    folder = Path(importlib.import_module("spandrel.architectures.ESRGAN").__path__[0])
+    inner = "__arch" if (folder / "__arch").is_dir() else "arch"  # before spandrel 0.4
+    return importlib.import_module(f"spandrel.architectures.ESRGAN.{inner}.RRDB").RRDBNet
+
+
+def skip_init(library: str, root: Path, *package: str) -> None:
+    """Make a package count as imported, without running it."""
+    name = ".".join([library, *package])
+    sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [str(root.joinpath(*package))]
 
 
 def _folder_of(library: str) -> Path:

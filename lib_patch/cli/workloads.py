@@ -24,10 +24,10 @@ _VAE = {"ch_mult": (1, 2, 4, 4), "attn_resolutions": (), "resolution": 256, "in_
 _TINY_UNET = {"model_channels": 32, "num_res_blocks": 1}
 
 
-def _sd15(tiny: bool) -> Workload:
+def _sd15(tiny: bool, side: int = 64) -> Workload:
     sizes = {**_UNET, **_UNET_ATTENTION, **_SD15, **(_TINY_UNET if tiny else {}), "context_dim": 768}
     model = libraries.load("ldm", "diffusionmodules.openaimodel").UNetModel(**sizes)
-    return model, _step(16 if tiny else 64, 768)
+    return model, _step(16 if tiny else side, 768)
 
 
 def _sdxl(tiny: bool) -> Workload:
@@ -44,8 +44,13 @@ def _step(side: int, context_width: int) -> tuple[Tensor, ...]:
 
 def _decoder(tiny: bool, side: int) -> Workload:
     sizes = {**_VAE, "ch": 32 if tiny else 128, "num_res_blocks": 1 if tiny else 2, "z_channels": 4}
-    side = side // 32 if tiny else side
+    side = max(side // 32, 2) if tiny else side
     return libraries.load("ldm", "diffusionmodules.model").Decoder(**sizes), (torch.randn(1, 4, side, side),)
+
+
+def _esrgan(tiny: bool) -> Workload:
+    model = libraries.esrgan()(num_blocks=1 if tiny else 23)
+    return model, (torch.rand(1, 3, 8, 8) if tiny else torch.rand(1, 3, 128, 128),)
 
 
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
@@ -54,6 +59,13 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "VAE decode, 512 px": functools.partial(_decoder, side=64),
     "VAE decode, 1024 px": functools.partial(_decoder, side=128),
 }
+IN_HALF: dict[str, Callable[[bool], Workload]] = {"VAE decode, 64 px": functools.partial(_decoder, side=8)}
+CPU_WORKLOADS: dict[str, Callable[[bool], Workload]] = {
+    "SD 1.5 UNet step, 256 px": functools.partial(_sd15, side=32),
+    "VAE decode, 256 px": functools.partial(_decoder, side=32),
+    "ESRGAN, 128 px": _esrgan,
+    **IN_HALF,
+}
 
 
 def build(name: str, tiny: bool, device: torch.device, dtype: torch.dtype, log: UndoLog) -> Workload:
@@ -61,7 +73,7 @@ def build(name: str, tiny: bool, device: torch.device, dtype: torch.dtype, log: 
     torch.manual_seed(0)
     with device, contextlib.redirect_stdout(io.StringIO()):  # ldm narrates
         model: Any
-        model, inputs = WORKLOADS[name](tiny)
+        model, inputs = (WORKLOADS | CPU_WORKLOADS)[name](tiny)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.reset_parameters()  # some start as zeros, which hide mistakes and multiply faster

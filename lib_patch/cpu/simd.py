@@ -198,6 +198,12 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
 
 
+@_instruction(_vector(_vector, _vector))
+def leak(builder: Any, value: Any, slope: Any) -> Any:
+    """Leaky ReLU, which lets NaN through."""
+    return builder.select(builder.fcmp_ordered(">", value, _FLOATS(None)), value, builder.fmul(value, slope))
+
+
 def _floor(builder: Any, value: Any) -> Any:
     return _call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, value)
 

@@ -27,14 +27,14 @@ class Builders:
         self._log = UndoLog()
         self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # is it a VAE's?
 
-    def start(self, *, backend: str, fuse: bool, vae: bool) -> None:
+    def start(self, options: model.Options, *, vae: bool) -> None:
         """Also swaps again what an earlier `start` did, as extensions keep their models in a cache."""
         self.stop()
 
         def swap(layer: nn.Module, in_vae: bool) -> None:
             self._built[layer] = in_vae
             try:  # its weights are not loaded yet, so their layout waits for an `apply` on the whole model
-                model.apply(layer, backend=backend, fuse=fuse, channels_last=False)
+                model.patch(layer, options._replace(channels_last=False))
             except Exception as error:
                 self._on_error(error)
 

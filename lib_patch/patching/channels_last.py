@@ -12,6 +12,7 @@ from ..ops import backends
 from . import classes, state_dict, undo
 
 _MODELS = {(classes.UNET, "UNetModel"), (classes.VAE, "Encoder"), (classes.VAE, "Decoder")}
+_UPSCALERS = ("RRDBNet", "SRVGGNetCompact")  # ESRGAN and Real-ESRGAN. Many others call `.view` on their activations.
 
 
 def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
@@ -28,7 +29,9 @@ def _pays_on(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def knows(model: nn.Module) -> bool:
-    """Whether this is, or holds, an ldm or sgm model, whose callers never see the change of layout."""
+    """Whether this is, or holds, a model that is known to give the same picture in either layout."""
+    if type(model).__module__.startswith("spandrel.") and type(model).__name__ in _UPSCALERS:
+        return True
     return any(classes.library_name(type(module)) in _MODELS for module in model.modules())
 
 

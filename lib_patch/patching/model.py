@@ -1,11 +1,13 @@
 """apply() and remove()."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
+from ..cpu import packs
 from ..ops import backends, checks
-from . import adapters, blocks, classes, norm, undo
+from . import adapters, blocks, classes, graphs, layers, norm, undo
 from .channels_last import keep_channels_last, pays_for
 from .response_norm import FastLocalResponseNorm
 
@@ -21,6 +23,18 @@ class Report:
     fused_blocks: int
     """Residual blocks that fuse their norms, on every call where that is safe."""
     channels_last: bool
+    packed_layers: int = 0
+    """Convolution and linear layers that pack their weight when they first run, if that pays."""
+    fused: tuple[str, ...] = ()
+    """Each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
+
+
+class Options(NamedTuple):
+    backend: str = "auto"
+    channels_last: bool = False
+    fuse: bool = False
+    pack: bool = False
+    on_cpu: bool = False
 
 
 def apply(
@@ -31,14 +45,15 @@ def apply(
     fuse: bool = True,
     pack: bool | None = None,
 ) -> Report:
-    """Put the model's norms on FastNorm's kernels, in place.
+    """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
     `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None decides by
     the model's device. `fuse` joins norm, SiLU and the time-embedding add in ldm's and sgm's residual
-    blocks. `pack` allows packed weights, which no backend has at present.
+    blocks, and on the CPU a layer and the add or activation after it. `pack` keeps a rearranged copy
+    of the weights, on the CPU only; None means that it does there.
 
-    Applying twice equals applying once, and new options replace the old. If patching fails, the
-    model is left stock and the error is raised.
+    Applying twice equals applying once, and new options replace the old. It also has every pack checked
+    against its weight. If patching fails, the model is left stock and the error is raised.
     """
     _check_model(model)
     checks.choice("backend", backend, backends.BACKENDS)
@@ -47,21 +62,37 @@ def apply(
     checks.choice("pack", pack, (None, True, False))
     if channels_last is None:
         channels_last = pays_for(model)
+    on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    patch(model, Options(backend, channels_last, fuse, on_cpu and pack is not False, on_cpu))
 
-    options = (backend, channels_last, fuse)
+    named = dict(model.named_modules())
+    return Report(
+        norms=count_norms(model),
+        fused_blocks=sum(isinstance(module, tuple(blocks.MIXINS.values())) for module in named.values()),
+        channels_last=channels_last,
+        packed_layers=0 if pack is False else sum(map(layers.is_ours, named.values())),
+        fused=tuple(
+            f"{name}.{fusion}".lstrip(".")
+            for name, module in named.items()
+            for fusion in (*blocks.fusions(module), *graphs.fusions(module))
+        ),
+    )
+
+
+def patch(model: nn.Module, options: Options) -> None:
+    """`apply`, for a caller that knows better where the model will run."""
     try:
         outdated = [module for module in model.modules() if vars(module).get(_OPTIONS) != options]
         for module in outdated:
             undo.restore(module)
         for module in outdated:
-            _patch(module, *options)
+            _patch(module, options)
+        packs.distrust()
         if adapters.are_for(model):
             adapters.hold(model)
     except BaseException:
         remove(model)
         raise
-    fused_blocks = sum(isinstance(module, tuple(blocks.MIXINS.values())) for module in model.modules())
-    return Report(count_norms(model), fused_blocks, channels_last)
 
 
 def remove(model: nn.Module) -> None:
@@ -76,18 +107,23 @@ def count_norms(model: nn.Module) -> int:
     return sum(isinstance(module, norm.CLGroupNorm | FastLocalResponseNorm) for module in model.modules())
 
 
-def _patch(module: nn.Module, backend: str, channels_last: bool, fuse: bool) -> None:
+def _patch(module: nn.Module, options: Options) -> None:
     name = classes.library_name(type(module))
     if isinstance(module, nn.GroupNorm):
-        norm.patch(module, backend)
+        norm.patch(module, options.backend)
     elif type(module) is nn.LocalResponseNorm:
         classes.swap(module, FastLocalResponseNorm)
-    elif fuse and name in blocks.MIXINS:
+    elif options.fuse and name in blocks.MIXINS:
         classes.swap(module, blocks.MIXINS[name])
-    elif channels_last:
-        keep_channels_last(module)
+    else:
+        if options.channels_last:
+            keep_channels_last(module)
+        if options.on_cpu and layers.takes(module):
+            layers.patch(module, options.pack)
+        elif options.on_cpu and options.fuse:
+            graphs.patch(module)
     if undo.is_patched(module):
-        undo.set_attribute(module, _OPTIONS, (backend, channels_last, fuse))
+        undo.set_attribute(module, _OPTIONS, options)
 
 
 def _check_model(model: nn.Module) -> None:

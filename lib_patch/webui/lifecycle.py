@@ -2,16 +2,18 @@
 
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from modules import call_queue, devices, sd_models, shared
+import torch
+from modules import call_queue, devices, modelloader, sd_models, shared
 from torch import nn
 
 from .. import notices
 from ..patching import adapters, channels_last, state_dict
 from ..patching.builders import Builders
-from ..patching.model import apply, remove
+from ..patching.model import Options, patch, remove
 from ..patching.undo import UndoLog
 from . import half_mode, settings
 from .settings import Settings
@@ -25,6 +27,7 @@ _lock = threading.RLock()
 _host_patches = UndoLog()
 _builders = Builders(_report_failure)
 _synced: tuple[Settings, bool] | None = None
+_spandrel_models: "weakref.WeakKeyDictionary[nn.Module, torch.device]" = weakref.WeakKeyDictionary()
 
 
 def load() -> None:
@@ -33,6 +36,8 @@ def load() -> None:
         half_mode.enter(_host_patches)
         if hasattr(sd_models, "load_model_weights"):
             _host_patches.wrap(sd_models, "load_model_weights", _without_copies)
+        if hasattr(modelloader, "load_spandrel_model"):
+            _host_patches.wrap(modelloader, "load_spandrel_model", _load_spandrel_model)
         sync()  # after Reload UI there is a model already, and no callback for it
 
 
@@ -46,18 +51,18 @@ def sync() -> Settings:
     """Bring every loaded model to the settings, and return those now in effect."""
     global _synced
     with _lock:
-        wanted = chosen, fuse = _wanted()
-        backend = "naive" if chosen.backend == "naive" else "auto"  # a named kernel would raise on another device
+        wanted = _wanted()
+        chosen = wanted[0]
         try:
-            half_mode.sync(parts(current_model())["unet"])
+            half_mode.sync(current_model(), parts(current_model())["unet"])
             if wanted != _synced:
                 _restore()
                 if chosen.enabled:
-                    _builders.start(backend=backend, fuse=fuse, vae=chosen.vae)
+                    _builders.start(_options(*wanted, devices.device), vae=chosen.vae)
                     adapters.hold(_host_patches)
             for name, part in _all_parts():
-                if chosen.enabled and (name == "unet" or chosen.vae):
-                    apply(part, backend=backend, fuse=fuse, channels_last=uses_channels_last(chosen, part))
+                if chosen.enabled and (name != "vae" or chosen.vae):
+                    patch(part, _options(*wanted, _spandrel_models.get(part, devices.device), part))
         except Exception as error:
             _restore()
             _report_failure(error)
@@ -86,22 +91,34 @@ def parts(sd_model: Any) -> dict[str, nn.Module | None]:
     return {"unet": unet, "vae": getattr(sd_model, "first_stage_model", None)}
 
 
-def uses_channels_last(chosen: Settings, part: nn.Module) -> bool:
-    """By the device that it will run on: under --medvram a model waits on the CPU."""
+def uses_channels_last(chosen: Settings, part: nn.Module, device: torch.device) -> bool:
     if chosen.channels_last == "off" or not channels_last.knows(part):
         return False
-    return chosen.channels_last == "on" or channels_last.pays_for(part, devices.device)
+    return chosen.channels_last == "on" or channels_last.pays_for(part, device)
+
+
+def _options(chosen: Settings, fuse: bool, device: torch.device, part: nn.Module | None = None) -> Options:
+    """By the device that the part will run on: under --medvram a model waits on the CPU."""
+    on_cpu = device.type == "cpu"
+    return Options(
+        backend="naive" if chosen.backend == "naive" else "auto",  # a named kernel would raise on another device
+        channels_last=part is not None and uses_channels_last(chosen, part, device),
+        fuse=fuse,
+        pack=on_cpu and chosen.pack and not devices.fp8,  # FP8 is chosen to save memory, and is cast for each call
+        on_cpu=on_cpu,
+    )
 
 
 def _wanted() -> tuple[Settings, bool]:
-    """The settings, and whether to fuse: `lora_functional` adds to a norm's result before its SiLU."""
+    """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
     return settings.read(), not shared.opts.data.get("lora_functional")
 
 
 def _all_parts() -> list[tuple[str, nn.Module]]:
     """Of cached checkpoints too: the host switches to those with no callback."""
     models = dict.fromkeys([current_model(), *getattr(sd_models.model_data, "loaded_sd_models", ())])
-    return [(name, part) for model in models for name, part in parts(model).items() if isinstance(part, nn.Module)]
+    found = [(name, part) for model in models for name, part in parts(model).items() if isinstance(part, nn.Module)]
+    return found + [("spandrel", model) for model in _spandrel_models]
 
 
 def _restore() -> None:
@@ -111,6 +128,21 @@ def _restore() -> None:
     adapters.release(_host_patches)
     for _, part in _all_parts():
         remove(part)
+
+
+def _load_spandrel_model(load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An upscaler or face restorer. Given no device, it is an ESRGAN that the host is about to move."""
+    descriptor = load_model(*args, **kwargs)
+    with _lock:
+        device = torch.device(kwargs.get("device") or getattr(devices, "device_esrgan", devices.device))
+        _spandrel_models[descriptor.model] = device
+        if _synced and _synced[0].enabled:  # not `sync`, since a generation may be under way
+            try:
+                patch(descriptor.model, _options(*_synced, device, descriptor.model))
+            except Exception as error:
+                del _spandrel_models[descriptor.model]
+                _report_failure(error)
+    return descriptor
 
 
 def _without_copies(load_model_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ class Settings:
     backend: str = "auto"
     vae: bool = True
     channels_last: str = "auto"
+    pack: bool = True
 
 
 _DEFAULTS = asdict(Settings())
@@ -27,6 +28,11 @@ _TEXTS = {  # infotext key, label, hint
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
     "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
     "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for CPUs and tensor cores"),
+    "pack": (
+        "FastNorm pack",
+        "Pack weights on the CPU",
+        "much faster, for up to one float32 copy of the weights: 3.6 GB of RAM for SD 1.5, 10.5 GB for SDXL",
+    ),
 }
 
 

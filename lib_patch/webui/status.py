@@ -7,6 +7,7 @@ from modules import devices
 from torch import nn
 
 from .. import notices
+from ..cpu import packs
 from ..ops import backends
 from ..patching.model import count_norms
 from . import lifecycle, settings
@@ -25,7 +26,12 @@ def report() -> dict[str, Any]:
         "dtypes": {name: _dtype(part) for name, part in parts.items()},
         "device": str(devices.device),
         "backend": backend,
-        "channels_last": unet is not None and norms["unet"] > 0 and lifecycle.uses_channels_last(chosen, unet),
+        "channels_last": unet is not None
+        and norms["unet"] > 0
+        and lifecycle.uses_channels_last(chosen, unet, devices.device),
+        "packed_bytes": sum(
+            packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
+        ),
         "half_mode": bool(getattr(devices, "force_fp16", False)),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),

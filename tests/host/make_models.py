@@ -17,6 +17,7 @@ import transformers  # noqa: E402
 from ldm.util import instantiate_from_config  # noqa: E402
 from omegaconf import OmegaConf  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
+from spandrel.architectures.ESRGAN import RRDBNet  # noqa: E402
 
 WIDTH = 64
 models = data / "models"
@@ -128,3 +129,10 @@ config = sd1_config(clip, "configs/v1-inpainting-inference.yaml")
 model = seeded(config, 3)
 write_checkpoint("sd1-inpainting", config, model)
 save(model.first_stage_model.state_dict(), "VAE", "other")
+
+esrgan = RRDBNet(num_filters=32, num_blocks=2)
+for layer in esrgan.modules():
+    if isinstance(layer, torch.nn.Conv2d):
+        torch.nn.init.kaiming_normal_(layer.weight, a=0.5)
+(models / "ESRGAN").mkdir()
+torch.save(esrgan.state_dict(), models / "ESRGAN/seeded.pth")

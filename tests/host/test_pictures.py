@@ -83,6 +83,28 @@ def test_checkpoint_switch(host, family, on_and_off):
     assert np.array_equal(host.generate(), first)
 
 
+def test_ten_switches_leave_memory_flat(host):
+    def cycle():
+        for checkpoint in ("sd1-other", "sd1", "sdxl", "sdxl-other", "sd1"):  # in place, and by building anew
+            host.select(checkpoint)
+            host.generate(steps=1)
+        return host.call("GET", "/probe/memory")
+
+    first, _, last = cycle(), cycle(), cycle()
+    print(first, last)
+    assert last["packs"] == first["packs"]
+    assert last["resident"] < 1.1 * first["resident"]
+
+
+def test_packing_switched_off(host, on_and_off):
+    host.select("sd1")
+    host.generate()
+    assert (host.status()["packed_bytes"] > 0) == (host.status()["device"] == "cpu")
+    with host.options(fastnorm_pack=False):
+        assert host.status()["packed_bytes"] == 0
+        on_and_off(host)
+
+
 def test_cached_checkpoints(host, on_and_off):
     host.select("sd1")
     with host.options(sd_checkpoints_limit=2):

@@ -1,4 +1,4 @@
-"""The FIR upscalers and the StyleGAN2 adapters, in a real WebUI."""
+"""The FIR upscalers, ESRGAN and the StyleGAN2 adapters, in a real WebUI."""
 
 import numpy as np
 import pytest
@@ -50,6 +50,17 @@ def test_hires_fix(host):
     ours, stock = (host.generate(**hires, hr_upscaler=name) for name in ("FIR Lanczos", "Lanczos"))
     assert ours.shape == (96, 96, 3)
     assert abs(ours - stock).mean() < 1
+
+
+def test_esrgan(host):
+    host.set(upscaling_max_images_in_cache=0)
+    on = extras(host, PHOTO, "seeded", 4)
+    assert host.call("GET", "/probe/esrgan-is-patched")
+    with host.options(fastnorm_enabled=False):
+        off = extras(host, PHOTO, "seeded", 4)
+        assert not host.call("GET", "/probe/esrgan-is-patched")
+    assert off.std() > 10
+    assert abs(on - off).max() <= 1
 
 
 def test_spandrels_stylegan2_follows_the_toggle(host):

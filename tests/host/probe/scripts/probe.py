@@ -1,11 +1,13 @@
 """A second extension, through which the host tests look inside the WebUI and press Reload UI."""
 
+import gc
 import os
 import sys
 
 import open_clip
+import psutil
 import torch
-from modules import paths, script_callbacks, sd_models, sd_models_config, shared
+from modules import modelloader, paths, script_callbacks, sd_models, sd_models_config, shared
 
 open_clip.add_model_config(os.path.join(paths.data_path, "small-clip.json"))
 
@@ -56,7 +58,20 @@ def run_stylegan2():
         return str(error)
 
 
+def esrgan_is_patched():
+    model = modelloader.load_spandrel_model(os.path.join(paths.models_path, "ESRGAN/seeded.pth"), device=None).model
+    return any("forward" in vars(layer) for layer in model.modules())
+
+
+def memory():
+    gc.collect()
+    packs = sys.modules["lib_patch.cpu.packs"]
+    return {"resident": psutil.Process().memory_info().rss, "packs": sum(map(packs.size, packs._packs))}
+
+
 def add_routes(demo, app):
+    app.get("/probe/esrgan-is-patched")(esrgan_is_patched)
+    app.get("/probe/memory")(memory)
     app.get("/probe/stylegan2")(run_stylegan2)
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)

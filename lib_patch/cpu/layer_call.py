@@ -1,0 +1,60 @@
+"""One call of a convolution or linear layer, as the CPU's engines see it."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Activation(NamedTuple):
+    """In oneDNN's terms."""
+
+    name: str = "none"
+    scalars: tuple[float, ...] = ()
+    algorithm: str = ""
+
+
+class Epilogue(NamedTuple):
+    """What follows the layer in the same call: `join` ("add" or "sub") with `other`, then the activation."""
+
+    join: str | None = None
+    other: Tensor | None = None
+    activation: Activation = Activation()
+
+
+class Call(NamedTuple):
+    kind: str  # "linear", "conv2d" or "conv_transpose2d"
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+    output_padding: tuple[int, ...] = ()
+
+    def output_shape(self) -> tuple[int, ...] | None:
+        """None for sizes that torch should handle, or refuse in its own words."""
+        x, weight = self.x.shape, self.weight.shape
+        if self.kind == "linear":
+            fits = len(x) > 1 and len(weight) == 2 and x[-1] == weight[1]
+            shape, channels = (*x[:-1], weight[0]), weight[0]
+        elif len(x) == len(weight) == 4 and min(*self.stride, *self.dilation) > 0 <= min(self.padding):
+            spans = [(taps - 1) * step + 1 for taps, step in zip(weight[2:], self.dilation, strict=True)]
+            axes = list(zip(x[2:], spans, self.stride, self.padding, self.output_padding or (0, 0), strict=True))
+            if self.kind == "conv2d":
+                fits, channels = x[1] == weight[1] * self.groups, weight[0]
+                sides = [(size + 2 * pad - span) // step + 1 for size, span, step, pad, _ in axes]
+            else:  # oneDNN takes no negative padding
+                fits = x[1] == weight[0] and all(extra <= min(pad, step - 1) for *_, step, pad, extra in axes)
+                channels = weight[1] * self.groups
+                sides = [(size - 1) * step + span - 2 * pad + extra for size, span, step, pad, extra in axes]
+            shape = (x[0], channels, *sides)
+        else:
+            return None
+        fits = fits and (self.bias is None or self.bias.shape == (channels,))
+        return shape if fits and min(*shape, *x) > 0 else None
+
+    def reuse(self) -> int:
+        """About how many times the call reads each weight."""
+        return self.x.numel() // self.x.shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)

@@ -1,0 +1,85 @@
+"""Convolution and linear layers with their epilogue in one oneDNN call, in float32.
+
+The operators are torch's private ones, made for its compiler. `layers` tries them before it relies on them.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layer_call import Activation, Call, Epilogue
+
+_MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
+
+
+def is_on() -> bool:
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+
+
+@functools.cache
+def has_fp16_arithmetic() -> bool:
+    probe = getattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", None)  # torch 2.1 has neither it nor the kernels
+    return bool(probe and probe())
+
+
+def packing_pays(call: Call) -> bool:
+    return call.reuse() <= _MAX_REUSE[call.kind]
+
+
+def can_finish(call: Call, epilogue: Epilogue) -> bool:
+    if epilogue.join is None:
+        return True
+    return epilogue.activation.name in {"conv2d": ("none", "relu"), "linear": ("none",)}.get(call.kind, ())
+
+
+def purpose(call: Call) -> Hashable:
+    """A pack made for another input size gives the right result, but can take 75 times as long."""
+    return call.kind, call.x.shape, call[4:], torch.get_num_threads()
+
+
+def pack(call: Call) -> Tensor:
+    operators, weight = torch.ops.mkldnn, call.weight.float()
+    if call.kind == "linear":
+        return operators._reorder_linear_weight(weight.contiguous(), call.reuse())
+    if call.kind == "conv2d":
+        return operators._reorder_convolution_weight(weight, *_geometry(call), call.x.shape)
+    return operators._reorder_convolution_transpose_weight(weight.contiguous(), *_geometry(call), call.x.shape)
+
+
+def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:
+    """Images come and go channels-last."""
+    operators = torch.ops.mkldnn
+    memory_format = torch.contiguous_format if call.kind == "linear" else torch.channels_last
+
+    def operand(tensor: Tensor) -> Tensor:
+        return tensor.float().contiguous(memory_format=memory_format)
+
+    bias = None if call.bias is None else call.bias.float().contiguous()
+    x, layer = operand(call.x), (operand(call.weight) if packed is None else packed, bias, *_geometry(call))
+    if epilogue.other is None:
+        y = getattr(operators, _OPERATORS[call.kind])(x, *layer, *epilogue.activation)
+    elif call.kind == "linear":
+        y = operators._linear_pointwise.binary(x, operand(epilogue.other), *layer, epilogue.join)
+    else:
+        last = None if epilogue.activation == Activation() else epilogue.activation.name
+        y = operators._convolution_pointwise.binary(
+            x, operand(epilogue.other), *layer, epilogue.join, None, last, [], None
+        )
+    return y.to(call.x.dtype)
+
+
+_OPERATORS = {
+    "linear": "_linear_pointwise",
+    "conv2d": "_convolution_pointwise",
+    "conv_transpose2d": "_convolution_transpose_pointwise",
+}
+
+
+def _geometry(call: Call) -> tuple[Any, ...]:
+    if call.kind == "linear":
+        return ()
+    paddings = (call.padding,) if call.kind == "conv2d" else (call.padding, call.output_padding)
+    return *paddings, call.stride, call.dilation, call.groups

@@ -1,0 +1,22 @@
+"""What the Winograd launcher hands to its kernel. The kernel's header explains the terms."""
+
+import ctypes
+
+TILE = 4  # outputs along a tile's side
+POINTS = 6  # inputs along it
+PANEL = 16  # output channels at a time
+BAND = 6  # tiles at a time
+
+_FIELDS = (
+    *("x", "y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky"),
+    *("channels", "panels", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
+    *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
+    *("scratch_bytes", "inputs", "filters", "products"),  # a thread's, and offsets into it
+    *("tile_step", "input_step", "filter_step", "product_step"),  # in floats
+)
+
+
+class Job(ctypes.Structure):
+    """Tensors and buffers are given by address. `counters` count the threads started, and the tasks taken."""
+
+    _fields_ = [*((name, ctypes.c_int64) for name in _FIELDS), ("sign", ctypes.c_float), ("slope", ctypes.c_float)]

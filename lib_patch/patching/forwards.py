@@ -1,0 +1,55 @@
+"""Give one module a forward of ours and leave its class alone, as A1111's LoRA and Tiling compare exact types."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from ..ops import backends
+from . import undo
+
+_RUN = "_fastnorm_forward"
+
+
+class _Forward:
+    """An extension may keep it past `remove`; the class's forward then runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module)  # a cycle would keep an unloaded model in memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(),)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:  # also gives `inspect` the real signature
+        return type(module := self._module()).forward.__get__(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        run = None if backends.is_tracing() else vars(module).get(_RUN)
+        return (run or type(module).forward)(module, *args, **kwargs)
+
+
+def install(module: nn.Module, run: Callable[..., Any]) -> None:
+    """Have `run(module, ...)` stand in for the forward, unless an extension has its own there."""
+    if "forward" not in vars(module):
+        undo.set_attribute(module, "forward", _Forward(module))
+    if isinstance(module.forward, _Forward):
+        undo.set_attribute(module, _RUN, run)
+
+
+def installed(module: nn.Module) -> Callable[..., Any] | None:
+    return vars(module).get(_RUN)
+
+
+def is_eager() -> bool:
+    """No tracer is recording, and no hook watches every module."""
+    return not (backends.is_tracing() or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_unwatched(layer: nn.Module) -> bool:
+    """Fusing skips this layer's call, which nobody must be waiting for."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return not hooked and ("forward" not in vars(layer) or isinstance(layer.forward, _Forward))
