@@ -28,6 +28,16 @@ def assert_near(y, expected):
     torch.testing.assert_close(y.double(), expected, rtol=tolerance, atol=tolerance)
 
 
+class Joined(nn.Module):
+    def __init__(self, layer, activation):
+        super().__init__()
+        self.layer, self.activation = layer, activation
+
+    def forward(self, x, other):
+        return self.activation(self.layer(x) - other)
+
+
+@settings(max_examples=600)
 @given(st.data(), st.booleans(), st.booleans(), st.integers(1, 3), pairs(1, 9), LAYOUTS)
 def test_any_geometry(data, transposed, half, groups, sides, memory_format):
     torch.manual_seed(0)
@@ -37,16 +47,32 @@ def test_any_geometry(data, transposed, half, groups, sides, memory_format):
     cls = nn.ConvTranspose2d if transposed else nn.Conv2d
     dtype = torch.float16 if half and layers.needs_widening(torch.float16) else torch.float32
     model = nn.Sequential(cls(*channels, groups=groups, **data.draw(st.fixed_dictionaries(options))), nn.Tanh())
-    x = torch.randn(2, channels[0], *sides).to(dtype, memory_format=memory_format)
+    assume(sides[1] > 1 or model[0].padding[1] < model[0].kernel_size[1])  # or torch 2.7 itself may crash
+    x = torch.randn(data.draw(st.integers(1, 2)), channels[0], *sides).to(dtype, memory_format=memory_format)
     try:
         expected = copy.deepcopy(model.to(dtype)).double()(x.double())
     except RuntimeError:
         assume(False)
-    apply(model, channels_last=False)
-    y = model(x)
+    inputs = [x]
+    if activation := data.draw(st.sampled_from([None, nn.ReLU(), nn.Identity()])):
+        model = Joined(model[0], activation)
+        inputs.append(torch.randn(expected.shape).to(dtype, memory_format=memory_format))
+        expected = copy.deepcopy(model).double()(*(tensor.double() for tensor in inputs))
+    apply(model, channels_last=False, pack=data.draw(st.booleans()))
+    y = model(*inputs)
     assert y.dtype == dtype
     assert_near(y, expected)
     assert y.is_contiguous() or memory_format == torch.channels_last
+
+
+@given(st.lists(st.integers(1, 4), max_size=3), pairs(1, 20), st.booleans(), st.booleans())
+def test_any_linear(rows, features, biased, pack):
+    torch.manual_seed(0)
+    model = Joined(nn.Linear(*features, biased), nn.Identity())
+    inputs = [torch.randn(*rows, width) for width in features]
+    expected = copy.deepcopy(model).double()(*(tensor.double() for tensor in inputs))
+    apply(model, pack=pack)
+    assert_near(model(*inputs), expected)
 
 
 def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None):

@@ -49,6 +49,8 @@ class Call(NamedTuple):
                 fits = x[1] == weight[0] and all(extra <= min(pad, step - 1) for *_, step, pad, extra in axes)
                 channels = weight[1] * self.groups
                 sides = [(size - 1) * step + span - 2 * pad + extra for size, span, step, pad, extra in axes]
+            # torch 2.7's oneDNN crashes on some kernels that lie wholly in the padding.
+            fits = fits and all(pad < span and size > 1 for size, span, _, pad, _ in axes)
             shape = (x[0], channels, *sides)
         else:
             return None

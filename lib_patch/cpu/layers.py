@@ -34,9 +34,8 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> tuple[Tensor, b
     if not channels_last and weight.shape[2:] == (1, 1):  # too little work to repay two changes of layout
         return None
     other = epilogue.other
-    if not onednn.can_finish(call, epilogue) or (
-        other is not None and not (_is_like(x, other) and other.shape == shape and _is_dense(other, channels_last))
-    ):
+    matches = other is None or (_is_like(x, other) and other.shape == shape and _is_dense(other, channels_last))
+    if not (matches and onednn.can_finish(call, epilogue)):
         epilogue = Epilogue()
     finishes = epilogue.join is not None or epilogue.activation != Activation()
 
@@ -67,8 +66,11 @@ def _works(kind: str) -> bool:
     """Try the private operators once, against torch's public one."""
     numbers = torch.arange(36, dtype=torch.float32, device="cpu").cos()
     x = weight = numbers.view(6, 6) if kind == "linear" else numbers.view(2, 2, 3, 3)
-    geometry: Any = () if kind == "linear" else ((1, 1), (0, 0), (1, 1), 1, (0, 0))
-    call, expected = Call(kind, x, weight, None, *geometry), getattr(torch.nn.functional, kind)(x, weight)
+    geometry: Any = () if kind == "linear" else ((1, 1), (1, 1), (1, 1), 1, (0, 0))
+    call, expected = (
+        Call(kind, x, weight, None, *geometry),
+        getattr(torch.nn.functional, kind)(x, weight, None, *geometry[:2]),
+    )
     trials = [(Epilogue(activation=Activation("relu")), expected.relu()), (Epilogue("add", expected), 2 * expected)]
     try:
         for epilogue, result in trials:

@@ -135,4 +135,5 @@ for layer in esrgan.modules():
     if isinstance(layer, torch.nn.Conv2d):
         torch.nn.init.kaiming_normal_(layer.weight, a=0.5)
 (models / "ESRGAN").mkdir()
-torch.save(esrgan.state_dict(), models / "ESRGAN/seeded.pth")
+# The host refuses the zip files of newer torches.
+torch.save(esrgan.state_dict(), models / "ESRGAN/seeded.pth", _use_new_zipfile_serialization=False)

@@ -37,6 +37,19 @@ def test_no_half_wins(data, on_and_off):
         assert about_the_flag(host) == ["FastNorm: --force-fp16 conflicts with --no-half, and is ignored."]
 
 
+def test_a_torch_without_half_operations(data, on_and_off):
+    with running(data, "--force-fp16") as host:
+        if not any("runs in fp32" in line for line in about_the_flag(host)):
+            pytest.skip("needs a WebUI on torch 2.1.2 and a CPU")
+        for checkpoint in ("sdxl", "sd1"):
+            host.select(checkpoint)
+            on_and_off(host, **INPAINT)
+            assert host.status()["dtypes"] == {"unet": "float32", "vae": "float32"}
+        host.reload_ui()
+        on_and_off(host, prompt="a red fox<lora:sd1-conv:1>")
+        assert len(about_the_flag(host)) == 1
+
+
 def test_fp8_weights(data, on_and_off):
     with running(data, "--force-fp16") as host:
         with host.options(fp8_storage="Enable"):

@@ -37,6 +37,7 @@ def test_txt2img(host, family, on_and_off):
     assert status["half_mode"]
     if status["device"] == "cpu":
         assert (status["backend"], status["channels_last"], status["fallback"]) == ("cpu", True, None)
+        assert status["notices"] == []
 
 
 def test_batch_of_an_odd_size_with_an_ancestral_sampler(host, family, on_and_off):
@@ -91,7 +92,6 @@ def test_ten_switches_leave_memory_flat(host):
         return host.call("GET", "/probe/memory")
 
     first, _, last = cycle(), cycle(), cycle()
-    print(first, last)
     assert last["packs"] == first["packs"]
     assert last["resident"] < 1.1 * first["resident"]
 

@@ -61,6 +61,7 @@ def test_esrgan(host):
         assert not host.call("GET", "/probe/esrgan-is-patched")
     assert off.std() > 10
     assert abs(on - off).max() <= 1
+    assert host.lines_of_ours() == []
 
 
 def test_spandrels_stylegan2_follows_the_toggle(host):
