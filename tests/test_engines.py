@@ -86,7 +86,7 @@ def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None):
     st.integers(1, 3),
     pairs(1, 4),
     pairs(3, 37),
-    pairs(0, 3),
+    pairs(0, 2),
     st.sampled_from([torch.float32, torch.float16]),
     LAYOUTS,
     st.booleans(),

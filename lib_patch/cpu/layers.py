@@ -67,10 +67,8 @@ def _works(kind: str) -> bool:
     numbers = torch.arange(36, dtype=torch.float32, device="cpu").cos()
     x = weight = numbers.view(6, 6) if kind == "linear" else numbers.view(2, 2, 3, 3)
     geometry: Any = () if kind == "linear" else ((1, 1), (1, 1), (1, 1), 1, (0, 0))
-    call, expected = (
-        Call(kind, x, weight, None, *geometry),
-        getattr(torch.nn.functional, kind)(x, weight, None, *geometry[:2]),
-    )
+    call = Call(kind, x, weight, None, *geometry)
+    expected = getattr(torch.nn.functional, kind)(x, weight, None, *geometry[:2])
     trials = [(Epilogue(activation=Activation("relu")), expected.relu()), (Epilogue("add", expected), 2 * expected)]
     try:
         for epilogue, result in trials:
