@@ -31,7 +31,7 @@ _TEXTS = {  # infotext key, label, hint
     "pack": (
         "FastNorm pack",
         "Pack weights on the CPU",
-        "much faster, for up to one float32 copy of the weights: 3.6 GB of RAM for SD 1.5, 10.5 GB for SDXL",
+        "much faster, for up to one float32 copy of the weights: 3.8 GB of RAM for SD 1.5, 10.6 GB for SDXL",
     ),
 }
 
