@@ -61,6 +61,17 @@ def test_each_activation(kind, activation, pack, engine_calls):
     assert [len(call.fused) for call in engine_calls] == [1] * 3
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.LeakyReLU()], ids=str)
+def test_the_activations_of_sd_and_esrgan_let_nan_through(kind, activation, engine_calls):
+    model, x = nn.Sequential(LAYERS[kind](), activation), picture(kind)
+    x[0, 1, 2, 3] = torch.nan
+    expected = model(x).isnan()
+    apply(model)
+    assert torch.equal(model(x).isnan(), expected)
+    assert [len(call.fused) for call in engine_calls] == [1]
+
+
 def residual(self, x):
     h = self.b(self.act(self.a(x)))
     if self.skip is not None:
