@@ -113,7 +113,7 @@ def test_unrelated_norms_stay_scriptable():
     ids=["fx", "compile"],
 )
 def test_graph_tools_take_a_patched_model(convert):
-    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8)), torch.randn(2, 3, 6, 6)
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.GroupNorm(2, 8)), torch.randn(2, 3, 6, 6)
     expected = model(x)
     apply(model)
     models.assert_same(convert(model)(x), expected)

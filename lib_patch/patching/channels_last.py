@@ -1,6 +1,5 @@
 """Keep activations channels-last from a model's first convolution to its last."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn import functional
 
 from ..cuda import cards
 from ..ops import backends
-from . import classes, state_dict, undo
+from . import classes, forwards, state_dict, undo
 
 _MODELS = {(classes.UNET, "UNetModel"), (classes.VAE, "Encoder"), (classes.VAE, "Decoder")}
 _UPSCALERS = ("RRDBNet", "SRVGGNetCompact")  # ESRGAN and Real-ESRGAN. Many others call `.view` on their activations.
@@ -80,17 +79,13 @@ def _lay_out(conv: Any, memory_format: torch.memory_format) -> None:
         conv.weight.data = conv.weight.data.contiguous(memory_format=memory_format)
 
 
-class _ConvForward:
+class _ConvForward(forwards.Method):
     """A convolution's `_conv_forward`, with circular padding (Tiling) that does not return to NCHW."""
 
-    def __init__(self, conv: nn.Conv2d) -> None:
-        self._conv: Any = weakref.ref(conv)  # a cycle would keep an unloaded model in memory
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._conv(),)
+    __slots__ = ()
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        conv = self._conv()
+        conv = self._module
         if conv.padding_mode != "circular" or x.dim() != 4 or not classes.has_own_method(nn.Conv2d, "_conv_forward"):
             return nn.Conv2d._conv_forward(conv, x, weight, bias)
         nhwc = functional.pad(x.permute(0, 2, 3, 1)[None], (0, 0, *conv._reversed_padding_repeated_twice), "circular")

@@ -13,21 +13,34 @@ from . import undo
 _RUN = "_fastnorm_forward"
 
 
-class _Forward:
-    """An extension may keep it past `remove`; the class's forward then runs."""
+class Method:
+    """A callable kept on a module. It holds the module weakly, as a cycle would keep an unloaded model in memory.
+
+    Subclasses declare `__slots__`: only then does torch 2.1's compiler read `_module` and not fail to trace it.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module: Any = weakref.ref(module)  # a cycle would keep an unloaded model in memory
+        self._reference = weakref.ref(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._module(),)
+        return type(self), (self._module,)
+
+    @property
+    def _module(self) -> Any:
+        return self._reference()
+
+
+class _Forward(Method):
+    """An extension may keep it past `remove`; the class's forward then runs."""
+
+    __slots__ = ()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:  # also gives `inspect` the real signature
-        return type(module := self._module()).forward.__get__(module)
+        return type(self._module).forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
+        module = self._module
         run = None if backends.is_tracing() else vars(module).get(_RUN)
         return (run or type(module).forward)(module, *args, **kwargs)
 
