@@ -13,7 +13,9 @@ from . import bench_cpu_models, bench_filters, bench_models, bench_norm, machine
 from .arguments import UsageError, blaming, positive
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-SUITES = ("group_norm", *bench_filters.SUITES, "models", "cpu_models")
+_OPERATIONS = ("group_norm", *bench_filters.SUITES)
+_USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models")}
+SUITES = (*_OPERATIONS, "models", "cpu_models")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     report: dict[str, Any] = {"machine": machine.describe(device), "dtype": dtype_name}
     print(", ".join(f"{key} {value}" for key, value in report["machine"].items()))
     print("A ratio is a rival's median time over FastNorm's: above 1, FastNorm is faster.")
-    usual = SUITES[:1] if arguments.shape else SUITES[:-1] if device.type == "cuda" else SUITES[:-2]
+    usual = ("group_norm",) if arguments.shape else _USUAL[device.type]
     try:
         for suite in arguments.only or usual:
             report |= _run_suite(suite, device, arguments)

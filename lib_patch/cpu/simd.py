@@ -40,6 +40,11 @@ _WORDS = ir.VectorType(_I32, LANES)
 _SHORTS = ir.VectorType(_I16, LANES)
 
 
+@inlined
+def size_of(kind: int) -> int:
+    return 8 if kind == FP64 else 4 if kind == FP32 else 2
+
+
 class _Vector(types.Type):
     pass
 

@@ -19,15 +19,10 @@ import numpy as np
 from numba import carray, from_dtype, types
 
 from . import simd
-from .simd import FP32, FP64, LANES, float32s, float64s, inlined, int64s, load, multiply_add, splat, store
+from .simd import FP32, FP64, LANES, float32s, float64s, inlined, int64s, load, multiply_add, size_of, splat, store
 from .upfirdn2d_job import Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
-
-
-@inlined
-def _size(kind: int) -> int:
-    return 8 if kind == FP64 else 4 if kind == FP32 else 2
 
 
 @inlined
@@ -110,7 +105,7 @@ def _transpose(to: int, source: int, rows: int, columns: int, pixel_bytes: int) 
 def _stage(job: Any, kind: int, scratch: int, staged: int, count: int) -> None:
     """Steps 1 and 2, from `count` taps. What lies beside the picture stays as the zeros that it began as."""
     wide = FP64 if kind == FP64 else FP32
-    pixel_bytes = job.lanes * _size(wide)
+    pixel_bytes = job.lanes * size_of(wide)
     line = staged if job.residues == 1 else scratch + job.line
     start, stop = max(job.first_column, 0), min(job.first_column + job.residues * job.run, job.width)
     if start < stop:
@@ -139,13 +134,13 @@ def _write_row(job: Any, kind: int, scratch: int, y: int, terms: int, first_weig
             runs, length = (job.out_width, lanes) if job.pixelwise else (1, most * lanes)
             start = 0
             for pixel in range(phase, runs, phases):
-                _combine(y + pixel * lanes * _size(kind), kind, scratch, count, wide, start, length)
+                _combine(y + pixel * lanes * size_of(kind), kind, scratch, count, wide, start, length)
                 start += job.period * lanes
         else:
-            to = scratch + job.by_phase + phase * most * lanes * _size(wide)
+            to = scratch + job.by_phase + phase * most * lanes * size_of(wide)
             _combine(to, wide, scratch, count, wide, 0, max(most * lanes, LANES))
     if not direct:
-        _transpose(scratch + job.merged, scratch + job.by_phase, phases, most, lanes * _size(wide))
+        _transpose(scratch + job.merged, scratch + job.by_phase, phases, most, lanes * size_of(wide))
         _set_tap(scratch, 0, scratch + job.merged, 1.0, kind)
         _combine(y, kind, scratch, 1, wide, 0, job.out_width * lanes)
 
@@ -158,7 +153,7 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
         job = carray(jobs, 1)[0]
         scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
         weights = float64s(job.weights)  # flipped; if separable, the column's and then the row's
-        row_bytes = job.width * job.lanes * _size(kind)
+        row_bytes = job.width * job.lanes * size_of(kind)
         while True:
             first_row = simd.take_ticket(job.counters + 8) * job.task_rows
             if first_row >= job.rows:
@@ -170,7 +165,7 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
                 tap = in_y * job.up_y - position
                 count = max(min((job.taps_y - tap + job.up_y - 1) // job.up_y, job.height - in_y), 0)
                 source = job.x + (plane * job.height + in_y) * row_bytes
-                y = job.y + row * job.out_width * job.lanes * _size(kind)
+                y = job.y + row * job.out_width * job.lanes * size_of(kind)
 
                 terms, each = (1, count) if job.separable else (count, 1)
                 for term in range(terms):

@@ -20,7 +20,7 @@ import numpy as np
 from numba import carray, from_dtype, types
 
 from . import simd
-from .simd import FP32, LANES, float32s, inlined, int64s, load, multiply_add, splat, store
+from .simd import FP32, LANES, float32s, inlined, int64s, load, multiply_add, size_of, splat, store
 from .winograd_job import BAND, PANEL, POINTS, TILE, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
@@ -29,11 +29,6 @@ A, B = 0.625, 1.5
 AA, BB = A * A, B * B
 # The filter's value at each point, over the product of that point's distances from the other finite ones.
 _AT_0, _AT_A, _AT_B = 1 / (AA * BB), 1 / (2 * AA * (AA - BB)), 1 / (2 * BB * (BB - AA))
-
-
-@inlined
-def _size(kind: int) -> int:
-    return 4 if kind == FP32 else 2
 
 
 @inlined
@@ -103,7 +98,7 @@ def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) ->
         y, x = top - job.pad_y + i // POINTS, left - job.pad_x + i % POINTS
         inside = tile < job.tiles and 0 <= y < job.height and 0 <= x < job.width
         pixels[i] = (
-            job.x + ((sample * job.height + y) * job.width + x) * channels * _size(kind) if inside else job.zeros
+            job.x + ((sample * job.height + y) * job.width + x) * channels * size_of(kind) if inside else job.zeros
         )
     to = scratch + job.inputs + slot * job.tile_step * 4
     for c in range(0, channels, LANES):

@@ -55,7 +55,7 @@ def group_norm(
         return _torch_kernel(*arguments)
     kernel = backends.KERNELS["group_norm"][chosen].run
     try:
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias, add)):
+        if backends.needs_gradients(x, weight, bias, add):
             return _DifferentiableKernel.apply(kernel, *arguments)
         return kernel(*arguments)
     except CudaError:  # the driver refused a launch, and the kernel has retired

@@ -28,7 +28,7 @@ def local_response_norm(
     checks.choice("data_format", data_format, (None, *_FORMATS[x.dim()]))
     axis = x.dim() - 1 if data_format and data_format.endswith("C") else 1
     arguments = (axis, int(size), float(alpha), float(beta), float(k))
-    if backends.is_recorded(x) or (x.requires_grad and torch.is_grad_enabled()) or not x.is_cpu:
+    if backends.is_recorded(x) or backends.needs_gradients(x) or not x.is_cpu:
         return _normalise(x, *arguments).to(x.dtype)
     y = torch.empty_like(x)
     memory.prefer_huge_pages(y)

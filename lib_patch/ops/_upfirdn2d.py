@@ -58,9 +58,9 @@ def dispatch(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis, backen
         return naive(*arguments)
     if x.numel() and not backends.is_recorded(x, kernel):
         chosen = backends.resolve(backend, x.device, x.dtype, "upfirdn2d")
-        if chosen != "torch" and not (kernel.requires_grad and torch.is_grad_enabled()):
+        if chosen != "torch" and not backends.needs_gradients(kernel):
             try:
-                if x.requires_grad and torch.is_grad_enabled():
+                if backends.needs_gradients(x):
                     return _DifferentiableKernel.apply(*arguments, backend)
                 return backends.KERNELS["upfirdn2d"][chosen].run(*arguments)
             except CudaError:  # the driver refused a launch, and the kernel has retired

@@ -39,6 +39,10 @@ def is_recorded(*tensors: Tensor | None) -> bool:
     )
 
 
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     try:
         return torch.autocast(x.device.type, enabled=False)

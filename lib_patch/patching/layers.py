@@ -54,11 +54,11 @@ def is_ours(module: Any) -> bool:
 
 
 def run_fused(layer: nn.Module, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
-    """Return `layer(x)`, and whether the epilogue is in it already.
+    """For a layer that `is_ours`, return `layer(x)` and whether the epilogue is in it already.
 
     A chain that goes on to use the result (`lora_functional` adds to it) makes the fused one wrong. It runs again.
     """
-    if is_ours(layer) and forwards.is_unwatched(layer) and forwards.is_eager() and _is_plain(layer, x):
+    if forwards.is_unwatched(layer) and forwards.is_eager() and _is_plain(layer, x):
         with _Interception(layer, epilogue) as interception:
             y = type(layer).forward(layer, x)
         if interception.fused is None or (y is interception.fused and not interception.spoiled):
@@ -116,9 +116,7 @@ class _Interception(TorchFunctionMode):
         if layer is None or call is None or _is_autocasting():
             return None
         tensors = (call.x, call.weight, call.bias, self._epilogue.other)
-        if backends.is_recorded(*tensors):
-            return None
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        if backends.is_recorded(*tensors) or backends.needs_gradients(*tensors):
             return None
         own = call.weight is layer._parameters.get("weight")  # or it is made afresh for each call
         epilogue = self._epilogue if self.fused is None else Epilogue()
