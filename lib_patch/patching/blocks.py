@@ -17,9 +17,10 @@ from .norm import CLGroupNorm
 
 class FusedResBlock(classes.Mixin):
     @classes.override
-    def _forward(self, x: Tensor, emb: Tensor) -> Tensor:  # training replaces `forward`, but calls this
-        if not self._can_fuse():
-            return super()._forward(x, emb)
+    def _forward(self, x: Tensor, emb: Tensor, *rest: Any) -> Tensor:  # training replaces `forward`, but calls this
+        """Forge also passes its `transformer_options`, through which an extension may take over the norms."""
+        if not self._can_fuse() or (rest and "group_norm_wrapper" in rest[0]):
+            return super()._forward(x, emb, *rest)
         h = _run_fused(self.in_layers, x)
         *out_layers, last = self.out_layers
         h = _run_fused(out_layers, h, self.emb_layers(emb).type(h.dtype))
@@ -50,14 +51,19 @@ class FusedResnetBlock(classes.Mixin):
     def _can_fuse(self) -> bool:
         if not is_eager():
             return False
-        home = self._fastnorm_stock.__module__
-        activation = sys.modules[home].nonlinearity  # A1111 switches this between two spellings of SiLU
         return (
-            (activation is functional.silu or classes.is_original(activation, home, "nonlinearity"))
+            self._activates_with_silu()
             and classes.has_own_method(self._fastnorm_stock, "forward")
             and _is_our_norm(self.norm1)
             and _is_our_norm(self.norm2)
         )
+
+    def _activates_with_silu(self) -> bool:
+        if "swish" in self._modules:  # the Forge family
+            return _is_plain(self.swish, nn.SiLU)
+        home = self._fastnorm_stock.__module__
+        activation = sys.modules[home].nonlinearity  # A1111 switches this between two spellings of SiLU
+        return activation is functional.silu or classes.is_original(activation, home, "nonlinearity")
 
 
 MIXINS = {(classes.UNET, "ResBlock"): FusedResBlock, (classes.VAE, "ResnetBlock"): FusedResnetBlock}

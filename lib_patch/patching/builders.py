@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -22,8 +22,9 @@ _VAE_BUILDERS: dict[str, tuple[str, ...]] = {classes.VAE: ("Normalize", "ResnetB
 class Builders:
     """Watches whichever of the two libraries is imported, and never imports one itself."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._on_error = on_error
+    def __init__(self, on_error: Callable[[Exception], None], models: Iterable[type] = ()) -> None:
+        """`models` are further classes to watch."""
+        self._on_error, self._models = on_error, tuple(models)
         self._log = UndoLog()
         self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # is it a VAE's?
 
@@ -41,6 +42,8 @@ class Builders:
         for in_vae in (False, True) if vae else (False,):
             for owner, name in _find(_VAE_BUILDERS if in_vae else _UNET_BUILDERS):
                 self._watch(owner, name, in_vae, swap)
+        for cls in self._models:
+            self._watch(cls, "__init__", False, swap)
         for layer, in_vae in list(self._built.items()):
             if vae or not in_vae:
                 swap(layer, in_vae)
@@ -69,5 +72,5 @@ def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
                 if not isinstance(builder, type):
                     if builder is not None:
                         yield namespace, name
-                elif classes.library_name(builder):  # half mode rebinds GroupNorm32 to torch's own class
+                elif classes.library_name(builder):  # --precision half rebinds GroupNorm32 to torch's own class
                     yield builder, "__init__"

@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..cuda import cards
 from ..ops import backends
 from . import classes, forwards, state_dict, undo
+from .spatial_transformer import ChannelsLastForkTransformer, ChannelsLastTransformer
 
 _MODELS = {(classes.UNET, "UNetModel"), (classes.VAE, "Encoder"), (classes.VAE, "Decoder")}
 _UPSCALERS = ("RRDBNet", "SRVGGNetCompact")  # ESRGAN and Real-ESRGAN. Many others call `.view` on their activations.
@@ -40,7 +41,8 @@ def keep_channels_last(module: nn.Module) -> None:
     if isinstance(module, nn.Conv2d):
         _patch_convolution(module)
     elif name == (classes.ATTENTION, "SpatialTransformer"):
-        classes.swap(module, ChannelsLastTransformer)
+        in_a_fork = type(module).__module__.partition(".")[0] not in classes.LIBRARIES
+        classes.swap(module, ChannelsLastForkTransformer if in_a_fork else ChannelsLastTransformer)
     elif name in _MODELS and any(map(_is_nchw, module.modules())):
         # Callers get the layout that they had: `.view` needs it, and `randn_like` draws other noise without it.
         undo.keep_hook(module, module.register_forward_hook(_contiguous_output))
@@ -75,8 +77,18 @@ def _patch_convolution(conv: Any) -> None:
 
 
 def _lay_out(conv: Any, memory_format: torch.memory_format) -> None:
-    with torch.inference_mode(conv.weight.is_inference()):  # or the weight could no longer be trained
-        conv.weight.data = conv.weight.data.contiguous(memory_format=memory_format)
+    _convert(conv.weight, memory_format)
+
+
+def match_layout(saved: Tensor, weight: Tensor) -> None:
+    """Lay out a host's saved copy of `weight` as that is now: the host will put it back in its place."""
+    if saved.dim() == 4 and type(saved) in (Tensor, nn.Parameter):
+        _convert(saved, torch.contiguous_format if weight.is_contiguous() else torch.channels_last)
+
+
+def _convert(weight: Tensor, memory_format: torch.memory_format) -> None:
+    with torch.inference_mode(weight.is_inference()):  # or the weight could no longer be trained
+        weight.data = weight.data.contiguous(memory_format=memory_format)
 
 
 class _ConvForward(forwards.Method):
@@ -90,29 +102,3 @@ class _ConvForward(forwards.Method):
             return nn.Conv2d._conv_forward(conv, x, weight, bias)
         nhwc = functional.pad(x.permute(0, 2, 3, 1)[None], (0, 0, *conv._reversed_padding_repeated_twice), "circular")
         return functional.conv2d(nhwc[0].permute(0, 3, 1, 2), weight, bias, conv.stride, 0, conv.dilation, conv.groups)
-
-
-class ChannelsLastTransformer(classes.Mixin):
-    """SpatialTransformer with views where the stock one copies: channels-last pixels already are its tokens."""
-
-    @classes.override
-    def forward(self, x: Tensor, context: Any = None) -> Tensor:
-        if not classes.has_own_method(self._fastnorm_stock, "forward"):  # A1111's own, for ldm, copies nothing
-            return super().forward(x, context)
-        contexts = context if isinstance(context, list) else [context]
-        linear = getattr(self, "use_linear", False)
-
-        h = self.norm(x)
-        h = self.proj_in(_to_tokens(h)) if linear else _to_tokens(self.proj_in(h))
-        for index, block in enumerate(self.transformer_blocks):
-            h = block(h, context=contexts[index if len(contexts) > 1 else 0])
-        h = _to_image(self.proj_out(h), x) if linear else self.proj_out(_to_image(h, x))
-        return h + x
-
-
-def _to_tokens(image: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
-
-
-def _to_image(tokens: Tensor, like: Tensor) -> Tensor:
-    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)

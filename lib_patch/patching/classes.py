@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from . import undo
+from . import forks, undo
 
 LIBRARIES = ("ldm", "sgm")
 UNET, VAE = "modules.diffusionmodules.openaimodel", "modules.diffusionmodules.model"
 UTIL, ATTENTION = "modules.diffusionmodules.util", "modules.attention"
+_FORGE_NAMES = {
+    "IntegratedUNet2DConditionModel": (UNET, "UNetModel"),
+    "ResBlock": (UNET, "ResBlock"),
+    "SpatialTransformer": (ATTENTION, "SpatialTransformer"),
+    **{name: (VAE, name) for name in ("Encoder", "Decoder", "ResnetBlock")},
+}
 
 
 if TYPE_CHECKING:
@@ -20,8 +26,16 @@ else:
 
 
 def library_name(cls: type) -> tuple[str, str] | None:
-    """(file, class name) for a class of ldm or sgm. A subclass from elsewhere may work differently, and gets None."""
-    library, _, file = cls.__module__.partition(".")
+    """(file, class name) for a class of ldm or sgm, or a fork's copy of one.
+
+    A subclass from elsewhere may work differently, and gets None.
+    """
+    home = cls.__module__
+    if home in forks.FORGE:
+        return _FORGE_NAMES.get(cls.__name__) if forks.is_known(cls) else None
+    if home.startswith(forks.REFORGE):
+        return (home.removeprefix(forks.REFORGE), cls.__name__) if forks.is_known(cls) else None
+    library, _, file = home.partition(".")
     return (file, cls.__name__) if library in LIBRARIES else None
 
 

@@ -46,15 +46,17 @@ class _Forward(Method):
 
 
 def install(module: nn.Module, run: Callable[..., Any]) -> None:
-    """Have `run(module, ...)` stand in for the forward, unless an extension has its own there."""
+    """Have `run(module, ...)` stand in for the forward.
+
+    An extension's own forward there stays. If it wraps an earlier one of ours, as Hypertile's does, `run` still runs.
+    """
     if "forward" not in vars(module):
         undo.set_attribute(module, "forward", _Forward(module))
-    if isinstance(module.forward, _Forward):
-        undo.set_attribute(module, _RUN, run)
+    undo.set_attribute(module, _RUN, run)
 
 
 def installed(module: nn.Module) -> Callable[..., Any] | None:
-    return vars(module).get(_RUN)
+    return vars(module).get(_RUN) if isinstance(vars(module).get("forward"), _Forward) else None
 
 
 def is_eager() -> bool:

@@ -109,7 +109,7 @@ def count_norms(model: nn.Module) -> int:
 
 def _patch(module: nn.Module, options: Options) -> None:
     name = classes.library_name(type(module))
-    if isinstance(module, nn.GroupNorm):
+    if isinstance(module, norm.GroupNorm):
         norm.patch(module, options.backend)
     elif type(module) is nn.LocalResponseNorm:
         classes.swap(module, FastLocalResponseNorm)

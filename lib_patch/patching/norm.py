@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
+from torch.nn import GroupNorm, functional  # by name, as Forge rebinds torch.nn's classes while it builds a model
 
 from .. import layout, ops
 from ..ops import backends, checks
-from . import classes, redirect, state_dict, undo
+from . import classes, forks, redirect, state_dict, undo
 
 # Forwards seen to hand the kernel another shape than they were given, as AnimateDiff's does.
 _regrouping: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
 
-class CLGroupNorm(nn.GroupNorm):
+class CLGroupNorm(GroupNorm):
     """A drop-in `nn.GroupNorm` on FastNorm's kernels. The output keeps the input's dtype and layout."""
 
-    _fastnorm_stock = nn.GroupNorm
+    _fastnorm_stock = GroupNorm
     _fastnorm_backend = "auto"
 
     def __init__(
@@ -94,10 +94,11 @@ def _counting_edits() -> Iterator[None]:
         yield
 
 
-def patch(norm: nn.GroupNorm, backend: str) -> None:
-    """Swap a plain GroupNorm or a GroupNorm32. Any other subclass may compute something else, and stays."""
+def patch(norm: GroupNorm, backend: str) -> None:
+    """Swap a plain GroupNorm, a GroupNorm32 or a fork's. Any other subclass may compute something else, and stays."""
+    cls = type(norm)
     if not isinstance(norm, CLGroupNorm):
-        if type(norm) is not nn.GroupNorm and type(norm).__name__ != "GroupNorm32":
+        if not (cls is GroupNorm or cls.__name__ == "GroupNorm32" or forks.is_norm(cls)):
             return
         classes.swap(norm, CLGroupNorm)
         undo.keep_hook(norm, state_dict.accept_4d_parameters(norm))
