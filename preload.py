@@ -12,3 +12,4 @@ def preload(parser: argparse.ArgumentParser) -> None:
             help="FastNorm: run in half precision with no casting, like --precision half, "
             "but also with --no-half-vae and FP8 weights",
         )
+        parser.set_defaults(fastnorm_added_its_flag=True)  # a host that has the flag acts on it by itself

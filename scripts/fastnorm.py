@@ -1,5 +1,10 @@
 """Registers FastNorm with the WebUI."""
 
-from lib_patch.webui.extension import FastNormScript, register  # noqa: F401 - the host finds the class here
+try:
+    from lib_patch.webui import extension
 
-register()
+    extension.register()
+    FastNormScript = extension.FastNormScript  # the host finds the class here
+except Exception as error:
+    reason = " ".join(f"{type(error).__name__}: {error}".split())
+    print(f"FastNorm: it cannot run in this WebUI, and has changed nothing ({reason}).")

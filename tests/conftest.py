@@ -54,6 +54,14 @@ def fresh_start():
 
 
 @pytest.fixture
+def host(monkeypatch):
+    import fake_host  # it needs FastAPI, which tests/on_gpu.py does without
+
+    with fake_host.installed(monkeypatch) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
 def no_grad():
     with torch.no_grad():
         yield

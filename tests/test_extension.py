@@ -3,9 +3,6 @@
 import argparse
 import runpy
 import sys
-import threading
-from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,8 +10,7 @@ import models
 import numpy as np
 import pytest
 import torch
-from fastapi import FastAPI
-from fastapi.testclient import TestClient
+from fake_host import ROOT, STATUS
 from PIL import Image
 from torch import nn
 
@@ -22,75 +18,6 @@ from lib_patch import CLGroupNorm
 from lib_patch.cli import libraries
 from lib_patch.cpu import group_norm as cpu_kernel
 from lib_patch.patching import classes
-
-ROOT = Path(__file__).parent.parent
-STATUS = "/fastnorm/v1/status"
-
-
-class Host:
-    """The parts of A1111's `modules` that the extension uses."""
-
-    def __init__(self):
-        self.callbacks = defaultdict(list)
-        self.flags = SimpleNamespace(force_fp16=False, no_half=False, precision="autocast", api_auth=None)
-        self.options = {}
-        self.devices = SimpleNamespace(device=torch.device("cpu"), force_fp16=False, fp8=False, autocast=mock.Mock())
-        self.devices.cond_cast_unet = mock.Mock()
-        self.model_data = SimpleNamespace(sd_model=None, loaded_sd_models=[])
-        events = ("ui_settings", "model_loaded", "app_started", "script_unloaded")
-        self.modules = SimpleNamespace(
-            script_callbacks=SimpleNamespace(**{f"on_{event}": self.callbacks[event].append for event in events}),
-            scripts=SimpleNamespace(Script=object, AlwaysVisible=object()),
-            shared=SimpleNamespace(cmd_opts=self.flags, opts=SimpleNamespace(data=self.options)),
-            devices=self.devices,
-            sd_models=SimpleNamespace(model_data=self.model_data, load_model_weights=lambda unet: unet.state_dict()),
-            modelloader=SimpleNamespace(load_spandrel_model=lambda model, device: SimpleNamespace(model=model)),
-            call_queue=SimpleNamespace(queue_lock=threading.Lock()),
-            initialize_util=SimpleNamespace(get_gradio_auth_creds=list),
-        )
-
-    def fire(self, event, *arguments):
-        for callback in self.callbacks[event]:
-            callback(*arguments)
-
-    def load_scripts(self):
-        for callbacks in self.callbacks.values():
-            callbacks.clear()
-        self.script = runpy.run_path(str(ROOT / "scripts/fastnorm.py"))["FastNormScript"]()
-        app = FastAPI()
-        self.fire("app_started", None, app)
-        self.client = TestClient(app)
-
-    def load_model(self, vae=None):
-        self.unet, self.vae = models.unet()[0], vae or models.vae("Decoder")[0]
-        self.model_data.sd_model = model = nn.Module()
-        model.model, model.first_stage_model = SimpleNamespace(diffusion_model=self.unet), self.vae
-        self.fire("model_loaded", model)
-
-    def generate(self):
-        request = SimpleNamespace(extra_generation_params={})
-        self.script.process(request)
-        return {key: value for key, value in request.extra_generation_params.items() if value is not None}
-
-    def status(self):
-        return self.client.get(STATUS).json()
-
-
-@pytest.fixture
-def host(monkeypatch):
-    models.unet(), models.vae("Decoder")  # the host imports ldm before any script
-    host = Host()
-    monkeypatch.setattr(
-        torch, "layer_norm", lambda x, *rest, stock=torch.layer_norm: stock(x.float(), *rest)
-    )  # 2.1 too
-    monkeypatch.setitem(sys.modules, "modules", host.modules)
-    upscaler = SimpleNamespace(Upscaler=type("Upscaler", (), {"__init__": lambda *_: None}), UpscalerData=lambda *a: a)
-    monkeypatch.setitem(sys.modules, "modules.upscaler", upscaler)
-    monkeypatch.setitem(sys.modules, "gradio", mock.Mock())
-    yield host
-    host.fire("script_unloaded")
-    for name in [name for name in sys.modules if name.startswith("lib_patch.webui")]:
-        del sys.modules[name]
 
 
 def ldm_namespaces():
@@ -122,6 +49,7 @@ def test_status_and_infotext_follow_the_settings(host):
     assert host.generate() == {"FastNorm": True}
     assert host.status() == {
         "enabled": True,
+        "model": "model.safetensors",
         "norms": {"unet": 24, "vae": 14},
         "dtypes": {"unet": "float32", "vae": "float32"},
         "device": "cpu",
@@ -320,12 +248,25 @@ def test_force_fp16_widens_the_text_encoder_whatever_the_toggle(host):
     assert "forward" not in vars(encoder)
 
 
-def test_force_fp16_keeps_casting_for_a_model_loaded_earlier(host, caplog):
+@pytest.mark.parametrize("loaded_first", [False, True])
+def test_force_fp16_drops_the_upcast_of_norms(host, monkeypatch, loaded_first):
+    host.flags.force_fp16, host.options["fastnorm_enabled"] = True, False
+    for step in (host.load_model, host.load_scripts)[:: 1 if loaded_first else -1]:
+        step()
+    monkeypatch.setattr(torch, "group_norm", lambda x, *rest: seen.append(x.dtype) or x)
+    seen, x = [], torch.ones(1, 64, 2, dtype=torch.float16)
+    host.unet.out[0](x)
+    host.fire("script_unloaded")
+    host.unet.out[0](x)
+    assert seen == [torch.float16, torch.float32]
+
+
+def test_a_host_with_its_own_force_fp16_is_left_to_it(host, caplog):
     host.flags.force_fp16 = True
-    host.load_model()
+    del host.flags.fastnorm_added_its_flag
     host.load_scripts()
-    assert not host.devices.force_fp16
-    assert "loaded before" in caplog.text
+    host.load_model()
+    assert (host.devices.force_fp16, host.flags.precision, caplog.messages) == (False, "autocast", [])
 
 
 def test_api_auth(host):
@@ -344,6 +285,7 @@ def test_preload(host_has_it):
         runpy.run_path(str(ROOT / "preload.py"))["preload"](parser)
     assert parser.parse_args(["--force-fp16"]).force_fp16
     assert not parser.parse_args([]).force_fp16
+    assert hasattr(parser.parse_args([]), "fastnorm_added_its_flag") != host_has_it
 
 
 @pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["notices", "layout", "operands", "fir", "cuda", "cpu", "ops", "pictures", "patching", "webui", "cli"]
+LAYERS = ["notices", "layout", "operands", "fir", "timing", "peak", "cuda", "cpu", "ops", "pictures", "patching"]
+LAYERS += ["machine", "diagnosis", "webui", "cli"]
 FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
 
 

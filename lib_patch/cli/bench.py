@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from .. import machine
 from ..notices import one_line
 from ..ops import backends
-from . import bench_cpu_models, bench_filters, bench_models, bench_norm, machine
+from . import bench_cpu_models, bench_filters, bench_models, bench_norm
 from .arguments import UsageError, blaming, positive
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

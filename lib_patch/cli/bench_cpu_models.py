@@ -14,9 +14,9 @@ from ..cpu import packs
 from ..notices import one_line
 from ..patching.model import apply
 from ..patching.undo import UndoLog
+from ..timing import race
 from . import workloads
 from .table import Table
-from .timing import race
 
 _CPU = torch.device("cpu")
 Contenders = dict[str, Callable[[], Tensor]]

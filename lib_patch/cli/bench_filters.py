@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import ops
+from ..timing import as_graph, race
 from .table import Table
-from .timing import as_graph, race
 
 CASES = {"up 2": (2, 1, (2, 1)), "blur": (1, 1, (1, 1)), "down 2": (1, 2, (1, 1))}  # up, down, pad
 SHAPES = [(1, 128, 128, 128), (1, 128, 256, 256), (1, 3, 512, 512)]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ..notices import one_line
 from ..patching.model import apply, remove
 from ..patching.undo import UndoLog
+from ..timing import race
 from . import workloads
 from .table import Table
-from .timing import race
 
 
 class Mode(NamedTuple):

@@ -13,8 +13,8 @@ from torch.nn import functional
 from .. import ops
 from ..cuda import group_norm_plan
 from ..notices import one_line
+from ..timing import as_graph, race
 from .table import Table
-from .timing import as_graph, race
 
 Shape = tuple[int, ...]
 

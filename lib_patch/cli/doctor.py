@@ -3,18 +3,9 @@
 import argparse
 import contextlib
 import itertools
-import os
-import platform
-from collections.abc import Callable, Iterator
 
-import torch
-from torch import nn
-
-from ..cuda import cache, cards, driver, nvrtc, self_check, trial
-from ..notices import one_line
-from ..ops import backends
-from ..patching import channels_last
-from . import machine
+from .. import diagnosis
+from ..cuda import cards, self_check, trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,48 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    for device, (kernels, _) in itertools.product(devices if arguments.recheck else (), trial.TRIALS.values()):
+    devices = diagnosis.cuda_devices() if arguments.recheck else []
+    for device, (kernels, _) in itertools.product(devices, trial.TRIALS.values()):
         with contextlib.suppress(Exception):  # the report says why
             self_check.require_pass(cards.find(device), kernels.program, afresh=True)
-    home = os.path.expanduser("~")
-    for label, fact in _facts(devices):
-        print(f"{label + ':':<16} {fact.replace(home + os.sep, '~' + os.sep)}", flush=True)  # keeps the user's name out
-
-
-def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
-    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'absent'}"
-    yield "FastNorm", f"CUDA source {cache.source_digest()[:12]}"
-    yield "System", f"{platform.platform()}, Python {platform.python_version()}"
-    yield "torch", f"{torch.__version__}, {build}"
-    yield "Numba", machine.version_of("numba")
-    yield "NVRTC", _attempt(lambda: "{}.{}, {}".format(*nvrtc.load().version, nvrtc.load().file))
-    yield "Driver", _attempt(driver.version)
-    yield "Cache", f"{cache.folder()}, {'writable' if cache.keeps('probe') else 'NOT writable'}"
-    yield "cpu", f"{machine.cpu_name()}, {torch.get_num_threads()} threads"
-    yield from _choices(torch.device("cpu"))
-    for device in devices:
-        yield str(device), _attempt(_card, device)
-        yield from _choices(device)
-    if not devices:
-        yield "cuda", "torch sees no card"
-
-
-def _choices(device: torch.device) -> Iterator[tuple[str, str]]:
-    for operation in backends.KERNELS:
-        reason = backends.obstacle(device, torch.float16, operation)
-        yield f"  {operation}", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
-    convolution = nn.Conv2d(1, 1, 3, device="meta", dtype=torch.float16)
-    yield "  fp16 layout", "channels-last" if channels_last.pays_for(convolution, device) else "left as it is"
-
-
-def _card(device: torch.device) -> str:
-    card = cards.find(device)
-    return f"{card.name}, sm_{card.arch}, {torch.cuda.get_device_properties(card.index).total_memory / 2**30:.0f} GB"
-
-
-def _attempt(find: Callable[..., str], *arguments: object) -> str:
-    try:
-        return find(*arguments)
-    except Exception as error:
-        return one_line(error)
+    for line in diagnosis.lines():
+        print(line, flush=True)

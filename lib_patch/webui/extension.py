@@ -1,12 +1,14 @@
 """Connect FastNorm to the host's callbacks."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from modules import script_callbacks, scripts
 
 from .. import notices
-from . import lifecycle, routes, settings
+from . import lifecycle, settings
 
 
 class FastNormScript(scripts.Script):
@@ -26,12 +28,32 @@ class FastNormScript(scripts.Script):
 
 def register() -> None:
     """Called each time that the host loads its scripts; it forgets the callbacks in between."""
-    script_callbacks.on_ui_settings(lambda: settings.register(lifecycle.sync_if_idle))
-    script_callbacks.on_model_loaded(lambda model: lifecycle.sync())
-    script_callbacks.on_app_started(lambda demo, app: routes.add_to(app))
-    script_callbacks.on_script_unloaded(lifecycle.unload)
+    callbacks = {  # all looked up first, so that a host which lacks one is left untouched
+        script_callbacks.on_ui_settings: _add_settings,
+        script_callbacks.on_model_loaded: lambda model: lifecycle.sync(),
+        script_callbacks.on_app_started: _add_routes,
+        script_callbacks.on_script_unloaded: lifecycle.unload,
+    }
     lifecycle.load()
-    try:
+    for subscribe, callback in callbacks.items():
+        subscribe(callback)
+    with _if_the_host_allows("FIR upscalers"):
         importlib.import_module(".upscalers", __package__)  # defining the class is what lists them
-    except ImportError as error:
-        notices.post("upscalers", f"this WebUI gets no FIR upscalers ({notices.one_line(error)}).")
+
+
+def _add_settings() -> None:
+    with _if_the_host_allows("settings for FastNorm"):
+        settings.register(lifecycle.sync_if_idle)
+
+
+def _add_routes(demo: Any, app: Any) -> None:
+    with _if_the_host_allows("status route or panel"):
+        importlib.import_module(".routes", __package__).add_to(app, has_ui=demo is not None)
+
+
+@contextlib.contextmanager
+def _if_the_host_allows(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notices.post(feature, f"this WebUI gets no {feature} ({notices.one_line(error)}).")

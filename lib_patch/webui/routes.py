@@ -1,4 +1,4 @@
-"""GET /fastnorm/v1/status, behind the host's logins."""
+"""GET /fastnorm/v1/status and the panel's routes, behind the host's logins."""
 
 from secrets import compare_digest
 from typing import Any
@@ -7,14 +7,17 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
 from modules import initialize_util, shared
 
-from . import status
+from . import panel, status
 
 _BASIC = Depends(HTTPBasic(auto_error=False))  # A1111's FastAPI predates Annotated
 
 
-def add_to(app: FastAPI) -> None:
-    """With --api-auth or --gradio-auth, take either's password as HTTP Basic, or a browser that has logged in."""
+def add_to(app: FastAPI, has_ui: bool) -> None:
+    """With --api-auth or --gradio-auth, the status takes either's password as HTTP Basic, or a browser that has
+    logged in. The panel is open to whoever can open the UI.
+    """
     accounts = [":".join(account) for account in initialize_util.get_gradio_auth_creds()]
+    ui_has_login = bool(accounts)
     if shared.cmd_opts.api_auth:
         accounts += shared.cmd_opts.api_auth.split(",")
 
@@ -25,8 +28,14 @@ def add_to(app: FastAPI) -> None:
         if not _gradio_user(app, request):
             raise HTTPException(401, "Incorrect username or password", {"WWW-Authenticate": "Basic"})
 
+    def check_browser(request: Request) -> None:
+        if ui_has_login and not _gradio_user(app, request):
+            raise HTTPException(401, "Not logged in")
+
     guards = [Depends(check_login)] if accounts else []
     app.add_api_route("/fastnorm/v1/status", status.report, methods=["GET"], dependencies=guards, response_model=None)
+    if has_ui:
+        app.include_router(panel.router, dependencies=[Depends(check_browser)])
 
 
 def _gradio_user(app: FastAPI, request: Request) -> Any:

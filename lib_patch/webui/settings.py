@@ -34,16 +34,18 @@ _TEXTS = {  # infotext key, label, hint
         "much faster, for up to one float32 copy of the weights: 3.8 GB of RAM for SD 1.5, 10.6 GB for SDXL",
     ),
 }
+_SECTION = ("fastnorm", "FastNorm")
 
 
 def register(on_change: Callable[[], None]) -> None:
     for field, (infotext_key, label, hint) in _TEXTS.items():
         component = (gr.Radio, {"choices": list(_CHOICES[field])}) if field in _CHOICES else ()
-        option = shared.OptionInfo(
-            _DEFAULTS[field], label, *component, onchange=on_change, section=("fastnorm", "FastNorm")
-        )
+        option = shared.OptionInfo(_DEFAULTS[field], label, *component, onchange=on_change, section=_SECTION)
         option.infotext = infotext_key  # makes pasting restore it
         shared.opts.add_option(f"fastnorm_{field}", option.info(hint))
+    panel = shared.OptionInfo('<div id="fastnorm-panel"></div>', "", gr.HTML, section=_SECTION)
+    panel.do_not_save = True  # not a setting, just a place for javascript/fastnorm.js to draw in
+    shared.opts.add_option("fastnorm_panel", panel)
 
 
 def read() -> Settings:

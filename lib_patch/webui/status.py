@@ -1,5 +1,6 @@
 """What FastNorm is doing now, read from the loaded model."""
 
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -11,17 +12,31 @@ from ..cpu import packs
 from ..ops import backends
 from ..patching.model import count_norms
 from . import lifecycle, settings
+from .hosts import host
 
 
 def report() -> dict[str, Any]:
     lifecycle.sync_if_idle()  # the host takes `override_settings` back with no callback
-    chosen = settings.read()
-    parts = lifecycle.parts(lifecycle.current_model())
+    with lifecycle.lock:
+        try:
+            return _read(lifecycle.current_model())
+        except RuntimeError:  # an extension added a layer just then, in its own thread
+            return _read(lifecycle.current_model())
+
+
+def model_name(sd_model: Any) -> str | None:
+    file = getattr(getattr(sd_model, "sd_checkpoint_info", None), "filename", None)
+    return file and PurePath(file).name
+
+
+def _read(sd_model: Any) -> dict[str, Any]:
+    chosen, parts = settings.read(), host.parts(sd_model)
     norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
     backend, fallback = _backend(chosen.backend) if any(norms.values()) else (None, None)
     unet = parts["unet"]
     return {
         "enabled": chosen.enabled,
+        "model": model_name(sd_model),
         "norms": norms,
         "dtypes": {name: _dtype(part) for name, part in parts.items()},
         "device": str(devices.device),
@@ -32,7 +47,7 @@ def report() -> dict[str, Any]:
         "packed_bytes": sum(
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
-        "half_mode": bool(getattr(devices, "force_fp16", False)),
+        "half_mode": host.is_in_half_mode(),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),
     }

@@ -1,4 +1,4 @@
-"""--force-fp16: the host's `--precision half`, entered after the check that refuses --no-half-vae.
+"""--force-fp16 on A1111: its `--precision half`, entered after the check that refuses --no-half-vae.
 
 It does not depend on FastNorm's toggle, so on and off compare like with like.
 """
@@ -12,41 +12,39 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
-from .. import notices
-from ..patching import classes
-from ..patching.model import Options, patch, remove
-from ..patching.undo import UndoLog
+from ... import notices
+from ...patching import classes
+from ...patching.model import Options, patch, remove
+from ...patching.undo import UndoLog
 
-_TOPIC = "--force-fp16"
+TOPIC = "--force-fp16"
 _entered = False
 _text_encoders: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 def enter(log: UndoLog) -> None:
     global _entered
-    flags = shared.cmd_opts
-    if not getattr(flags, "force_fp16", False):
-        return
-    if flags.no_half or flags.precision == "full":
-        other = "--no-half" if flags.no_half else "--precision full"
-        notices.post(_TOPIC, f"--force-fp16 conflicts with {other}, and is ignored.")
-        return
     if not hasattr(devices, "force_fp16"):
-        notices.post(_TOPIC, "--force-fp16 is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
+        notices.post(TOPIC, "--force-fp16 is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
         return
     if devices.device.type == "cpu" and not cpu_has_half_operations():
         _enter_float32(log)
         return
 
     log.record(_leave, force_fp16=devices.force_fp16)
-    log.replace(flags, "precision", "half")
+    log.replace(shared.cmd_opts, "precision", "half")
     log.wrap(devices, "autocast", _autocast)
     log.wrap(devices, "cond_cast_unet", _cast_for_unet)
     devices.force_fp16 = _entered = True
-    # As the host's force_model_fp16(), which cannot be undone and needs both libraries.
     for library in classes.LIBRARIES:
-        if util := sys.modules.get(f"{library}.{classes.UTIL}"):
-            log.replace(util, "GroupNorm32", torch.nn.GroupNorm)
+        norm_class = getattr(sys.modules.get(f"{library}.{classes.UTIL}"), "GroupNorm32", None)
+        if norm_class and classes.library_name(norm_class):
+            log.wrap(norm_class, "forward", _without_upcast)
+
+
+def _without_upcast(original: Callable[..., Tensor], norm: torch.nn.GroupNorm, x: Tensor) -> Tensor:
+    """The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper on it would then reach every norm."""
+    return torch.nn.GroupNorm.forward(norm, x)
 
 
 def cpu_has_half_operations() -> bool:
@@ -65,7 +63,7 @@ def _enter_float32(log: UndoLog) -> None:
     log.replace(devices, "force_fp16", False)
     for name in ("dtype", "dtype_vae", "dtype_unet", "dtype_inference"):
         log.replace(devices, name, torch.float32)
-    notices.post(_TOPIC, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
+    notices.post(TOPIC, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
 
 
 def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
@@ -89,22 +87,14 @@ def _leave(_: Any, force_fp16: bool) -> None:
         remove(_text_encoders.pop())
 
 
-def sync(sd_model: Any, unet: torch.nn.Module | None) -> None:
-    """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
+def sync(sd_model: Any) -> None:
+    """Half mode turns the host's casting off. Keep it on for as long as FP8 weights need it."""
     if _entered:
-        conflict = _conflict(unet)
-        devices.force_fp16 = conflict is None
-        notices.post(_TOPIC, conflict and f"--force-fp16 with {conflict} needs casting, so casting stays on.")
+        devices.force_fp16 = not devices.fp8
+        news = "--force-fp16 with FP8 weights needs casting, so casting stays on."
+        notices.post(TOPIC, news if devices.fp8 else None)
         # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
         encoder = getattr(sd_model, "cond_stage_model", None)
         if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
             _text_encoders.add(encoder)
             patch(encoder, Options(on_cpu=True))
-
-
-def _conflict(unet: torch.nn.Module | None) -> str | None:
-    if devices.fp8:
-        return "FP8 weights"
-    if unet is not None and any(type(module).__name__ == "GroupNorm32" for module in unet.modules()):
-        return "a model loaded before FastNorm started"
-    return None

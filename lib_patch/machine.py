@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..cuda import cards, driver, nvrtc
+from .cuda import cards, driver, nvrtc
 
 
 def cpu_name() -> str:

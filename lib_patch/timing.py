@@ -7,14 +7,19 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_SAMPLE_SECONDS = 0.005
+Contenders = Mapping[str, Callable[[], object]]
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
-    """Return each contender's median seconds a call.
+def race(contenders: Contenders, rounds: int, device: torch.device) -> dict[str, float]:
+    """Return each contender's median seconds a call, from turns of 5 ms."""
+    return {name: statistics.median(times) for name, times in sample(contenders, rounds, device, 0.005).items()}
+
+
+def sample(contenders: Contenders, rounds: int, device: torch.device, seconds: float) -> dict[str, list[float]]:
+    """Return each contender's seconds a call, for each round.
 
     A round gives each a turn, in a fresh order. A turn is one untimed call, so that nobody pays for
-    what the last contender did to the cache and the allocator, then 5 ms of calls, or one if it is longer.
+    what the last contender did to the cache and the allocator, then `seconds` of calls, or one if it is longer.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
@@ -22,11 +27,11 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int, device: to
         for name in shuffler.sample(list(contenders), len(contenders)):
             _finish(contenders[name], 1, device)
             calls, elapsed, start = 0, 0.0, time.perf_counter()
-            while elapsed < _SAMPLE_SECONDS:
+            while elapsed < seconds:
                 calls += _finish(contenders[name], max(calls, 1), device)  # doubling keeps the waits for a GPU few
                 elapsed = time.perf_counter() - start
             samples[name].append(elapsed / calls)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def _finish(contender: Callable[[], object], calls: int, device: torch.device) -> int:
@@ -34,6 +39,8 @@ def _finish(contender: Callable[[], object], calls: int, device: torch.device) -
         contender()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type in ("mps", "xpu"):
+        getattr(torch, device.type).synchronize()
     return calls
 
 

@@ -1,0 +1,18 @@
+"""One adapter for each kind of WebUI. A1111's also serves for any that we do not know."""
+
+import sys
+
+from .a1111 import A1111
+from .forge import Forge
+from .reforge import ReForge
+
+
+def _detect() -> A1111:
+    if "modules_forge" not in sys.modules:  # an extension may bring a `backend` or an `ldm_patched` of its own
+        return A1111()
+    if "backend.operations" in sys.modules:
+        return Forge()
+    return ReForge() if "ldm_patched.modules.ops" in sys.modules else A1111()
+
+
+host = _detect()

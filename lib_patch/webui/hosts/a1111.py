@@ -1,0 +1,66 @@
+"""A1111, and what its forks have in common with it."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from modules import devices, shared
+from torch import nn
+
+from ...patching.undo import UndoLog
+from . import half_mode
+
+
+class A1111:
+    name = "A1111 or compatible"
+    control_models: tuple[str, ...] = ()
+    """Classes that the host builds with no callback, from blocks that are neither ldm's nor sgm's."""
+    state_dict_readers: tuple[str, ...] = ("modules.sd_models:load_model_weights",)
+    """Functions that call `state_dict()` without saving it, which must not copy every convolution."""
+
+    def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
+        """The UNet and the VAE, or None for one that is missing. A diffusers pipeline has them by those names."""
+        return {
+            "unet": module_at(sd_model, "model.diffusion_model", "unet"),
+            "vae": module_at(sd_model, "first_stage_model", "vae"),
+        }
+
+    def load_model(self) -> Any:
+        """The model that the next picture would use."""
+        return shared.sd_model
+
+    def full_precision_flag(self) -> str | None:
+        """The flag, if any, by which the user keeps the model in fp32."""
+        if getattr(shared.cmd_opts, "no_half", False):
+            return "--no-half"
+        return "--precision full" if getattr(shared.cmd_opts, "precision", None) == "full" else None
+
+    def enter_half_mode(self, log: UndoLog) -> None:
+        half_mode.enter(log)
+
+    def is_in_half_mode(self) -> bool:
+        return bool(getattr(devices, "force_fp16", False))
+
+    def follow(self, sd_model: Any) -> None:
+        """Bring the host's own state in step with the model, as FastNorm has just left it."""
+        half_mode.sync(sd_model)
+
+
+def module_at(root: Any, *paths: str) -> nn.Module | None:
+    """The module at the first of these dotted paths that leads to one."""
+    return next((found for path in paths if isinstance(found := _walk(root, path.split(".")), nn.Module)), None)
+
+
+def locate(names: Iterable[str]) -> Iterator[tuple[Any, str]]:
+    """The owner and the last name of each "module:dotted.name" that this version of the host has imported."""
+    for name in names:
+        module, _, path = name.partition(":")
+        *steps, last = path.split(".")
+        if hasattr(owner := _walk(sys.modules.get(module), steps), last):
+            yield owner, last
+
+
+def _walk(root: Any, steps: Iterable[str]) -> Any:
+    for step in steps:
+        root = getattr(root, step, None)
+    return root

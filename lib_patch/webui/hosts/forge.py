@@ -1,0 +1,60 @@
+"""Forge. It casts weights and adds online LoRAs inside each layer's forward, which FastNorm runs as it is."""
+
+import sys
+from typing import Any
+
+from modules import devices, sd_models, shared
+from torch import Tensor, nn
+
+from ...patching import channels_last
+from ...patching.undo import UndoLog
+from .a1111 import A1111, module_at
+
+
+class Forge(A1111):
+    name = "Forge"
+    control_models: tuple[str, ...] = ("backend.nn.cnets.cldm:ControlNet",)
+    state_dict_readers: tuple[str, ...] = (
+        "packages_3rdparty.comfyui_lora_collection.lora:model_lora_keys_unet",
+        "backend.patcher.controlnet:ControlLora.pre_run",
+    )
+    _manager = "backend.memory_management"
+
+    def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
+        return {
+            "unet": module_at(sd_model, "forge_objects.unet.model.diffusion_model"),
+            "vae": module_at(sd_model, "forge_objects.vae.first_stage_model"),
+        }
+
+    def load_model(self) -> Any:
+        """Forge puts that off until a picture is asked for. reForge does not."""
+        if hasattr(sd_models, "forge_model_reload"):
+            sd_models.forge_model_reload()
+        return shared.sd_model
+
+    def full_precision_flag(self) -> str | None:
+        """It accepts A1111's flags, and ignores them."""
+        return "--all-in-fp32" if sys.modules[self._manager].args.all_in_fp32 else None
+
+    def enter_half_mode(self, log: UndoLog) -> None:
+        """What its own --all-in-fp16 does. It builds the model after loading the scripts."""
+        manager = sys.modules[self._manager]
+        log.replace(manager.args, "all_in_fp16", True)
+        log.replace(manager, "FORCE_FP16", True)
+        for name in ("dtype", "dtype_unet", "dtype_inference"):
+            log.replace(devices, name, manager.unet_dtype())
+
+    def is_in_half_mode(self) -> bool:
+        return bool(sys.modules[self._manager].args.all_in_fp16)
+
+    def follow(self, sd_model: Any) -> None:
+        """A merged LoRA is taken out by putting saved weights back, which would bring their old layout with them."""
+        if self.parts(sd_model)["unet"] is not None:
+            patcher = sd_model.forge_objects.unet
+            weights = dict(patcher.model.named_parameters())
+            for key, saved in self._saved_weights(patcher).items():
+                if key in weights:
+                    channels_last.match_layout(saved, weights[key])
+
+    def _saved_weights(self, patcher: Any) -> dict[str, Tensor]:
+        return patcher.lora_loader.backup
