@@ -194,7 +194,9 @@ def test_failure_is_one_line(host, monkeypatch, caplog):
     host.load_scripts()
     host.load_model()
     assert host.generate() == {"FastNorm": False}
+    attempts = classes.swap.call_count
     assert host.status()["norms"] == {"unet": 0, "vae": 0}
+    assert classes.swap.call_count == attempts, "the panel keeps asking, which must not keep patching"
     assert caplog.messages == ["FastNorm: patching failed, so the model stays stock (MemoryError: planted fault)."]
 
 

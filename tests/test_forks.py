@@ -103,7 +103,8 @@ def load_model(host, fork):
     cls = fork.unet.IntegratedUNet2DConditionModel if fork.name == "forge" else fork.unet.UNetModel
     unet, saved = cls(nn.Conv2d(4, 4, 3), fork.ops.GroupNorm(2, 4)), {}
     patcher = SimpleNamespace(model=nn.ModuleDict({"diffusion_model": unet}), backup=saved)
-    patcher.lora_loader = SimpleNamespace(backup=saved)
+    if fork.name == "forge":
+        patcher.lora_loader = SimpleNamespace(backup=vars(patcher).pop("backup"))
     objects = SimpleNamespace(unet=patcher, vae=SimpleNamespace(first_stage_model=fork.ops.GroupNorm(2, 4)))
     host.model_data.sd_model = SimpleNamespace(forge_objects=objects)
     host.generate()

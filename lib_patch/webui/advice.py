@@ -68,7 +68,7 @@ def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
     """Those that the advice above has not covered."""
     for topic, message in notices.standing().items():
         if topic == half_mode.TOPIC:
-            yield Advice(message, "Removing --force-fp16 ends this message.")
+            yield Advice(message, "No harm is done. To end this message, start the WebUI without --force-fp16.")
         elif topic != status["fallback"]:
             yield Advice(f"FastNorm: {message}", _REPORT_IT)
 

@@ -31,12 +31,14 @@ lock = threading.RLock()
 _host_patches = UndoLog()
 _builders = Builders(_report_failure, (getattr(*place) for place in locate(host.control_models)))
 _synced: tuple[Settings, bool] | None = None
+_tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
 _on_trial: Settings | None = None
 _patched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # AnimateDiff takes its layers out between generations
 _spandrel_models: "weakref.WeakKeyDictionary[nn.Module, torch.device]" = weakref.WeakKeyDictionary()
 
 
 def load() -> None:
+    current_model()  # raises in a host that keeps its model elsewhere, before anything is changed
     with lock:
         unload()
         _obey_flag()
@@ -57,16 +59,15 @@ def _obey_flag() -> None:
 
 def unload() -> None:
     with lock:
-        _restore()
         _host_patches.undo()
-        _let_host_follow()
+        _return_to_stock()
 
 
 def sync() -> Settings:
     """Bring every loaded model to the settings, and return those now in effect."""
-    global _synced
+    global _synced, _tried
     with lock:
-        wanted = _wanted()
+        _tried = wanted = _wanted()
         chosen = wanted[0]
         try:
             if wanted != _synced:
@@ -79,9 +80,7 @@ def sync() -> Settings:
                     _patch(part, *wanted)
             _let_host_follow()
         except Exception as error:
-            _restore()
-            with contextlib.suppress(Exception):  # this may be what failed
-                _let_host_follow()
+            _return_to_stock()
             _report_failure(error)
             return dataclasses.replace(chosen, enabled=False)
         _synced = wanted
@@ -110,7 +109,7 @@ def trials() -> Iterator[Callable[[Settings], None]]:
 
 def sync_if_idle() -> None:
     """Catch up with changed settings, unless a job is running: the next generation does it then."""
-    if _wanted() != _synced and call_queue.queue_lock.acquire(blocking=False):
+    if _wanted() != _tried and call_queue.queue_lock.acquire(blocking=False):
         try:
             sync()
         finally:
@@ -168,6 +167,12 @@ def _restore() -> None:
     while _patched:
         undo.restore(module := _patched.pop())
         adapters.release(module)
+
+
+def _return_to_stock() -> None:
+    _restore()
+    with contextlib.suppress(Exception):  # `sync` has reported it
+        _let_host_follow()
 
 
 def _let_host_follow() -> None:

@@ -1,21 +1,27 @@
-import subprocess
-
 import numpy as np
 import pytest
 
-from . import webui
+from . import full_size, webui
 
 _differences = {}
 
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
+    """A data folder. For A1111 it holds the small models."""
     if not webui.INSTALL:
-        pytest.skip("set SD_WEBUI_DIR to an A1111 install to run the host tests")
+        pytest.skip("set SD_WEBUI_DIR to a WebUI to run the host tests")
     folder = tmp_path_factory.mktemp("webui-data")
-    command = [webui.python(), webui.HERE / "make_models.py", folder]
-    subprocess.run(command, cwd=webui.INSTALL, env=webui.ENVIRONMENT, check=True)
+    if webui.KIND == "a1111":
+        webui.make_small_models(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def full_data(data):
+    """The same folder, with the checkpoint "sd15" too."""
+    full_size.write(data)
+    return data
 
 
 @pytest.fixture
@@ -25,10 +31,11 @@ def on_and_off(request):
     def compare(host, **generation):
         on = host.generate(**generation)
         assert "FastNorm: True" in host.infotext
-        assert sum(host.status()["norms"].values()) == host.inspect()["norms"]
+        assert sum(host.status()["norms"].values()) == host.inspect()["norms"] > 0
         with host.options(fastnorm_enabled=False):
             assert host.status()["norms"] == {"unet": 0, "vae": 0}
             off = host.generate(**generation)
+            assert host.inspect()["channels_last"] == 0
         difference = np.abs(on - off).mean()
         _differences[request.node.name] = max(difference, _differences.get(request.node.name, 0))
         assert off.std() > 10, "a flat picture proves nothing"

@@ -7,9 +7,10 @@ import pytest
 
 from . import webui
 from .test_pictures import INPAINT
-from .webui import running
+from .webui import only_on, running
 
-STATUS = "/fastnorm/v1/status"
+pytestmark = only_on("a1111")
+STATUS, PANEL = "/fastnorm/v1/status", "/fastnorm/panel/state"
 
 
 def about_the_flag(host):
@@ -26,6 +27,13 @@ def test_no_half_vae_and_medvram(data, on_and_off):
         assert about_the_flag(host) == []
         with host.options(lora_functional=True):
             on_and_off(host, prompt="a red fox<lora:sd1-norm:1>")
+
+
+@pytest.mark.parametrize("flags", [(), ("--force-fp16",)], ids=["alone", "with --force-fp16"])
+def test_upcast_sampling(data, on_and_off, flags):
+    with running(data, "--upcast-sampling", *flags) as host:
+        on_and_off(host)
+        on_and_off(host, prompt="a red fox<lora:sd1-norm:1>")
 
 
 def test_no_half_wins(data, on_and_off):
@@ -81,9 +89,10 @@ def test_status_needs_a_login(data, flags):
         assert visitor.get(STATUS).status_code == 401
         assert visitor.get(STATUS, auth=("ann", "wrong")).status_code == 401
         assert visitor.get(STATUS, auth=("ann", "se")).json()["norms"]["unet"] > 0
+        assert visitor.get(PANEL).status_code == {"--api-auth": 200, "--gradio-auth": 401, "--nowebui": 404}[flags[0]]
         if "--gradio-auth" in flags:
             visitor.post("/login", data={"username": "ann", "password": "se"})
-            assert visitor.get(STATUS).status_code == 200
+            assert visitor.get(STATUS).status_code == visitor.get(PANEL).status_code == 200
 
 
 def test_installer_has_nothing_to_do(data):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from .webui import encode, running
+from .webui import PICTURE, differs, encode, only_on, running
 
-PICTURE = encode(np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1))
+pytestmark = only_on("a1111")
 MASK = encode(np.pad(np.full((48, 48), 255, np.uint8), 8))
 INPAINT = {"init_images": [PICTURE], "mask": MASK, "inpainting_fill": 1, "inpaint_full_res": False}
 HIRES = {"enable_hr": True, "hr_scale": 1.5, "denoising_strength": 0.6}
@@ -22,11 +22,6 @@ def host(data):
 def family(request, host):
     host.select(request.param)
     return request.param
-
-
-def differs(a, b):
-    """By far more than the tolerance, so a feature that FastNorm dropped could not pass."""
-    return np.abs(a - b).mean() > 3
 
 
 def test_txt2img(host, family, on_and_off):
@@ -180,4 +175,5 @@ def test_failure_leaves_the_model_stock(host):
     assert status["norms"] == {"unet": 0, "vae": 0}
     assert "planted fault" in status["fallback"]
     assert sum("planted fault" in line for line in host.lines_of_ours()) == 1
+    host.generate()
     assert "planted fault" not in str(host.status())

@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,11 +15,16 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 from PIL import Image
 
 HERE = Path(__file__).parent
 PROJECT = HERE.parent.parent
 INSTALL = os.environ.get("SD_WEBUI_DIR") and Path(os.environ["SD_WEBUI_DIR"]).absolute()
+KIND = INSTALL and next(
+    (kind for kind, folder in {"forge": "backend", "reforge": "ldm_patched"}.items() if (INSTALL / folder).is_dir()),
+    "a1111",
+)
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COMMANDLINE_ARGS")},
     "HF_HUB_OFFLINE": "1",
@@ -26,9 +33,18 @@ ENVIRONMENT = {
 }
 
 
+def only_on(*kinds):
+    return pytest.mark.skipif(KIND not in kinds, reason=f"needs SD_WEBUI_DIR to be a WebUI: {' or '.join(kinds)}")
+
+
 def python():
     default = INSTALL / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     return os.environ.get("SD_WEBUI_PYTHON", str(default))
+
+
+@functools.cache
+def has_card():
+    return subprocess.run([python(), "-c", "import torch; exit(torch.cuda.is_available())"]).returncode == 1
 
 
 def encode(pixels):
@@ -39,6 +55,14 @@ def encode(pixels):
 
 def decode(text):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(text))), dtype=float)
+
+
+PICTURE = encode(np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1))
+
+
+def differs(a, b):
+    """By far more than the tolerance, so a feature that FastNorm dropped could not pass."""
+    return np.abs(a - b).mean() > 3
 
 
 class WebUI:
@@ -59,6 +83,16 @@ class WebUI:
     def status(self):
         return self.call("GET", "/fastnorm/v1/status")
 
+    def panel(self):
+        return self.call("GET", "/fastnorm/panel/state")
+
+    def measure(self, size=128):
+        self.call("PUT", "/fastnorm/panel/measurement", params={"size": size})
+        while (measurement := self.panel()["measurement"])["phase"] in ("waiting", "running"):
+            time.sleep(0.5)
+        assert measurement["phase"] == "done", measurement["message"]
+        return measurement
+
     def inspect(self):
         return self.call("GET", "/probe/inspect")
 
@@ -70,7 +104,7 @@ class WebUI:
 
     @contextlib.contextmanager
     def options(self, **options):
-        before = self.call("GET", "/sdapi/v1/options")
+        before = self.call("GET", "/probe/options")  # Forge's own route leaves out extensions' settings
         self.set(**options)
         try:
             yield
@@ -89,7 +123,8 @@ class WebUI:
         """By its log: a request that arrives too early stops the host from adding its API."""
         deadline = time.monotonic() + 300
         while time.monotonic() < deadline and self.process.poll() is None and "failed to load" not in self.log():
-            if self.log().count("Startup time") >= starts and "Model loaded" in self.log():
+            has_model = KIND == "forge" or re.search("Model.* loaded in", self.log())  # Forge waits for a request
+            if self.log().count("Startup time") >= starts and has_model:
                 with contextlib.suppress(httpx.TransportError):
                     return self.inspect()
             time.sleep(0.3)
@@ -102,14 +137,31 @@ class WebUI:
         self.wait_until_started(starts + 1)
 
 
+def make_small_models(data):
+    subprocess.run([python(), HERE / "make_models.py", data], cwd=INSTALL, env=ENVIRONMENT, check=True)
+
+
+def install(data, checkpoint="sd1", neighbours=()):
+    """The extension is installed as a copy, as a user's would be. `neighbours` come from the WebUI's extensions."""
+    shutil.rmtree(data / "extensions", ignore_errors=True)
+    shutil.copytree(HERE / "probe", data / "extensions/probe")
+    skipped = shutil.ignore_patterns(".*", "tests", "__pycache__", "build", "node_modules")
+    for name, source in {"fastnorm": PROJECT, **{name: INSTALL / "extensions" / name for name in neighbours}}.items():
+        shutil.copytree(source, data / "extensions" / name, ignore=skipped)
+    usual = {"live_previews_enable": False, "auto_launch_browser": "Disable"}
+    usual["sd_model_checkpoint"] = f"{checkpoint}.safetensors"
+    (data / "config.json").write_text(json.dumps(usual))
+
+
+def running(data, *flags, **choices):
+    install(data, **choices)
+    return started(data, *flags)
+
+
 @contextlib.contextmanager
-def running(data, *flags):
-    """The extension is installed as a copy, as a user's would be."""
-    shutil.copytree(HERE / "probe", data / "extensions/probe", dirs_exist_ok=True)
-    skipped = shutil.ignore_patterns(".*", "tests", "__pycache__", "build")
-    shutil.copytree(PROJECT, data / "extensions/fastnorm", ignore=skipped, dirs_exist_ok=True)
-    config = {"sd_model_checkpoint": "sd1.safetensors", "live_previews_enable": False, "auto_launch_browser": "Disable"}
-    (data / "config.json").write_text(json.dumps(config))
+def started(data, *flags):
+    if KIND != "a1111" and not has_card():
+        flags += ("--always-cpu",)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
 

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from modules import devices, sd_models, shared
-from torch import Tensor, nn
+from torch import nn
 
 from ...patching import channels_last
 from ...patching.undo import UndoLog
@@ -34,7 +34,7 @@ class Forge(A1111):
 
     def full_precision_flag(self) -> str | None:
         """It accepts A1111's flags, and ignores them."""
-        return "--all-in-fp32" if sys.modules[self._manager].args.all_in_fp32 else None
+        return "--all-in-fp32" if self._has_flag("all_in_fp32") else None
 
     def enter_half_mode(self, log: UndoLog) -> None:
         """What its own --all-in-fp16 does. It builds the model after loading the scripts."""
@@ -45,16 +45,16 @@ class Forge(A1111):
             log.replace(devices, name, manager.unet_dtype())
 
     def is_in_half_mode(self) -> bool:
-        return bool(sys.modules[self._manager].args.all_in_fp16)
+        return self._has_flag("all_in_fp16")
 
     def follow(self, sd_model: Any) -> None:
         """A merged LoRA is taken out by putting saved weights back, which would bring their old layout with them."""
         if self.parts(sd_model)["unet"] is not None:
             patcher = sd_model.forge_objects.unet
             weights = dict(patcher.model.named_parameters())
-            for key, saved in self._saved_weights(patcher).items():
+            for key, saved in getattr(patcher, "lora_loader", patcher).backup.items():
                 if key in weights:
-                    channels_last.match_layout(saved, weights[key])
+                    channels_last.match_layout(getattr(saved, "weight", saved), weights[key])  # reForge saves a tuple
 
-    def _saved_weights(self, patcher: Any) -> dict[str, Tensor]:
-        return patcher.lora_loader.backup
+    def _has_flag(self, name: str) -> bool:
+        return getattr(sys.modules[self._manager].args, name, False)

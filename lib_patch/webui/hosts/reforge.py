@@ -1,9 +1,5 @@
 """reForge: as Forge, but on the `ldm_patched` package."""
 
-from typing import Any
-
-from torch import Tensor
-
 from .forge import Forge
 
 
@@ -17,7 +13,3 @@ class ReForge(Forge):
         "ldm_patched.modules.controlnet:ControlLora.pre_run",
     )
     _manager = "ldm_patched.modules.model_management"
-
-    def _saved_weights(self, patcher: Any) -> dict[str, Tensor]:
-        """Older versions save the bare tensor."""
-        return {key: getattr(saved, "weight", saved) for key, saved in patcher.backup.items()}

@@ -1,7 +1,9 @@
 """A second extension, through which the host tests look inside the WebUI and press Reload UI."""
 
+import collections
 import gc
 import os
+import random
 import sys
 
 import open_clip
@@ -9,7 +11,9 @@ import psutil
 import torch
 from modules import modelloader, paths, script_callbacks, sd_models, sd_models_config, shared
 
-open_clip.add_model_config(os.path.join(paths.data_path, "small-clip.json"))
+IS_FORK = "modules_forge" in sys.modules
+if not IS_FORK:
+    open_clip.add_model_config(os.path.join(paths.data_path, "small-clip.json"))
 
 
 def same_config_for_siblings(info):
@@ -17,18 +21,61 @@ def same_config_for_siblings(info):
     return info and os.path.splitext(info.filename)[0].removesuffix("-other") + ".yaml"
 
 
-sd_models_config.find_checkpoint_config_near_filename = same_config_for_siblings
+if not IS_FORK:
+    sd_models_config.find_checkpoint_config_near_filename = same_config_for_siblings
+
+
+def loaded_layers():
+    model = sd_models.model_data.sd_model
+    if not IS_FORK:
+        return [*model.model.modules(), *model.first_stage_model.modules()]
+    objects = getattr(model, "forge_objects", None)
+    return [*objects.unet.model.modules(), *objects.vae.first_stage_model.modules()] if objects else []
+
+
+def hooks(layer):
+    return sum(len(value) for name, value in vars(layer).items() if name.endswith("_hooks"))
+
+
+def is_ours(layer):
+    return type(layer).__module__.startswith("lib_patch") or any("fastnorm" in name for name in vars(layer))
 
 
 def inspect():
-    model = sd_models.model_data.sd_model
-    layers = [*model.model.modules(), *model.first_stage_model.modules()]
-    layers = [layer for layer in layers if isinstance(layer, torch.nn.GroupNorm | torch.nn.Conv2d)]
+    everything = loaded_layers()
+    layers = [layer for layer in everything if isinstance(layer, torch.nn.GroupNorm | torch.nn.Conv2d)]
     return {
-        "model": id(model),
+        "model": id(sd_models.model_data.sd_model),
         "norms": sum(isinstance(layer, torch.nn.GroupNorm) for layer in layers),
-        "most_hooks": max(len(layer._state_dict_hooks) + len(layer._load_state_dict_pre_hooks) for layer in layers),
+        "most_hooks": max(map(hooks, layers), default=0),
+        "hooks": sum(map(hooks, everything)),
+        "ours": sum(map(is_ours, everything)),
+        "channels_last": sum(not layer.weight.is_contiguous() for layer in layers),
+        "fused_blocks": sum(hasattr(layer, "_can_fuse") and layer._can_fuse() for layer in everything),
     }
+
+
+counts = collections.Counter()
+
+
+def take_counts():
+    """Since the last call: norms that ran on FastNorm's operation, and weights that `state_dict()` copied."""
+    ops, state_dict = sys.modules["lib_patch.ops"], sys.modules["lib_patch.patching.state_dict"]
+    if not isinstance(state_dict._sharing, CountingFlag):
+        group_norm, state_dict._sharing = ops.group_norm, CountingFlag(state_dict._sharing)
+        ops.group_norm = lambda *args, **kwargs: counts.update(["norms"]) or group_norm(*args, **kwargs)
+    taken = {name: counts[name] for name in ("norms", "copies")}
+    counts.clear()
+    return taken
+
+
+class CountingFlag:
+    def __init__(self, flag):
+        self.flag, self.set, self.reset = flag, flag.set, flag.reset
+
+    def get(self):
+        counts["copies"] += not self.flag.get()
+        return self.flag.get()
 
 
 def build_block():
@@ -66,15 +113,35 @@ def esrgan_is_patched():
 def memory():
     gc.collect()
     packs = sys.modules["lib_patch.cpu.packs"]
-    return {"resident": psutil.Process().memory_info().rss, "packs": sum(map(packs.size, packs._packs))}
+    return {
+        "resident": psutil.Process().memory_info().rss,
+        "packs": sum(map(packs.size, packs._packs)),
+        "modules": sum(issubclass(type(thing), torch.nn.Module) for thing in gc.get_objects()),
+    }
+
+
+def set_storage(choice: str):
+    """Forge's "Diffusion in Low Bits"."""
+    shared.opts.set("forge_unet_storage_dtype", choice)
+    sys.modules["modules_forge.main_entry"].refresh_model_loading_parameters()
+
+
+def seed():
+    """Training takes no seed."""
+    random.seed(0)
+    torch.manual_seed(0)
 
 
 def add_routes(demo, app):
     app.get("/probe/esrgan-is-patched")(esrgan_is_patched)
+    app.get("/probe/counts")(take_counts)
+    app.get("/probe/options")(lambda: {key: getattr(shared.opts, key) for key in shared.opts.data_labels})
     app.get("/probe/memory")(memory)
     app.get("/probe/stylegan2")(run_stylegan2)
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
+    app.post("/probe/storage")(set_storage)
+    app.post("/probe/seed")(seed)
     app.post("/probe/break-patching")(break_patching)
     app.post("/probe/reload-ui")(lambda: shared.state.request_restart())
 
