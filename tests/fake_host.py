@@ -59,7 +59,7 @@ class Host:
         events = ("ui_settings", "model_loaded", "app_started", "script_unloaded")
         self.modules = SimpleNamespace(
             script_callbacks=SimpleNamespace(**{f"on_{event}": self.callbacks[event].append for event in events}),
-            scripts=SimpleNamespace(Script=object, AlwaysVisible=object()),
+            scripts=SimpleNamespace(Script=object, AlwaysVisible=object(), ScriptRunner=object),
             shared=self.shared,
             devices=self.devices,
             sd_models=SimpleNamespace(model_data=self.model_data, load_model_weights=lambda unet: unet.state_dict()),

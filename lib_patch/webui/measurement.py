@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from modules import call_queue, devices, processing, shared
+from modules import call_queue, devices, processing, scripts, shared
 from torch import Tensor, nn
 
 from .. import notices
@@ -97,6 +97,7 @@ class Measurement:
                 prompt="a photograph",
                 negative_prompt="a painting",  # some hosts skip an empty one
             )
+            request.scripts, request.script_args = scripts.ScriptRunner(), ()  # an empty one: reForge fails on None
             cleanup.callback(request.close)
             processing.process_images(request)
             self._check()

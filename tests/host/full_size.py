@@ -94,7 +94,7 @@ def write(data):
     torch.manual_seed(0)
     unet, folder = workloads._sd15(tiny=False)[0], data / "models"
     save(weights(UNET, unet) | vae("first_stage_model.") | text_encoder(), folder / "Stable-diffusion/sd15.safetensors")
-    save(vae(""), folder / "VAE/sd15-other.safetensors")
+    save(vae(""), folder / "VAE/full-size.safetensors")
     save(lora(unet), folder / "Lora/sd15-lora.safetensors")
     save(control_net(unet), folder / "ControlNet/control_sd15_seeded.safetensors")
     if webui.KIND == "a1111":

@@ -61,7 +61,8 @@ def test_measurement(host, page, tmp_path):
     before, hooks = [file.read_text() for file in stored], host.inspect()["hooks"]
     page.get_by_label("Picture size to measure").select_option("128")
     page.get_by_role("button", name="Measure on this machine").click()
-    expect(page.panel).to_contain_text("Measured on", timeout=900_000)
+    expect(page.panel).to_contain_text(re.compile("Measured on|failed"), timeout=900_000)
+    assert "Measured on" in page.panel.inner_text()
     expect(page.panel.locator(".fastnorm-verdict")).to_have_text([re.compile("faster")] * 2)
     expect(page.panel.locator(".fastnorm-bar")).to_have_count(18)
     assert ([file.read_text() for file in stored], host.inspect()["hooks"]) == (before, hooks)

@@ -79,7 +79,7 @@ class TestWithNoFlag:
         assert host.inspect()["most_hooks"] == 1
 
     def test_vae_switch(self, host, plain, on_and_off, full_data):
-        file = full_data / "models/VAE/sd15-other.safetensors"
+        file = full_data / "models/VAE/full-size.safetensors"
         with host.options(**{"forge_additional_modules": [str(file)]} if KIND == "forge" else {"sd_vae": file.name}):
             assert differs(on_and_off(host, **QUICK), plain)
 

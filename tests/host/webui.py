@@ -86,13 +86,6 @@ class WebUI:
     def panel(self):
         return self.call("GET", "/fastnorm/panel/state")
 
-    def measure(self, size=128):
-        self.call("PUT", "/fastnorm/panel/measurement", params={"size": size})
-        while (measurement := self.panel()["measurement"])["phase"] in ("waiting", "running"):
-            time.sleep(0.5)
-        assert measurement["phase"] == "done", measurement["message"]
-        return measurement
-
     def inspect(self):
         return self.call("GET", "/probe/inspect")
 
