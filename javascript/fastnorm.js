@@ -4,6 +4,7 @@
     "use strict";
 
     const POLL_MILLISECONDS = 700;
+    const HINT = "Measuring times one UNet step and one VAE decode, off and on. Your settings stay as they are.";
     const BACKENDS = {
         cuda: "FastNorm's CUDA kernel",
         cpu: "FastNorm's CPU kernel",
@@ -12,7 +13,7 @@
     };
     const CHARTS = [
         ["Time", "seconds", (s) => (s < 1 ? `${(s * 1e3).toPrecision(3)} ms` : `${s.toPrecision(3)} s`)],
-        ["Peak memory", "peak_bytes", bytes],
+        ["Peak memory, besides weights", "peak_bytes", bytes],
         ["Difference from off", "difference", (share) => (share === null ? "NaN" : percent(share))],
     ];
 
@@ -88,7 +89,7 @@
             this.report = Object.assign(make("textarea.report"), { readOnly: true, rows: 8 });
             this.report.setAttribute("aria-label", "Report");
             this.progress = make("progress");
-            this.message = make("p.message");
+            this.message = make("p.message", HINT);
             this.message.setAttribute("role", "status");
             this.results = make("div");
             for (const element of [this.trouble, this.stop, this.report, this.progress]) element.hidden = true;
@@ -122,13 +123,9 @@
             }
             const { status, advice, sizes, usual_size: usual, measurement } = state;
             const phase = measurement?.phase;
-            const running = phase === "running" || phase === "stopping";
-            const busy = running || phase === "waiting";
+            const busy = ["waiting", "running", "stopping"].includes(phase);
             this.trouble.hidden = true;
-            if (!running || !this.drawn.has(this.status)) {
-                // A measurement keeps switching the model.
-                this.update(this.status, [status, advice], () => drawStatus(status, advice));
-            }
+            if (status) this.update(this.status, [status, advice], () => drawStatus(status, advice));
             this.update(this.size, sizes, () => sizes.map((n) => new Option(`${n} × ${n}`, n, false, n === usual)));
             this.start.disabled = this.size.disabled = busy;
             this.stop.hidden = this.progress.hidden = !busy;

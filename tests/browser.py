@@ -34,6 +34,15 @@ def errors_of_ours(page):
     return [error for error in page.errors if "fastnorm" in error.lower()]
 
 
+def clipboard(page):
+    """Its text, once it has any."""
+    for _ in range(600):
+        if text := page.evaluate("(window.clipboard ?? navigator.clipboard).readText()"):
+            return text
+        page.wait_for_timeout(200)
+    raise AssertionError("nothing was copied")
+
+
 def contrast(locator):
     """Between the element's text and the panel behind it, as WCAG defines it."""
     colours = locator.evaluate(

@@ -155,3 +155,12 @@ def test_textual_inversion_trains_through_checkpointed_blocks(host, inputs, monk
     cls = models.library("ldm", "diffusionmodules.openaimodel").ResBlock
     monkeypatch.setattr(cls, "forward", lambda self, *args: checkpoint(self._forward, *args, use_reentrant=True))
     assert on_and_off(host, gradient).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("job", ["train-embedding", "train-hypernetwork"])
+def test_training_gets_its_casting_back_under_force_fp16(host, job):
+    host.flags.force_fp16, host.devices.device = True, torch.device("mps")
+    host.devices.autocast = lambda disable: "no casting" if host.devices.force_fp16 else "casting"
+    host.load_scripts()
+    for host.shared.state.job, expected in ((job, "casting"), ("txt2img", "no casting")):
+        assert host.devices.autocast() == expected

@@ -106,13 +106,12 @@ def test_names_and_errors_stay_text(host, page):
 
 @pytest.mark.parametrize("secure", [True, False], ids=["localhost", "plain HTTP"])
 def test_copy_report(page, secure):
-    page.evaluate("window.board = navigator.clipboard")
+    page.evaluate("window.clipboard = navigator.clipboard")
     if not secure:
         page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined}) && null")
     press(page, "Copy report")
     expect(page.get_by_label("Report")).to_be_visible()
-    page.wait_for_function("board.readText().then(text => text.length > 0)")
-    copied = page.evaluate("board.readText()")
+    copied = browser.clipboard(page)
     assert copied == page.get_by_label("Report").input_value()
     assert "NVRTC" in copied
 

@@ -35,6 +35,9 @@ class Measurement:
         self._results: list[dict[str, Any]] = []
         threading.Thread(target=self._work, daemon=True).start()
 
+    def is_running(self) -> bool:
+        return self._phase in ("running", "stopping")
+
     def is_over(self) -> bool:
         return self._phase in ("done", "stopped", "failed")
 

@@ -18,10 +18,11 @@ _latest: Measurement | None = None
 
 @router.get("/state", response_model=None)
 def state() -> dict[str, Any]:
-    report = status.report()
+    """With no status during a measurement: that keeps switching the model, and reading it would disturb the timing."""
+    report = None if _latest and _latest.is_running() else status.report()
     return {
         "status": report,
-        "advice": [item._asdict() for item in advice.on(report)],
+        "advice": report and [item._asdict() for item in advice.on(report)],
         "sizes": SIZES,
         "usual_size": 256 if devices.device.type == "cpu" else 512,
         "measurement": _latest and _latest.report(),

@@ -76,5 +76,4 @@ def test_measurement(host, page, tmp_path):
 
 def test_copy_report(page):
     page.get_by_role("button", name="Copy report").click()
-    page.wait_for_function("navigator.clipboard.readText().then(text => text.includes('NVRTC'))")
-    assert re.search(rf"WebUI: +{KIND}", page.evaluate("navigator.clipboard.readText()"), re.IGNORECASE)
+    assert re.search(rf"WebUI: +{KIND}", browser.clipboard(page), re.IGNORECASE)

@@ -47,18 +47,20 @@ def start(data, *flags):
     return running(data, *flags, checkpoint="sd15", neighbours=PRESENT.values())
 
 
+@pytest.fixture(scope="class")
+def host(full_data):
+    with start(full_data, "--no-half") as webui:
+        yield webui
+        assert webui.lines_of_ours() == []
+        assert "Traceback" not in webui.log()
+
+
+@pytest.fixture(scope="class")
+def plain(host):
+    return host.generate(**QUICK)
+
+
 class TestInFloat32:
-    @pytest.fixture(scope="class")
-    def host(self, full_data):
-        with start(full_data, "--no-half") as webui:
-            yield webui
-            assert webui.lines_of_ours() == []
-            assert "Traceback" not in webui.log()
-
-    @pytest.fixture(scope="class")
-    def plain(self, host):
-        return host.generate(**QUICK)
-
     def test_controlnet(self, host, plain, on_and_off):
         request = control_net(model="control_sd15_seeded")
         for _ in range(2):  # the second time, its model comes from its cache
@@ -77,10 +79,11 @@ class TestInFloat32:
         assert host.log().count("[Tiled VAE]: split to") == 4
 
     @pytest.mark.parametrize("version", ["1", "2"])
-    def test_freeu(self, host, plain, on_and_off, version):
+    def test_freeu(self, host, on_and_off, version):
         stage = {"backbone_factor": 2, "skip_factor": 0.2}
         request = using("FreeU", {"enable": True, "version": version, "stage_infos": [stage] * 3})
-        assert differs(on_and_off(host, **request), plain)
+        wide = {"width": 128}  # version 2 divides by zero on a map of one pixel
+        assert differs(on_and_off(host, **request, **wide), host.generate(**QUICK, **wide))
 
     def test_hypertile(self, host, on_and_off):
         large = {"width": 256, "height": 256, "steps": 1}  # it makes no tile under 128 pixels
@@ -116,9 +119,9 @@ def test_textual_inversion_training(data, tmp_path, flag):
     Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).save(tmp_path / "pictures/one.png")
     job = {
         **{"id_task": None, "learn_rate": "0.005", "steps": 4, "batch_size": 1, "gradient_step": 1},
-        **{"data_root": str(tmp_path / "pictures"), "log_directory": str(tmp_path), "template_filename": "none.txt"},
+        **{"data_root": str(tmp_path / "pictures"), "log_directory": str(tmp_path), "template_filename": "subject.txt"},
         **{"training_width": 64, "training_height": 64, "latent_sampling_method": "once", "tag_drop_out": 0},
-        **{"clip_grad_mode": "disabled", "clip_grad_value": "0.1", "create_image_every": 0, "save_embedding_every": 0},
+        **{"clip_grad_mode": "disabled", "clip_grad_value": "0.1", "create_image_every": 0, "save_embedding_every": 9},
         **dict.fromkeys(["varsize", "shuffle_tags", "use_weight", "save_image_with_stored_embedding"], False),
         **{f"preview_{name}": None for name in ("from_txt2img", "prompt", "negative_prompt", "steps", "sampler_name")},
         **{f"preview_{name}": None for name in ("cfg_scale", "seed", "width", "height")},
@@ -127,16 +130,17 @@ def test_textual_inversion_training(data, tmp_path, flag):
     def train(host, name):
         embedding = {"name": name, "num_vectors_per_token": 2, "overwrite_old": True, "init_text": "red fox"}
         host.call("POST", "/sdapi/v1/create/embedding", json=embedding)
-        before = torch.load(data / f"embeddings/{name}.pt", weights_only=False)["string_to_param"]["*"]
+        before = torch.load(tmp_path / f"embeddings/{name}.pt", weights_only=False)["string_to_param"]["*"]
         host.call("POST", "/probe/seed")
         reply = host.call("POST", "/sdapi/v1/train/embedding", json=job | {"embedding_name": name})
         assert reply["info"].endswith("error: None")
-        after = torch.load(data / f"embeddings/{name}.pt", weights_only=False)
+        after = torch.load(tmp_path / f"embeddings/{name}.pt", weights_only=False)
         assert after["step"] == 4, host.log()[-3000:]
         return (after["string_to_param"]["*"] - before).detach()
 
-    (data / "embeddings").mkdir(exist_ok=True)
-    with running(data, flag) as host:
+    (tmp_path / "embeddings").mkdir()
+    # On a newer torch than its own, the host refuses the very files that it has saved.
+    with running(data, flag, "--embeddings-dir", tmp_path / "embeddings", "--disable-safe-unpickle") as host:
         before = host.generate()
         host.call("GET", "/probe/counts")
         on = train(host, "learned-on")

@@ -3,9 +3,10 @@
 It does not depend on FastNorm's toggle, so on and off compare like with like.
 """
 
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,10 +68,27 @@ def _enter_float32(log: UndoLog) -> None:
 
 
 def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
-    """For FP8 on a CPU the host casts to bfloat16, which fails on an fp16 model. Its layer-by-layer casting works."""
-    if devices.fp8 and devices.device.type == "cpu" and not disable:
-        return devices.manual_cast(torch.float16)
+    """On a CPU the host would cast to bfloat16, or ask for CUDA. Its layer-by-layer casting works there."""
+    devices.force_fp16 = not _needs_casting()
+    if _needs_casting() and devices.device.type == "cpu" and not disable:
+        return _cast_on_the_cpu()
     return original(disable)
+
+
+@contextlib.contextmanager
+def _cast_on_the_cpu() -> Iterator[None]:
+    """Training's loss is in no layer, and needs autocast too."""
+    with devices.manual_cast(torch.float16), torch.autocast("cpu", torch.float16, enabled=_is_training()):
+        yield
+
+
+def _needs_casting() -> bool:
+    return devices.fp8 or _is_training()
+
+
+def _is_training() -> bool:
+    """That feeds the model float32 pictures and embeddings."""
+    return shared.state.job in ("train-embedding", "train-hypernetwork")
 
 
 def _cast_for_unet(original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -88,9 +106,9 @@ def _leave(_: Any, force_fp16: bool) -> None:
 
 
 def sync(sd_model: Any) -> None:
-    """Half mode turns the host's casting off. Keep it on for as long as FP8 weights need it."""
+    """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
     if _entered:
-        devices.force_fp16 = not devices.fp8
+        devices.force_fp16 = not _needs_casting()
         news = "--force-fp16 with FP8 weights needs casting, so casting stays on."
         notices.post(TOPIC, news if devices.fp8 else None)
         # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
