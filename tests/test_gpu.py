@@ -9,6 +9,7 @@ import torch
 from reference import LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 
 import lib_patch
+from lib_patch import peak
 from lib_patch.cli import bench_norm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -80,6 +81,11 @@ def test_models_under_autocast(build):
         ours = model(*inputs)
     assert ours.dtype == stock.dtype
     assert (ours.cpu() - expected).norm() < 1.5 * (stock.cpu() - expected).norm()
+
+
+def test_peak_memory_is_little_more_than_the_output():
+    x = sample((2, 320, 64, 64))
+    assert x.nbytes <= peak.on_device(lambda: norm(x, 32), x.device) < 1.25 * x.nbytes
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ class Measurement:
         self._lock = threading.Lock()
         self._model: str | None = None
         self._results: list[dict[str, Any]] = []
-        threading.Thread(target=self._work, daemon=True).start()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
 
     def is_running(self) -> bool:
         return self._phase in ("running", "stopping")
@@ -107,8 +108,9 @@ class Measurement:
 
     def _watch(self, title: str, model: nn.Module, cleanup: contextlib.ExitStack) -> None:
         def hold_contest(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-            hook.remove()
-            self._hold_contest(title, model, lambda: model(*args, **kwargs))
+            if threading.current_thread() is self._thread:  # a live preview decodes in another
+                hook.remove()
+                self._hold_contest(title, model, lambda: model(*args, **kwargs))
 
         hook = cleanup.enter_context(model.register_forward_hook(hold_contest, with_kwargs=True))
         for block in model.modules():  # on a CPU, one call can take minutes

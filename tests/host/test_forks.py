@@ -99,3 +99,10 @@ class TestWithForceFp16:
         assert differs(on_and_off(host, **LORA), host.generate(**QUICK))
         assert "Using online LoRAs in FP16: True" in host.log()
         assert any("FP8" in advice["text"] for advice in host.panel()["advice"])
+
+
+def test_the_panel_needs_the_uis_login(full_data):
+    with running(full_data, "--gradio-auth", "ann:se", checkpoint="sd15") as host:
+        assert host.client.get("/fastnorm/panel/state").status_code == 401
+        host.client.post("/login", data={"username": "ann", "password": "se"})
+        assert host.panel()["status"]["enabled"]
