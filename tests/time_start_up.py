@@ -17,7 +17,7 @@ def start(data, enabled):
     """Seconds by the WebUI's own clock: in all, and in the steps that it books under FastNorm's script."""
     config = json.loads((data / "config.json").read_text())
     (data / "config.json").write_text(json.dumps(config | {"disabled_extensions": [] if enabled else ["fastnorm"]}))
-    with webui.started(data, *["--force-fp16"] * enabled) as host:
+    with webui.started(data, "--force-fp16" if enabled else "--precision=half") as host:
         profile = host.call("GET", "/internal/profile-startup")
     if not enabled:
         return {"start without FastNorm": profile["total"]}

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from modules import script_callbacks, scripts
@@ -35,8 +36,10 @@ def register() -> None:
         script_callbacks.on_script_unloaded: lifecycle.unload,
     }
     lifecycle.load()
-    for subscribe, callback in callbacks.items():
-        subscribe(callback)
+    # The host calls inspect.stack() for each, which searches every module for each importlib frame: 0.1 s a callback.
+    # A fresh thread has no such frames.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: [subscribe(callback) for subscribe, callback in callbacks.items()]).result()
     with _if_the_host_allows("FIR upscalers"):
         importlib.import_module(".upscalers", __package__)  # defining the class is what lists them
 

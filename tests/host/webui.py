@@ -25,8 +25,9 @@ KIND = INSTALL and next(
     (kind for kind, folder in {"forge": "backend", "reforge": "ldm_patched"}.items() if (INSTALL / folder).is_dir()),
     "a1111",
 )
+_UNSET = ("PYTHONPATH", "COMMANDLINE_ARGS", "PYTHONDONTWRITEBYTECODE")  # a user's WebUI caches its bytecode
 ENVIRONMENT = {
-    **{name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COMMANDLINE_ARGS")},
+    **{name: value for name, value in os.environ.items() if name not in _UNSET},
     "HF_HUB_OFFLINE": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
     "PYTHONUNBUFFERED": "1",
@@ -155,6 +156,8 @@ def running(data, *flags, **choices):
 def started(data, *flags):
     if KIND != "a1111" and not has_card():
         flags += ("--always-cpu",)
+    if KIND == "forge":  # with --data-dir, it would not serve its own JavaScript
+        flags += ("--gradio-allowed-path", INSTALL)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
 
