@@ -79,7 +79,7 @@
     class Panel {
         constructor(root) {
             this.drawn = new Map();
-            this.status = make("div.status");
+            this.status = make("div.status", "Asking the WebUI…");
             this.trouble = make("p.advice");
             this.size = make("select");
             this.size.setAttribute("aria-label", "Picture size to measure");
@@ -93,6 +93,7 @@
             this.message.setAttribute("role", "status");
             this.results = make("div");
             for (const element of [this.trouble, this.stop, this.report, this.progress]) element.hidden = true;
+            this.start.disabled = this.size.disabled = true; // until the sizes are known
             const controls = make("div.controls", this.start, this.size, this.stop, this.copy);
             root.append(this.trouble, this.status, controls, this.report, this.progress, this.message, this.results);
         }
