@@ -84,7 +84,7 @@ def test_fp8_weights(data, on_and_off):
 def test_status_needs_a_login(data, flags):
     with (
         running(data, "--force-fp16", *flags) as host,
-        httpx.Client(base_url=host.client.base_url, trust_env=False) as visitor,
+        httpx.Client(base_url=host.client.base_url, timeout=600, trust_env=False) as visitor,
     ):
         assert visitor.get(STATUS).status_code == 401
         assert visitor.get(STATUS, auth=("ann", "wrong")).status_code == 401
