@@ -49,10 +49,9 @@ class FusedResnetBlock(classes.Mixin):
         return patterns.run(self.conv2, h, patterns.add_to, x)
 
     def _can_fuse(self) -> bool:
-        if not is_eager():
-            return False
         return (
-            self._activates_with_silu()
+            is_eager()
+            and self._activates_with_silu()
             and classes.has_own_method(self._fastnorm_stock, "forward")
             and _is_our_norm(self.norm1)
             and _is_our_norm(self.norm2)

@@ -12,9 +12,9 @@ from modules import call_queue, devices, modelloader, sd_models, shared
 from torch import nn
 
 from .. import notices
-from ..patching import adapters, channels_last, state_dict, undo
+from ..patching import adapters, channels_last, state_dict
 from ..patching.builders import Builders
-from ..patching.model import Options, patch
+from ..patching.model import Options, patch, remove
 from ..patching.undo import UndoLog
 from . import settings
 from .hosts import half_mode, host
@@ -94,10 +94,9 @@ def trials() -> Iterator[Callable[[Settings], None]]:
 
     def switch_to(trial: Settings) -> None:
         global _on_trial
-        if trial != _on_trial:
-            _on_trial = trial
-            if sync() != trial:
-                raise notices.Explained(notices.standing()["patching"])
+        _on_trial = trial
+        if sync() != trial:
+            raise notices.Explained(notices.standing()["patching"])
 
     global _on_trial
     try:
@@ -165,8 +164,7 @@ def _restore() -> None:
     _builders.stop()
     adapters.release(_host_patches)
     while _patched:
-        undo.restore(module := _patched.pop())
-        adapters.release(module)
+        remove(_patched.pop())
 
 
 def _return_to_stock() -> None:
