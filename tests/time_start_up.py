@@ -12,16 +12,18 @@ from pathlib import Path
 
 from host import webui
 
+STEPS = ("load scripts/fastnorm.py", "app_started_callback/extension.py")
+
 
 def start(data, enabled):
-    """Seconds by the WebUI's own clock: in all, and in the steps that it books under FastNorm's script."""
+    """Seconds by the WebUI's own clock: in all, and in the steps that it books under FastNorm's files."""
     config = json.loads((data / "config.json").read_text())
     (data / "config.json").write_text(json.dumps(config | {"disabled_extensions": [] if enabled else ["fastnorm"]}))
     with webui.started(data, "--force-fp16" if enabled else "--precision=half") as host:
         profile = host.call("GET", "/internal/profile-startup")
     if not enabled:
         return {"start without FastNorm": profile["total"]}
-    ours = sum(seconds for step, seconds in profile["records"].items() if "fastnorm" in step)
+    ours = sum(profile["records"][step] for step in STEPS)
     installer = run_installer(data)
     return {"start with FastNorm": profile["total"], "script": ours, "install.py": installer, "added": ours + installer}
 
