@@ -43,10 +43,11 @@ def clipboard(page):
     raise AssertionError("nothing was copied")
 
 
-def contrast(locator):
-    """Between the element's text and the panel behind it, as WCAG defines it."""
-    colours = locator.evaluate(
-        "e => [getComputedStyle(e).color, getComputedStyle(e.closest('#fastnorm-panel')).backgroundColor]"
+def contrast(panel, selector):
+    """Between an element's text and the panel behind it, as WCAG defines it. In one call, as a redraw replaces it."""
+    colours = panel.evaluate(
+        "(p, selector) => [getComputedStyle(p.querySelector(selector)).color, getComputedStyle(p).backgroundColor]",
+        selector,
     )
 
     def luminance(colour):

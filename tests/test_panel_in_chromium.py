@@ -121,7 +121,7 @@ def test_both_themes_are_readable(page):
     for dark in (False, True):
         page.evaluate("dark => document.body.classList.toggle('dark', dark)", dark)
         backgrounds.add(page.panel.evaluate("panel => getComputedStyle(panel).backgroundColor"))
-        assert all(browser.contrast(page.panel.locator(name).first) > 7 for name in ("h3", "dd", "select"))
+        assert all(browser.contrast(page.panel, name) > 7 for name in ("h3", "dd", "select"))
     assert len(backgrounds) == 2
 
 

@@ -71,7 +71,7 @@ def test_measurement(host, page, tmp_path):
     for theme in ("light", "dark"):
         page.evaluate("dark => document.body.classList.toggle('dark', dark)", theme == "dark")
         page.screenshot(path=tmp_path / f"{theme}.png", animations="disabled")
-        assert all(browser.contrast(page.panel.locator(name).first) > 7 for name in ("h3", "dd", "th", "select"))
+        assert all(browser.contrast(page.panel, name) > 7 for name in ("h3", "dd", "th", "select"))
 
 
 def test_copy_report(page):
