@@ -13,7 +13,10 @@ MODEL_CODE = ["stable-diffusion-sdkit==2.1.5", "spandrel==0.4.2", "spandrel_extr
 TASKS = {  # arguments for pip, then for Python
     "demo": ([["-e", f"{ROOT}[demo]"]], [["-m", "lib_patch", "demo"]]),
     "bench": ([["-e", str(ROOT), "pillow"]], [["-m", "lib_patch", "bench"]]),
-    "test": ([["-e", f"{ROOT}[test]"], ["--no-deps", *MODEL_CODE]], [["-m", "pytest"]]),
+    "test": (
+        [["-e", f"{ROOT}[test]"], ["--no-deps", *MODEL_CODE]],
+        [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]],
+    ),
     "lint": (
         [["-e", f"{ROOT}[test,lint]"]],
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
@@ -36,7 +39,7 @@ def main() -> None:
     installs, commands = TASKS[arguments.task]
     folder = ROOT if arguments.task in ("test", "lint") else None
     print(f"Checking the packages in {arguments.venv}. The first time, this downloads torch.", flush=True)
-    steps = [["-m", "pip", "install", "--quiet", *install] for install in installs]
+    steps = [["-m", "pip", "install", *install] for install in installs]
     for step in steps + [command + arguments.rest for command in commands]:
         if status := subprocess.call([python, *step], cwd=folder):
             sys.exit(status)

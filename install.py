@@ -23,19 +23,19 @@ def add_numba() -> None:
 
 def check_cards() -> None:
     """Build and check the CUDA kernels now, and not at the first picture. Later starts do not even import torch."""
-    cache = runpy.run_path(str(ROOT / "lib_patch/cuda/cache.py"))
+    cache = runpy.run_path(str(ROOT / "lib_patch/runtime/cuda/cache.py"))
     stamp = cache["name"]("installed", sys.executable, metadata.version("torch"), cache["source_digest"]())
     if cache["read"](stamp) or not cache["keeps"](stamp):  # done before, or its result would be lost
         return
     sys.path.insert(0, str(ROOT))
     import torch
 
-    from lib_patch.ops import backends
+    from lib_patch.ops.registry import OPERATIONS
 
     for index in range(torch.cuda.device_count()):
-        for operation in backends.KERNELS:
-            reason = backends.obstacle(torch.device("cuda", index), torch.float16, operation)
-            print(f"FastNorm: {operation} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")
+        for name, operation in OPERATIONS.items():
+            reason = operation.obstacle(torch.device("cuda", index), torch.float16)
+            print(f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")
 
 
 if not launch.args.skip_install:

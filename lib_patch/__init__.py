@@ -1,7 +1,7 @@
 """FastNorm: fused channels-last group norm for Stable Diffusion."""
 
 from . import ops
-from .patching.model import Report, apply, remove
-from .patching.norm import CLGroupNorm
+from .patching.rules.norm import CLGroupNorm
+from .patching.walk import Report, apply, remove
 
 __all__ = ["CLGroupNorm", "Report", "apply", "ops", "remove"]

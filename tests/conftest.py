@@ -1,30 +1,53 @@
 import contextlib
+import os
 from types import SimpleNamespace
 
-import emulator
 import pytest
 import torch
 from hypothesis import settings
 
-from lib_patch import notices
-from lib_patch.cpu import group_norm as cpu_kernel
-from lib_patch.cpu import layers, onednn, winograd
+from lib_patch.ops.convolution import engines, onednn, winograd
+from lib_patch.ops.group_norm import cpu as cpu_kernel
+from lib_patch.ops.registry import OPERATIONS
+from lib_patch.patching.rules import layers, norm, response_norm
+from lib_patch.runtime import notices
+from support import emulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
+THRESHOLDS = [
+    (norm, "SMALL"),
+    (response_norm, "SMALL"),
+    *((layers, n) for n in ("SMALL_LINEAR", "SMALL_CALL", "FEW_ROWS")),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the huge tensors and the planted faults")
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("belongs to the full run: python dev.py test --full")
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and torch.version.cuda):
         pytest.skip("needs an NVIDIA card")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def cache_folder(tmp_path_factory):
+    """The workers of one run share their kernels."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FASTNORM_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
-        patch.setenv("EMULATOR_BUILDS", str(tmp_path_factory.mktemp("builds")))
-        yield folder
+        patch.setenv("FASTNORM_CACHE_DIR", str(base / "cache"))
+        patch.setenv("TEST_BUILDS", str(base / "builds"))
+        yield base / "cache"
 
 
 @pytest.fixture
@@ -47,7 +70,13 @@ def on_the_backends_device(request):
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(request, monkeypatch):
+    """The tests' layers are tiny, so none counts as too small to gain."""
+    if not request.node.get_closest_marker("real_sizes"):
+        for rule, name in THRESHOLDS:
+            monkeypatch.setattr(rule, name, 0)
+    for operation in OPERATIONS.values():
+        operation.forget()
     torch.manual_seed(0)
     for topic in notices.standing():
         notices.post(topic, None)
@@ -55,7 +84,7 @@ def fresh_start():
 
 @pytest.fixture
 def host(monkeypatch):
-    import fake_host  # it needs FastAPI, which tests/on_gpu.py does without
+    from support import fake_host  # it needs FastAPI, which tests/on_gpu.py does without
 
     with fake_host.installed(monkeypatch) as stand_in:
         yield stand_in
@@ -71,7 +100,7 @@ def no_grad():
 def engine_calls(monkeypatch):
     """Each convolution or linear call that an engine takes. fp16 is widened, whatever this CPU can do."""
     calls = []
-    assert all(map(layers._works, ("linear", "conv2d", "conv_transpose2d")))
+    assert all(map(engines._works, ("linear", "conv2d", "conv_transpose2d")))
     monkeypatch.setattr(onednn, "has_fp16_arithmetic", lambda: False)
     for engine in (onednn, winograd):
 
@@ -87,11 +116,12 @@ def engine_calls(monkeypatch):
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The arguments of each run of the CPU kernel."""
-    calls, run = [], cpu_kernel.run
+    calls, plan = [], cpu_kernel.plan
 
-    def recording(x, num_groups, weight, bias, eps, add, silu):
-        calls.append(SimpleNamespace(x=x, add=add, silu=silu))
-        return run(x, num_groups, weight, bias, eps, add, silu)
+    def recording(x, weight, bias, add, *rest):
+        calls.append(SimpleNamespace(x=x, add=add, silu=rest[-1]))
+        return plan(x, weight, bias, add, *rest)(x, weight, bias, add, *rest)
 
-    monkeypatch.setattr(cpu_kernel, "run", recording)
+    monkeypatch.setattr(cpu_kernel, "plan", lambda *_: recording)
+    OPERATIONS["group_norm"].forget()
     return calls

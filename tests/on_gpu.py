@@ -10,13 +10,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("group_norm", "upfirdn2d", "gpu")
-TRIAL = "from lib_patch.cuda.trial import main; main(0)"
+TRIAL = "from lib_patch.ops.on_card import main; main(0)"
 
 
 def steps(device, out):
     """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
     python = [sys.executable, "-u"]
-    tests = [*python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in SUITES)]
+    tests = [*python, "-m", "pytest", "-q", *(f"tests/ops/test_{name}.py" for name in SUITES)]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
     yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 70
     if device == "cpu":
@@ -24,7 +24,7 @@ def steps(device, out):
         small = ["--tiny", "--rounds", "1", "--no-compile", "--only", "group_norm", "upfirdn2d", "models"]
         yield "bench", [*bench, *small], 300
         return
-    yield "tests", [*tests, "-m", "gpu"], 130
+    yield "tests", [*tests, "-m", "gpu", "--full"], 130
     yield "bench", bench, 265
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck", "initcheck"):

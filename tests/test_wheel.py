@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from lib_patch.cuda import cache, nvrtc
+from lib_patch.ops.registry import OPERATIONS
+from lib_patch.runtime.cuda import cache, nvrtc
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -52,4 +53,4 @@ def test_commands(source, tmp_path):
     except RuntimeError:
         pytest.skip("the rest needs torch's CUDA build")
     python("-m", "lib_patch", "compile", "--arch", "sm_86")
-    assert len(list(tmp_path.glob("build/*.cubin"))) == 2
+    assert len(list(tmp_path.glob("build/*.cubin"))) == len(OPERATIONS)

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
-from ..notices import one_line
+from ..runtime.notices import one_line
 
 
 class UsageError(Exception):

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cuda import nvrtc, trial
-from ..cuda.errors import CudaError
-from ..cuda.program import Program
+from ..ops.registry import OPERATIONS
+from ..runtime.cuda import nvrtc
+from ..runtime.cuda.errors import CudaError
+from ..runtime.cuda.program import Program
 from .arguments import UsageError, blaming
 
 
@@ -31,15 +32,15 @@ def run(arguments: argparse.Namespace) -> None:
     with blaming("--out"):
         arguments.out.mkdir(parents=True, exist_ok=True)
     for arch in arguments.arch:
-        for kernels, _ in trial.TRIALS.values() if arch in compiler.archs else ():
-            _compile(compiler, kernels.program, arch, arguments.out)
+        for operation in OPERATIONS.values() if arch in compiler.archs else ():
+            _compile(compiler, operation.on_cards.program, arch, arguments.out)
     if missing := [arch for arch in arguments.arch if arch not in compiler.archs]:
         raise UsageError(f"--arch: {compiler} has no {_names(missing)}. It has {_names(compiler.archs)}.")
 
 
 def _compile(compiler: nvrtc.Nvrtc, program: Program, arch: int, folder: Path) -> None:
-    compiled = compiler.compile(program.source(), program.file, arch)
-    file = folder / f"{Path(program.file).stem}.sm_{arch}.cubin"
+    compiled = compiler.compile(program.source(), program.file.name, arch)
+    file = folder / f"{program.file.stem}.sm_{arch}.cubin"
     with blaming("--out"):
         file.write_bytes(compiled.cubin)
     print(f"{file} ({compiler})\n  {'kernel':<26}", *(f"{name.replace('_', ' '):>13}" for name in Resources._fields))

@@ -3,18 +3,20 @@
 import argparse
 import copy
 import importlib.util
+import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..notices import one_line
-from ..patching.model import apply
+from ..patching.walk import apply
+from ..runtime.notices import one_line
 from .arguments import UsageError, blaming, positive
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
+_ROUNDS = 3
 _SD_VAE = {
     "block_out_channels": (128, 256, 512, 512),
     "down_block_types": ("DownEncoderBlock2D",) * 4,
@@ -46,15 +48,14 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Layers swapped: {report.norms} group norms, {str(dtype).removeprefix('torch.')} on {device}")
 
     x = photo.to(device, dtype)
-    before, stock_seconds = _round_trip(stock, x, "stock")
-    after, our_seconds = _round_trip(patched, x, "FastNorm")
+    before, after, stock_seconds, our_seconds = _race(stock, patched, x)
     file = arguments.out / "comparison.png"
     panels = {"input": photo, f"stock, {stock_seconds:.2f} s": before, f"FastNorm, {our_seconds:.2f} s": after}
     with blaming("--out"):
         demo_pictures.side_by_side(panels).save(file)
 
     print(f"Stock:    {stock_seconds:.2f} s")
-    print(f"FastNorm: {our_seconds:.2f} s ({stock_seconds / our_seconds:.2f}x)")
+    print(f"FastNorm: {our_seconds:.2f} s ({stock_seconds / our_seconds:.2f}x; medians of {_ROUNDS} runs)")
     print(f"PSNR:     {_psnr(after, before):.1f} dB against stock, {_psnr(after, photo):.1f} dB against the input")
     print(f"Pictures: {file}")
 
@@ -81,19 +82,21 @@ def _load_vae(source: str | None) -> Any:
 
 
 @torch.no_grad()
-def _round_trip(vae: Any, x: Tensor, label: str) -> tuple[Tensor, float]:
+def _race(stock: Any, patched: Any, x: Tensor) -> tuple[Tensor, Tensor, float, float]:
+    """Each one's picture, then its median time. They take turns, since a machine's speed drifts."""
     from tqdm import tqdm
 
-    def encode_and_decode(image: Tensor) -> Tensor:
-        return vae.decode(vae.encode(image).latent_dist.mode()).sample.float().cpu()  # .cpu() waits for a GPU
+    def round_trip(vae: Any) -> Tensor:
+        return vae.decode(vae.encode(x).latent_dist.mode()).sample.float().cpu()  # .cpu() waits for a GPU
 
-    convolutions = [layer for layer in vae.modules() if isinstance(layer, nn.Conv2d)]
-    with tqdm(total=len(convolutions), desc=f"{label:<8}", unit=" layers") as bar:
-        encode_and_decode(x[..., :32, :32])  # keeps compiling and first-call costs off the clock
-        for convolution in convolutions:
-            convolution.register_forward_hook(lambda *_: bar.update() and None)  # a result would replace the output
+    print("Warming up. The first time, FastNorm compiles its kernels now, which takes about a minute.", flush=True)
+    before, after = round_trip(stock), round_trip(patched)
+    seconds: dict[Any, list[float]] = {stock: [], patched: []}
+    for vae in tqdm([stock, patched] * _ROUNDS, desc="Timing", unit=" runs"):
         start = time.perf_counter()
-        return encode_and_decode(x), time.perf_counter() - start
+        round_trip(vae)
+        seconds[vae].append(time.perf_counter() - start)
+    return before, after, statistics.median(seconds[stock]), statistics.median(seconds[patched])
 
 
 def _psnr(a: Tensor, b: Tensor) -> float:

@@ -4,8 +4,9 @@ import argparse
 import contextlib
 import itertools
 
-from .. import diagnosis
-from ..cuda import cards, self_check, trial
+from ..measure import diagnosis
+from ..ops.registry import OPERATIONS
+from ..runtime.cuda import cards, self_check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     devices = diagnosis.cuda_devices() if arguments.recheck else []
-    for device, (kernels, _) in itertools.product(devices, trial.TRIALS.values()):
+    for device, name in itertools.product(devices, OPERATIONS):
         with contextlib.suppress(Exception):  # the report says why
-            self_check.require_pass(cards.find(device), kernels.program, afresh=True)
+            self_check.require_pass(cards.find(device), name, afresh=True)
     for line in diagnosis.lines():
         print(line, flush=True)

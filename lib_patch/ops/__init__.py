@@ -1,9 +1,9 @@
 """Tensor operations. Each checks its input, picks a backend, and holds its plain-torch form."""
 
-from ._fused_leaky_relu import fused_leaky_relu
-from ._group_norm import group_norm
-from ._local_response_norm import local_response_norm
-from ._resample import resample
-from ._upfirdn2d import upfirdn2d
+from .fused_leaky_relu import fused_leaky_relu
+from .group_norm import group_norm
+from .local_response_norm import local_response_norm
+from .resample import resample
+from .upfirdn2d import upfirdn2d
 
 __all__ = ["fused_leaky_relu", "group_norm", "local_response_norm", "resample", "upfirdn2d"]

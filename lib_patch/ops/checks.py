@@ -107,13 +107,3 @@ def channels_first(x: Tensor) -> None:
     tensor("x", x)
     if x.dim() < 2:
         raise ValueError(f"x must have the shape (N, C, ...), not {tuple(x.shape)}")
-
-
-def norm_input(x: Tensor, num_groups: int) -> None:
-    channels_first(x)
-    groups(num_groups, x.shape[1])
-    if x.numel() == num_groups:
-        raise ValueError(
-            f"x of shape {tuple(x.shape)} is too small for {num_groups} groups: "
-            "batch x channels per group x pixels must exceed 1"
-        )

@@ -7,16 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from . import classes, model
-from .undo import UndoLog
+from ..runtime.undo import UndoLog
+from . import known, walk
+from .edits import Options
 
 # Each file's functions and classes that make a norm or a block to fuse.
 _UNET_BUILDERS = {
-    classes.UTIL: ("normalization", "GroupNorm32"),
-    classes.UNET: ("normalization", "ResBlock"),
-    classes.ATTENTION: ("Normalize",),
+    known.UTIL: ("normalization", "GroupNorm32"),
+    known.UNET: ("normalization", "ResBlock"),
+    known.ATTENTION: ("Normalize",),
 }
-_VAE_BUILDERS: dict[str, tuple[str, ...]] = {classes.VAE: ("Normalize", "ResnetBlock")}
+_VAE_BUILDERS: dict[str, tuple[str, ...]] = {known.VAE: ("Normalize", "ResnetBlock")}
 
 
 class Builders:
@@ -28,14 +29,14 @@ class Builders:
         self._log = UndoLog()
         self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # is it a VAE's?
 
-    def start(self, options: model.Options, *, vae: bool) -> None:
+    def start(self, options: Options, *, vae: bool) -> None:
         """Also swaps again what an earlier `start` did, as extensions keep their models in a cache."""
         self.stop()
 
         def swap(layer: nn.Module, in_vae: bool) -> None:
             self._built[layer] = in_vae
             try:  # its weights are not loaded yet, so their layout waits for an `apply` on the whole model
-                model.patch(layer, options._replace(channels_last=False))
+                walk.patch(layer, options._replace(channels_last=False))
             except Exception as error:
                 self._on_error(error)
 
@@ -52,7 +53,7 @@ class Builders:
         """Stop watching, and return the layers built meanwhile to stock."""
         self._log.undo()
         for layer in list(self._built):
-            model.remove(layer)
+            walk.remove(layer)
 
     def _watch(self, owner: Any, name: str, in_vae: bool, swap: Callable[[nn.Module, bool], None]) -> None:
         def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +65,7 @@ class Builders:
 
 
 def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
-    for library in classes.LIBRARIES:
+    for library in known.LIBRARIES:
         for file, names in table.items():
             namespace = sys.modules.get(f"{library}.{file}")
             for name in names:
@@ -72,5 +73,5 @@ def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
                 if not isinstance(builder, type):
                     if builder is not None:
                         yield namespace, name
-                elif classes.library_name(builder):  # --precision half rebinds GroupNorm32 to torch's own class
+                elif known.is_from_a_library(builder):  # --precision half rebinds GroupNorm32 to torch's own class
                     yield builder, "__init__"

@@ -8,8 +8,12 @@ from typing import Any
 
 from modules import script_callbacks, scripts
 
-from .. import notices
-from . import lifecycle, settings
+from ..runtime import notices
+from . import settings
+from .session import Session
+
+SESSION = Session()
+"""Reload UI runs the scripts again but keeps this module, so there is only ever one."""
 
 
 class FastNormScript(scripts.Script):
@@ -24,18 +28,18 @@ class FastNormScript(scripts.Script):
         return scripts.AlwaysVisible
 
     def process(self, p: Any, *args: Any) -> None:
-        p.extra_generation_params.update(settings.infotext(lifecycle.sync()))
+        p.extra_generation_params.update(settings.infotext(SESSION.sync()))
 
 
 def register() -> None:
     """Called each time that the host loads its scripts; it forgets the callbacks in between."""
     callbacks = {  # all looked up first, so that a host which lacks one is left untouched
         script_callbacks.on_ui_settings: _add_settings,
-        script_callbacks.on_model_loaded: lambda model: lifecycle.sync(),
+        script_callbacks.on_model_loaded: lambda model: SESSION.sync(),
         script_callbacks.on_app_started: _add_routes,
-        script_callbacks.on_script_unloaded: lifecycle.unload,
+        script_callbacks.on_script_unloaded: SESSION.unload,
     }
-    lifecycle.load()
+    SESSION.load()
     # The host calls inspect.stack() for each, which searches every module for each importlib frame: 0.1 s a callback.
     # A fresh thread has no such frames.
     with ThreadPoolExecutor(1) as thread:
@@ -46,12 +50,12 @@ def register() -> None:
 
 def _add_settings() -> None:
     with _if_the_host_allows("settings for FastNorm"):
-        settings.register(lifecycle.sync_if_idle)
+        settings.register(SESSION.sync_if_idle)
 
 
 def _add_routes(demo: Any, app: Any) -> None:
     with _if_the_host_allows("status route or panel"):
-        importlib.import_module(".routes", __package__).add_to(app, has_ui=demo is not None)
+        importlib.import_module(".routes", __package__).add_to(app, SESSION, has_ui=demo is not None)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
 from modules import initialize_util, shared
 
-from . import panel, status
+from . import status
+from .panel.routes import Panel
+from .session import Session
 
 _BASIC = Depends(HTTPBasic(auto_error=False))  # A1111's FastAPI predates Annotated
 
 
-def add_to(app: FastAPI, has_ui: bool) -> None:
+def add_to(app: FastAPI, session: Session, has_ui: bool) -> None:
     """With --api-auth or --gradio-auth, the status takes either's password as HTTP Basic, or a browser that has
     logged in. The panel is open to whoever can open the UI.
     """
@@ -33,9 +35,13 @@ def add_to(app: FastAPI, has_ui: bool) -> None:
             raise HTTPException(401, "Not logged in")
 
     guards = [Depends(check_login)] if accounts else []
-    app.add_api_route("/fastnorm/v1/status", status.report, methods=["GET"], dependencies=guards, response_model=None)
+
+    def report() -> dict[str, Any]:
+        return status.report(session)
+
+    app.add_api_route("/fastnorm/v1/status", report, methods=["GET"], dependencies=guards, response_model=None)
     if has_ui:
-        app.include_router(panel.router, dependencies=[Depends(check_browser)])
+        app.include_router(Panel(session).router, dependencies=[Depends(check_browser)])
 
 
 def _gradio_user(app: FastAPI, request: Request) -> Any:

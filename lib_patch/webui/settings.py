@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from modules import shared
 
-from ..ops.backends import BACKENDS
+from ..ops.dispatch import BACKENDS
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,22 @@ import torch
 from modules import devices
 from torch import nn
 
-from .. import notices
-from ..cpu import packs
-from ..ops import backends
-from ..patching.model import count_norms
-from . import lifecycle, settings
-from .hosts import host
+from ..ops.convolution import packs
+from ..ops.group_norm import GROUP_NORM
+from ..patching.walk import count_norms
+from ..runtime import notices
+from . import settings
+from .hosts import A1111
+from .session import Session, current_model, uses_channels_last
 
 
-def report() -> dict[str, Any]:
-    lifecycle.sync_if_idle()  # the host takes `override_settings` back with no callback
-    with lifecycle.lock:
+def report(session: Session) -> dict[str, Any]:
+    session.sync_if_idle()  # the host takes `override_settings` back with no callback
+    with session.lock:
         try:
-            return _read(lifecycle.current_model())
+            return _read(session.host, current_model())
         except RuntimeError:  # an extension added a layer just then, in its own thread
-            return _read(lifecycle.current_model())
+            return _read(session.host, current_model())
 
 
 def model_name(sd_model: Any) -> str | None:
@@ -29,7 +30,7 @@ def model_name(sd_model: Any) -> str | None:
     return file and PurePath(file).name
 
 
-def _read(sd_model: Any) -> dict[str, Any]:
+def _read(host: A1111, sd_model: Any) -> dict[str, Any]:
     chosen, parts = settings.read(), host.parts(sd_model)
     norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
     backend, fallback = _backend(chosen.backend) if any(norms.values()) else (None, None)
@@ -41,9 +42,7 @@ def _read(sd_model: Any) -> dict[str, Any]:
         "dtypes": {name: _dtype(part) for name, part in parts.items()},
         "device": str(devices.device),
         "backend": backend,
-        "channels_last": unet is not None
-        and norms["unet"] > 0
-        and lifecycle.uses_channels_last(chosen, unet, devices.device),
+        "channels_last": unet is not None and norms["unet"] > 0 and uses_channels_last(chosen, unet, devices.device),
         "packed_bytes": sum(
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
@@ -58,7 +57,7 @@ def _backend(chosen: str) -> tuple[str, str | None]:
     if chosen == "naive":
         return chosen, None
     place = devices.device, getattr(devices, "dtype_unet", torch.float32)
-    return backends.resolve("auto", *place), backends.obstacle(*place)
+    return GROUP_NORM.resolve("auto", *place), GROUP_NORM.obstacle(*place)
 
 
 def _dtype(part: nn.Module | None) -> str | None:

@@ -6,7 +6,7 @@ from modules import devices
 from modules.upscaler import Upscaler, UpscalerData
 from PIL import Image
 
-from .. import pictures
+from ..ops.resample import pictures
 
 _FILTERS = {"FIR Lanczos": "lanczos3", "FIR Mitchell": "mitchell", "FIR Kaiser": "kaiser"}
 

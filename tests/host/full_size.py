@@ -7,13 +7,13 @@ import json
 import runpy
 import shutil
 
-import models
 import torch
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from torch import nn
 
-from lib_patch.cli import workloads
+from lib_patch.cli.bench import workloads
+from support import models
 
 from . import webui
 

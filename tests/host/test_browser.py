@@ -2,9 +2,10 @@
 
 import re
 
-import browser
 import pytest
 from playwright.sync_api import expect
+
+from support import browser
 
 from .webui import KIND, running
 

@@ -42,9 +42,7 @@ class TestWithNoFlag:
         on_and_off(host, init_images=[PICTURE], denoising_strength=0.6, width=72, **QUICK)
 
     def test_lora(self, host, plain, on_and_off):
-        host.call("GET", "/probe/counts")
         assert differs(on_and_off(host, **LORA), plain)
-        assert host.call("GET", "/probe/counts")["copies"] == 0
         assert np.array_equal(host.generate(**QUICK), plain)
 
     def test_a_lora_taken_out_after_the_toggle_gives_stock_bits(self, host):

@@ -7,12 +7,9 @@ from .forge import Forge
 from .reforge import ReForge
 
 
-def _detect() -> A1111:
+def detect() -> A1111:
     if "modules_forge" not in sys.modules:  # an extension may bring a `backend` or an `ldm_patched` of its own
         return A1111()
     if "backend.operations" in sys.modules:
         return Forge()
     return ReForge() if "ldm_patched.modules.ops" in sys.modules else A1111()
-
-
-host = _detect()

@@ -7,16 +7,17 @@ from typing import Any
 from modules import devices, shared
 from torch import nn
 
-from ...patching.undo import UndoLog
-from . import half_mode
+from ...runtime.undo import UndoLog
+from .half_mode import HalfMode
 
 
 class A1111:
     name = "A1111 or compatible"
     control_models: tuple[str, ...] = ()
     """Classes that the host builds with no callback, from blocks that are neither ldm's nor sgm's."""
-    state_dict_readers: tuple[str, ...] = ("modules.sd_models:load_model_weights",)
-    """Functions that call `state_dict()` without saving it, which must not copy every convolution."""
+
+    def __init__(self) -> None:
+        self._half_mode = HalfMode()
 
     def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
         """The UNet and the VAE, or None for one that is missing. A diffusers pipeline has them by those names."""
@@ -36,14 +37,14 @@ class A1111:
         return "--precision full" if getattr(shared.cmd_opts, "precision", None) == "full" else None
 
     def enter_half_mode(self, log: UndoLog) -> None:
-        half_mode.enter(log)
+        self._half_mode.enter(log)
 
     def is_in_half_mode(self) -> bool:
         return bool(getattr(devices, "force_fp16", False))
 
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""
-        half_mode.sync(sd_model)
+        self._half_mode.sync(sd_model)
 
 
 def module_at(root: Any, *paths: str) -> nn.Module | None:

@@ -6,18 +6,14 @@ from typing import Any
 from modules import devices, sd_models, shared
 from torch import nn
 
-from ...patching import channels_last
-from ...patching.undo import UndoLog
+from ...patching.rules import channels_last
+from ...runtime.undo import UndoLog
 from .a1111 import A1111, module_at
 
 
 class Forge(A1111):
     name = "Forge"
     control_models: tuple[str, ...] = ("backend.nn.cnets.cldm:ControlNet",)
-    state_dict_readers: tuple[str, ...] = (
-        "packages_3rdparty.comfyui_lora_collection.lora:model_lora_keys_unet",
-        "backend.patcher.controlnet:ControlLora.pre_run",
-    )
     _manager = "backend.memory_management"
 
     def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:

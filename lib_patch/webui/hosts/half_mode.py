@@ -4,6 +4,7 @@ It does not depend on FastNorm's toggle, so on and off compare like with like.
 """
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,34 +14,54 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
-from ... import notices
-from ...patching import classes
-from ...patching.model import Options, patch, remove
-from ...patching.undo import UndoLog
+from ...patching import known
+from ...patching.edits import Options
+from ...patching.walk import patch, remove
+from ...runtime import notices
+from ...runtime.undo import UndoLog
 
 TOPIC = "--force-fp16"
-_entered = False
-_text_encoders: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
-def enter(log: UndoLog) -> None:
-    global _entered
-    if not hasattr(devices, "force_fp16"):
-        notices.post(TOPIC, "--force-fp16 is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
-        return
-    if devices.device.type == "cpu" and not cpu_has_half_operations():
-        _enter_float32(log)
-        return
+class HalfMode:
+    def __init__(self) -> None:
+        self._entered = False
+        self._text_encoders: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
-    log.record(_leave, force_fp16=devices.force_fp16)
-    log.replace(shared.cmd_opts, "precision", "half")
-    log.wrap(devices, "autocast", _autocast)
-    log.wrap(devices, "cond_cast_unet", _cast_for_unet)
-    devices.force_fp16 = _entered = True
-    for library in classes.LIBRARIES:
-        norm_class = getattr(sys.modules.get(f"{library}.{classes.UTIL}"), "GroupNorm32", None)
-        if norm_class and classes.library_name(norm_class):
-            log.wrap(norm_class, "forward", _without_upcast)
+    def enter(self, log: UndoLog) -> None:
+        if not hasattr(devices, "force_fp16"):
+            notices.post(TOPIC, "--force-fp16 is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
+            return
+        if devices.device.type == "cpu" and not cpu_has_half_operations():
+            _enter_float32(log)
+            return
+
+        log.record(functools.partial(self._leave, devices.force_fp16))
+        log.replace(shared.cmd_opts, "precision", "half")
+        log.wrap(devices, "autocast", _autocast)
+        log.wrap(devices, "cond_cast_unet", _cast_for_unet)
+        devices.force_fp16 = self._entered = True
+        for library in known.LIBRARIES:
+            norm_class = getattr(sys.modules.get(f"{library}.{known.UTIL}"), "GroupNorm32", None)
+            if norm_class and known.is_from_a_library(norm_class):
+                log.wrap(norm_class, "forward", _without_upcast)
+
+    def sync(self, sd_model: Any) -> None:
+        """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
+        if self._entered:
+            devices.force_fp16 = not _needs_casting()
+            news = "--force-fp16 with FP8 weights needs casting, so casting stays on."
+            notices.post(TOPIC, news if devices.fp8 else None)
+            # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
+            encoder = getattr(sd_model, "cond_stage_model", None)
+            if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
+                self._text_encoders.add(encoder)
+                patch(encoder, Options(on_cpu=True))
+
+    def _leave(self, force_fp16: bool) -> None:
+        self._entered, devices.force_fp16 = False, force_fp16
+        while self._text_encoders:
+            remove(self._text_encoders.pop())
 
 
 def _without_upcast(original: Callable[..., Tensor], norm: torch.nn.GroupNorm, x: Tensor) -> Tensor:
@@ -96,23 +117,3 @@ def _cast_for_unet(original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if x.dtype == devices.dtype_vae and shared.opts.data.get("lora_functional") and not devices.unet_needs_upcast:
         return x
     return original(x)
-
-
-def _leave(_: Any, force_fp16: bool) -> None:
-    global _entered
-    _entered, devices.force_fp16 = False, force_fp16
-    while _text_encoders:
-        remove(_text_encoders.pop())
-
-
-def sync(sd_model: Any) -> None:
-    """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
-    if _entered:
-        devices.force_fp16 = not _needs_casting()
-        news = "--force-fp16 with FP8 weights needs casting, so casting stays on."
-        notices.post(TOPIC, news if devices.fp8 else None)
-        # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
-        encoder = getattr(sd_model, "cond_stage_model", None)
-        if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
-            _text_encoders.add(encoder)
-            patch(encoder, Options(on_cpu=True))

@@ -33,8 +33,12 @@ def loaded_layers():
     return [*objects.unet.model.modules(), *objects.vae.first_stage_model.modules()] if objects else []
 
 
+def ours(module):
+    return sys.modules[f"lib_patch.{module}"]
+
+
 def hooks(layer):
-    return sum(len(value) for name, value in vars(layer).items() if name.endswith("_hooks"))
+    return max(len(value) for name, value in vars(layer).items() if name.endswith("_hooks"))
 
 
 def is_ours(layer):
@@ -51,7 +55,7 @@ def inspect():
         "hooks": sum(map(hooks, everything)),
         "ours": sum(map(is_ours, everything)),
         "channels_last": sum(not layer.weight.is_contiguous() for layer in layers),
-        "fused_blocks": sum(hasattr(layer, "_can_fuse") and layer._can_fuse() for layer in everything),
+        "fused_blocks": sum(rule.is_on(layer) for layer in everything for rule in ours("patching.rules").BLOCKS),
     }
 
 
@@ -59,23 +63,11 @@ counts = collections.Counter()
 
 
 def take_counts():
-    """Since the last call: norms that ran on FastNorm's operation, and weights that `state_dict()` copied."""
-    ops, state_dict = sys.modules["lib_patch.ops"], sys.modules["lib_patch.patching.state_dict"]
-    if not isinstance(state_dict._sharing, CountingFlag):
-        group_norm, state_dict._sharing = ops.group_norm, CountingFlag(state_dict._sharing)
-        ops.group_norm = lambda *args, **kwargs: counts.update(["norms"]) or group_norm(*args, **kwargs)
-    taken = {name: counts[name] for name in ("norms", "copies")}
-    counts.clear()
-    return taken
-
-
-class CountingFlag:
-    def __init__(self, flag):
-        self.flag, self.set, self.reset = flag, flag.set, flag.reset
-
-    def get(self):
-        counts["copies"] += not self.flag.get()
-        return self.flag.get()
+    """Since the last call: norms that ran on FastNorm's operation."""
+    operation = ours("ops.registry").OPERATIONS["group_norm"]
+    if "run" not in vars(operation):
+        operation.run = lambda *args, run=operation.run: counts.update(["norms"]) or run(*args)
+    return {"norms": counts.pop("norms", 0)}
 
 
 def build_block():
@@ -85,15 +77,11 @@ def build_block():
 
 
 def break_patching(broken: bool):
-    classes = sys.modules["lib_patch.patching.classes"]
-    swap = vars(classes).setdefault("working_swap", classes.swap)
+    def fail(module):
+        raise MemoryError("planted fault")
 
-    def failing(module, mixin):
-        if type(module).__name__ == "ResnetBlock":  # in the VAE, so the UNet is done already
-            raise MemoryError("planted fault")
-        swap(module, mixin)
-
-    classes.swap = failing if broken else swap
+    rule = ours("patching.rules.resblock").VAE_RULE  # so the UNet is done already
+    vars(rule).update(make=fail) if broken else vars(rule).pop("make")
 
 
 def run_stylegan2():
@@ -107,12 +95,12 @@ def run_stylegan2():
 
 def esrgan_is_patched():
     model = modelloader.load_spandrel_model(os.path.join(paths.models_path, "ESRGAN/seeded.pth"), device=None).model
-    return any("forward" in vars(layer) for layer in model.modules())
+    return any(map(is_ours, model.modules()))
 
 
 def memory():
     gc.collect()
-    packs = sys.modules["lib_patch.cpu.packs"]
+    packs = ours("ops.convolution.packs")
     return {
         "resident": psutil.Process().memory_info().rss,
         "packs": sum(map(packs.size, packs._packs)),
@@ -126,6 +114,12 @@ def set_storage(choice: str):
     sys.modules["modules_forge.main_entry"].refresh_model_loading_parameters()
 
 
+def lower_thresholds():
+    """The tests' pictures are tiny, and most of their layers would stay stock."""
+    if "FULL_SIZE_PICTURES" not in os.environ and "lib_patch" in sys.modules:
+        ours("patching.rules.norm").SMALL = ours("patching.rules.layers").SMALL_CALL = 0
+
+
 def seed():
     """Training takes no seed."""
     random.seed(0)
@@ -133,6 +127,7 @@ def seed():
 
 
 def add_routes(demo, app):
+    lower_thresholds()
     app.get("/probe/esrgan-is-patched")(esrgan_is_patched)
     app.get("/probe/counts")(take_counts)
     app.get("/probe/options")(lambda: {key: getattr(shared.opts, key) for key in shared.opts.data_labels})

@@ -1,0 +1,1 @@
+"""Timing, peak memory, and what this machine has."""

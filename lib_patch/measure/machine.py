@@ -1,0 +1,32 @@
+"""Names and versions for reports."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..runtime.cuda import cards, driver, nvrtc
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    return name or platform.processor()
+
+
+def version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """What a timing on `device` depends on."""
+    facts = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
+    if device.type == "cpu":
+        return facts | {"numba": version_of("numba")}
+    return {"card": cards.find(device).name, "driver": driver.version(), "compiler": str(nvrtc.load())} | facts

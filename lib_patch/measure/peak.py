@@ -1,0 +1,47 @@
+"""The most memory that a call takes at once, beyond what was there before it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..runtime.torch_compat import TorchDispatchMode, tree_flatten
+
+
+def on_device(call: Callable[[], object], device: torch.device) -> int:
+    """A card's allocator knows the figure. Elsewhere only the tensors can be counted."""
+    if device.type != "cuda":
+        return in_tensors(call)
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def in_tensors(call: Callable[[], object]) -> int:
+    """This misses the scratch memory inside one of torch's operations."""
+    with _Tally() as tally:
+        call()
+    return tally.peak
+
+
+class _Tally(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._alive: dict[StorageWeakRef, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        self._alive = {storage: size for storage, size in self._alive.items() if not storage.expired()}
+        self._alive |= {storage: size for storage, size in _storages(result).items() if storage not in given}
+        self.peak = max(self.peak, sum(self._alive.values()))
+        return result
+
+
+def _storages(values: Any) -> dict[StorageWeakRef, int]:
+    tensors = [v for v in tree_flatten(values)[0] if isinstance(v, Tensor) and v.layout == torch.strided]
+    return {StorageWeakRef(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in tensors}

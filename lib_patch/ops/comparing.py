@@ -1,0 +1,19 @@
+"""What the operations' self-check cases share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.cuda.errors import CudaError
+
+LAYOUTS = (torch.channels_last, torch.contiguous_format)
+
+
+def require(kernel: Any, device: torch.device, tensors: Any, options: Any, expected: Tensor) -> None:
+    """Run the kernel twice on the card. It must come within one rounding of `expected`, with the same bits."""
+    x, arguments = tensors[0], (*(t if t is None else t.to(device) for t in tensors), *options)
+    first, second = (kernel.plan(*arguments)(*arguments).cpu() for _ in range(2))
+    tolerance = torch.finfo(first.dtype).eps / 2 + 1e-4
+    if not (torch.allclose(first.double(), expected, rtol=tolerance, atol=1e-4) and first.equal(second)):
+        raise CudaError(f"a wrong result for {x.dtype} of shape {tuple(x.shape)} and strides {x.stride()}")

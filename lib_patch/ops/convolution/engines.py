@@ -1,0 +1,82 @@
+"""Pick the engine for a convolution or linear call: our Winograd kernel, oneDNN, or none."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import notices, torch_compat
+from . import onednn, packs, winograd
+from .call import Activation, Call, Epilogue
+
+
+def needs_widening(dtype: torch.dtype) -> bool:
+    """Without fp16 arithmetic, torch's fp16 products take hundreds of times as long as float32 ones."""
+    return dtype == torch.float16 and not (onednn.is_on() and onednn.has_fp16_arithmetic())
+
+
+def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
+    """Return the result with its epilogue, or None where that cannot be had or torch's own call is as good.
+
+    `owner` is the layer that may keep a pack. No tensor may need gradients: a pack gives wrong ones, silently.
+    """
+    x, weight, shape = call.x, call.weight, call.output_shape()
+    if (
+        shape is None
+        or not (x.dtype == torch.float32 or needs_widening(x.dtype))
+        or not all(_is_like(x, tensor) for tensor in (x, weight, call.bias) if tensor is not None)
+        or not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+        or not (onednn.is_on() and _works(call.kind))
+    ):
+        return None
+    channels_last = call.kind != "linear" and (_is_channels_last(x) or _is_channels_last(weight))  # as torch decides
+    if not channels_last and weight.shape[2:] == (1, 1):  # too little work to repay two changes of layout
+        return None
+    other = epilogue.other
+    matches = other is None or (_is_like(x, other) and other.shape == shape and _is_dense(other, channels_last))
+    if not (matches and onednn.can_finish(call, epilogue)):
+        return None
+    finishes = epilogue.join is not None or epilogue.activation != Activation()
+
+    engine: Any = winograd if owner is not None and winograd.suits(call, epilogue) else onednn
+    packed = None
+    if owner is not None and (engine is winograd or onednn.packing_pays(call)):
+        packed = packs.get(owner, weight, engine.purpose(call), functools.partial(engine.pack, call))
+    elif not finishes:
+        return None
+    y = engine.run(call, packed, epilogue)
+    return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def _is_like(x: Tensor, tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype == x.dtype and not tensor.is_nested
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return torch_compat.suggest_memory_format(tensor) == torch.channels_last
+
+
+def _is_dense(tensor: Tensor, channels_last: bool) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+@functools.cache
+def _works(kind: str) -> bool:
+    """Try the private operators once, against torch's public one."""
+    numbers = torch.arange(36, dtype=torch.float32, device="cpu").cos()
+    x = weight = numbers.view(6, 6) if kind == "linear" else numbers.view(2, 2, 3, 3)
+    geometry: Any = () if kind == "linear" else ((1, 1), (1, 1), (1, 1), 1, (0, 0))
+    call = Call(kind, x, weight, None, *geometry)
+    expected = getattr(torch.nn.functional, kind)(x, weight, None, *geometry[:2])
+    trials = [(Epilogue(activation=Activation("relu")), expected.relu()), (Epilogue("add", expected), 2 * expected)]
+    try:
+        for epilogue, result in trials:
+            if onednn.can_finish(call, epilogue):
+                y = onednn.run(call, onednn.pack(call), epilogue)
+                if not torch.allclose(y, result, atol=1e-4):
+                    raise notices.Explained("it gives a wrong result")
+    except Exception as error:
+        notices.post(kind, f"oneDNN cannot pack {kind} ({notices.one_line(error)}); using torch's own.")
+        return False
+    return True

@@ -1,0 +1,82 @@
+"""Convolution and linear layers with their epilogue in one oneDNN call, in float32.
+
+The operators are torch's private ones, made for its compiler. `engines` tries them before it relies on them.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import torch_compat
+from .call import Activation, Call, Epilogue
+
+_MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
+
+
+def is_on() -> bool:
+    return torch.backends.mkldnn.is_available() and torch_compat.onednn_is_enabled()
+
+
+@functools.cache
+def has_fp16_arithmetic() -> bool:
+    return torch_compat.onednn_has_fp16()
+
+
+def packing_pays(call: Call) -> bool:
+    return call.reuse() <= _MAX_REUSE[call.kind]
+
+
+def can_finish(call: Call, epilogue: Epilogue) -> bool:
+    if epilogue.other is None:
+        return True
+    if call.kind == "conv2d" and 1 in (epilogue.other.shape[1], epilogue.other.shape[2:].numel()):
+        return False  # its layout is ambiguous, on which torch 2.7 fails
+    return epilogue.activation.name in {"conv2d": ("none", "relu"), "linear": ("none",)}.get(call.kind, ())
+
+
+def purpose(call: Call) -> Hashable:
+    """A pack made for another input size gives the right result, but can take 75 times as long."""
+    return call.kind, call.x.shape, call[4:], torch.get_num_threads()
+
+
+def pack(call: Call) -> Tensor:
+    reorder, weight = _operator(call, 0), call.weight.float()
+    if call.kind == "linear":
+        return reorder(weight.contiguous(), call.reuse())
+    if call.kind == "conv2d":
+        return reorder(weight, *_geometry(call), call.x.shape)
+    return reorder(weight.contiguous(), *_geometry(call), call.x.shape)
+
+
+def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:
+    """Images come and go channels-last."""
+    operator = _operator(call, 1)
+    memory_format = torch.contiguous_format if call.kind == "linear" else torch.channels_last
+
+    def operand(tensor: Tensor) -> Tensor:
+        return tensor.float().contiguous(memory_format=memory_format)
+
+    bias = None if call.bias is None else call.bias.float().contiguous()
+    x, layer = operand(call.x), (operand(call.weight) if packed is None else packed, bias, *_geometry(call))
+    if epilogue.other is None:
+        y = operator(x, *layer, *epilogue.activation)
+    elif call.kind == "linear":
+        y = operator.binary(x, operand(epilogue.other), *layer, epilogue.join)
+    else:
+        last = None if epilogue.activation == Activation() else epilogue.activation.name
+        y = operator.binary(x, operand(epilogue.other), *layer, epilogue.join, None, last, [], None)
+    return y.to(call.x.dtype)
+
+
+def _operator(call: Call, step: int) -> Any:
+    return getattr(torch.ops.mkldnn, torch_compat.ONEDNN_OPERATORS[call.kind][step])
+
+
+def _geometry(call: Call) -> tuple[Any, ...]:
+    if call.kind == "linear":
+        return ()
+    paddings = (call.padding,) if call.kind == "conv2d" else (call.padding, call.output_padding)
+    return *paddings, call.stride, call.dilation, call.groups

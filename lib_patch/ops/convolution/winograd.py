@@ -1,0 +1,89 @@
+"""Plan and launch the 3 x 3 convolution. The kernel's header explains tiles, blocks and panels."""
+
+import ctypes
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.cpu import jit, memory, threads
+from .call import Call, Epilogue
+from .winograd_job import BAND, PANEL, POINTS, TILE, Job
+
+_BLOCK = 48
+_MIN_TILES = 8  # with fewer, transforming the filters costs what the products save
+_MIN_WORK = 1 << 22  # pixels x channels in x channels out; a smaller layer does not repay a compile
+_LINE = 16  # floats. Steps get one to spare, or they would all fall on the same cache sets.
+
+KERNEL = jit.Kernel(__package__, "winograd_kernel")
+
+
+def suits(call: Call, epilogue: Epilogue) -> bool:
+    outputs, channels, *taps = call.weight.shape
+    return (
+        (call.kind, taps, call.stride, call.dilation, call.groups) == ("conv2d", [3, 3], (1, 1), (1, 1), 1)
+        and outputs % PANEL == channels % PANEL == 0
+        and epilogue.activation.name in ("none", "relu", "leaky_relu")
+        and min(call.x.shape[2:]) >= TILE
+        and call.reuse() >= max(_MIN_TILES * TILE**2, _MIN_WORK // (outputs * channels))
+        and KERNEL.prepare(call.x.device, call.x.dtype) is None
+    )
+
+
+def purpose(call: Call) -> Hashable:
+    """One pack serves every input size."""
+    return __name__
+
+
+def pack(call: Call) -> Tensor:
+    """(panel, input channel, 3, 3, output channel), in the weight's own dtype."""
+    return call.weight.detach().unflatten(0, (-1, PANEL)).movedim(1, -1).contiguous()
+
+
+def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
+    """The result is channels-last."""
+    shape: Any = call.output_shape()
+    x = call.x.contiguous(memory_format=torch.channels_last)
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    memory.prefer_huge_pages(y)
+    job, workers = _plan(x.shape, y.shape, torch.get_num_threads())
+    job.pad_y, job.pad_x = call.padding
+
+    zeros = x.new_zeros(max(x.shape[1], y.shape[1]))
+    bias = zeros if call.bias is None else call.bias.contiguous()
+    scratch = x.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
+    job.x, job.y, job.weights, job.bias, job.zeros, job.scratch = map(
+        Tensor.data_ptr, (x, y, packed, bias, zeros, scratch)
+    )
+    if epilogue.other is not None:
+        other = epilogue.other.contiguous(memory_format=torch.channels_last)
+        job.other, job.sign = other.data_ptr(), 1 if epilogue.join == "add" else -1
+    job.leaky, job.slope = epilogue.activation.name != "none", sum(epilogue.activation.scalars)
+    counters = (ctypes.c_int64 * 2)()
+    job.counters = ctypes.addressof(counters)
+    threads.run(KERNEL.compiled[x.dtype].address, ctypes.addressof(job), workers)
+    return y
+
+
+def _plan(x: torch.Size, y: torch.Size, max_threads: int) -> tuple[Job, int]:
+    job = Job(channels=x[1], height=x[2], width=x[3], panels=y[1] // PANEL, out_height=y[2], out_width=y[3])
+    job.tiles_y, job.tiles_x = _pieces(y[2], TILE), _pieces(y[3], TILE)
+    job.tiles = y[0] * job.tiles_y * job.tiles_x
+    job.block = _pieces(_pieces(job.tiles, _pieces(job.tiles, _BLOCK)), BAND) * BAND  # even shares, in whole bands
+    job.blocks = _pieces(job.tiles, job.block)
+    job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
+
+    job.tile_step = job.channels + _LINE
+    job.input_step = job.block * job.tile_step + _LINE
+    job.filter_step = job.channels * PANEL + _LINE
+    job.product_step = job.block * PANEL + _LINE
+    job.inputs = POINTS**2 * 2 * _LINE * 4  # after room for one tile's vectors, and its pixels' addresses
+    job.filters = job.inputs + POINTS**2 * job.input_step * 4
+    job.products = job.filters + POINTS * job.filter_step * 4
+    job.scratch_bytes = job.products + POINTS**2 * job.product_step * 4
+    return job, min(max_threads, job.blocks * job.parts)
+
+
+def _pieces(total: int, size: int) -> int:
+    return -(-total // size)

@@ -1,0 +1,155 @@
+"""Send an operation's call to its backend. Checks, choice and launch plan are made once for a signature."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import notices, torch_compat
+from ..runtime.cuda.errors import CudaError
+from ..runtime.cuda.kernels import Kernels
+from ..runtime.operands import KINDS
+
+BACKENDS = ("auto", "naive", "cpu", "cuda")
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+_MOST_PLANS = 1024
+
+Tensors = tuple[Tensor | None, ...]
+Function = Callable[..., Tensor]
+
+
+@dataclass(eq=False)
+class Operation:
+    """Each of its functions takes the call's tensors, then its options. The first tensor decides the backend."""
+
+    name: str
+    reference: Function
+    """The definition, in plain torch operations: the backend "naive"."""
+    fallback: Function
+    """The fastest way without a kernel of ours."""
+    kernels: dict[str, Any]
+    """A module for each type of device. `prepare(device, dtype)` returns None, or why the kernel cannot run.
+    `plan(...)` returns the function that runs it, for any call with that signature.
+    """
+    try_on_card: Callable[[torch.device], None]
+    """The self-check's cases."""
+    check: Callable[..., None] = lambda *_: None
+    dtypes: Collection[torch.dtype] = tuple(KINDS)
+    _plans: dict[Any, Function] = field(default_factory=dict, init=False)
+    _choices: dict[Any, bool] = field(default_factory=dict, init=False)
+
+    @property
+    def on_cards(self) -> Kernels:
+        return self.kernels["cuda"].KERNELS
+
+    def __call__(self, backend: str, tensors: Tensors, options: tuple[Any, ...] = ()) -> Tensor:
+        """`run`, for a caller that may be traced or trained."""
+        if is_recorded(*tensors):
+            return self.reference(*tensors, *options)
+        if not needs_gradients(*tensors):
+            return self.run(backend, tensors, options)
+        launch = self._plan(backend, tensors, options)
+        if launch in (self.reference, self.fallback):
+            return launch(*tensors, *options)
+        return _Differentiable.apply(self, backend, options, *tensors)
+
+    def run(self, backend: str, tensors: Tensors, options: tuple[Any, ...] = ()) -> Tensor:
+        """Nothing may be recording, and no gradient wanted."""
+        key: Any = [backend, options]
+        for t in tensors:
+            key.append(t is not None and (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg()))
+        key = tuple(key)
+        launch = self._plans.get(key)
+        if launch is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self.forget()
+            launch = self._plans[key] = self._plan(backend, tensors, options)
+        try:
+            return launch(*tensors, *options)
+        except CudaError:  # the driver refused a launch, and the kernel has retired
+            self.forget()
+            return self._plan(backend, tensors, options)(*tensors, *options)
+
+    def _plan(self, backend: str, tensors: Any, options: tuple[Any, ...]) -> Function:
+        self.check(*tensors, *options)
+        x = tensors[0]
+        chosen = self.resolve(backend, x.device, x.dtype)
+        if chosen == "naive" or x.numel() == 0 or is_recorded(*tensors):
+            return self.reference
+        return self.fallback if chosen == "torch" else self.kernels[chosen].plan(*tensors, *options)
+
+    def forget(self) -> None:
+        self._plans.clear()
+        self._choices.clear()
+
+    def has_kernel_for(self, x: Tensor) -> bool:
+        """Whether "auto" would take a kernel of ours."""
+        key = x.device, x.dtype
+        if (found := self._choices.get(key)) is None:
+            found = self._choices[key] = self.resolve("auto", *key) in self.kernels
+        return found
+
+    def resolve(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
+        """Return "cpu", "cuda", "naive", or "torch" (its own kernels). `auto` falls back; a named backend raises."""
+        if backend == "naive":
+            return backend
+        if backend not in ("auto", device.type):
+            raise ValueError(f"backend {backend!r} cannot take a tensor on {device}")
+        if device.type == "meta":
+            return "torch"
+        if dtype not in self.dtypes:
+            if backend != "auto":
+                raise TypeError(f"backend {backend!r} takes x in float16, bfloat16 or float32, not {dtype}")
+            return "naive"
+        reason = self.obstacle(device, dtype)
+        if reason is None:
+            return device.type
+        if backend != "auto":
+            raise RuntimeError(f"backend {backend!r} cannot run: {reason}")
+        notices.post(reason, f"{reason}; using torch's own.")
+        return "torch"
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Get the device's kernel ready. Return None, or why it cannot run."""
+        kernel = self.kernels.get(device.type)
+        return kernel.prepare(device, dtype) if kernel else f"there is no fused kernel for {device.type} devices"
+
+
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether a tracer, a transform or a tensor subclass is following torch's operations."""
+    return torch_compat.is_recording() or not _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    try:
+        return torch.autocast(x.device.type, enabled=False)
+    except (RuntimeError, AssertionError):  # this kind of device has none
+        return contextlib.nullcontext()
+
+
+class _Differentiable(torch.autograd.Function):
+    """The kernel going forward; going back, the derivative of the reference. Only the inputs are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, backend: str, options: Any, *tensors: Tensor) -> Tensor:
+        ctx.reference, ctx.options = operation.reference, options
+        ctx.save_for_backward(*tensors)
+        return operation.run(backend, tensors, options)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        higher_order = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Fresh views keep the derivatives partial when one argument is, or came from, another.
+            tensors = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+            wanted: Any = [t for t, needed in zip(tensors, ctx.needs_input_grad[3:], strict=True) if needed]
+            y = ctx.reference(*tensors, *ctx.options)
+            found = iter(torch.autograd.grad(y, wanted, upstream, create_graph=higher_order))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

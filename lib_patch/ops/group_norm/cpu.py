@@ -1,0 +1,75 @@
+"""Plan and launch the CPU group norm. The kernel's header explains units and chunks."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import operands
+from ...runtime.cpu import jit, memory, threads
+from .cpu_job import COUNTER_BYTES, MEASURE, NORMALISE, SCRATCH_ROWS, Job
+
+_CHUNK_ELEMENTS = 1 << 16
+_MAX_CHUNKS = 64
+_WHOLE_GROUP_ELEMENTS = 1 << 20  # a contiguous tensor has many units, so only huge ones are cut
+_THREAD_ELEMENTS = 1 << 15  # less work than this does not repay waking a thread
+
+KERNEL = jit.Kernel(__package__, "cpu_kernel")
+prepare = KERNEL.prepare
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut(shape: torch.Size, num_groups: int, channels_last: bool, max_threads: int) -> tuple[Job, int, int]:
+    """Return a job with its geometry filled in, and the bytes that its scratch and its sums need."""
+    samples, sample_channels, pixels = shape[0], shape[1], math.prod(shape[2:])
+    if channels_last:
+        units, groups, channels = samples, num_groups, sample_channels
+    else:
+        units, groups, channels = samples * num_groups, 1, sample_channels // num_groups
+
+    # The cut depends on one sample's shape alone, so neither the batch size nor the threads change the bits.
+    wanted = channels * pixels // (_CHUNK_ELEMENTS if channels_last else _WHOLE_GROUP_ELEMENTS)
+    affordable = channels * pixels // (512 * groups)  # keeps the sums under 2.5% of the input
+    chunks = max(1, min(wanted, affordable, pixels, _MAX_CHUNKS))
+
+    job = Job(channels_last=channels_last, sample_channels=sample_channels, pixels=pixels)
+    job.units, job.chunks, job.groups, job.channels = units, chunks, groups, channels
+    job.threads = max(1, min(max_threads, units * chunks, shape.numel() // _THREAD_ELEMENTS))
+    job.scratch_width = (channels // 16 + 2) * 16  # whole vectors, and one to spare after the last channel
+    sums_bytes = units * chunks * groups * 3 * 8 if chunks > 1 else 0
+    return job, job.threads * SCRATCH_ROWS * job.scratch_width * 4, sums_bytes
+
+
+def plan(x: Tensor, weight: Any, bias: Any, add: Any, num_groups: int, eps: float, silu: bool) -> Callable[..., Tensor]:
+    allocate, channels_last, readable = operands.allocator_for(x)
+    shape, kernel = x.shape, KERNEL.compiled[x.dtype]
+    kinds = [operands.kind_of(parameter) for parameter in (weight, bias, add)]
+    converts = not all(map(operands.is_readable, (weight, bias, add)))
+
+    def run(x: Tensor, weight: Any, bias: Any, add: Any, *_: Any) -> Tensor:
+        y = allocate(x)
+        memory.prefer_huge_pages(y)
+        if not readable:
+            x = y.copy_(x)
+        if converts:
+            weight, bias, add = map(operands.readable, (weight, bias, add))
+
+        geometry, scratch_bytes, sums_bytes = _cut(shape, num_groups, channels_last, torch.get_num_threads())
+        job = Job.from_buffer_copy(geometry)
+        job.x, job.y, job.weight, job.bias, job.add = map(operands.address, (x, y, weight, bias, add))
+        job.weight_kind, job.bias_kind, job.add_kind = kinds
+        job.eps, job.silu = eps, silu
+        workspace = x.new_empty(scratch_bytes + sums_bytes, dtype=torch.uint8)
+        job.scratch = workspace.data_ptr()
+        job.sums = job.scratch + scratch_bytes
+        for job.passes in (MEASURE, NORMALISE) if sums_bytes else (MEASURE | NORMALISE,):
+            counters = bytearray(COUNTER_BYTES * (1 + job.threads))
+            job.counters = ctypes.addressof(ctypes.c_char.from_buffer(counters))
+            threads.run(kernel.address, ctypes.addressof(job), job.threads)
+        return y
+
+    return run

@@ -1,0 +1,176 @@
+"""The two ways in which a rule changes a module: a subclass with one method of ours, or a hook.
+
+A changed module carries a record of plain values: its options, and the names of the rules in effect. Nothing of ours
+on it refers to it, so copies and replicas work on themselves, and it is freed like a stock one.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..runtime import torch_compat
+from . import known, pickles
+
+RECORD = "_fastnorm"
+BUILT = "_fastnorm_built"
+"""Marks a module that was constructed with a class of ours, and so keeps it."""
+_STOCK = "_fastnorm_stock"
+_NO_RECORD = {"rules": ()}
+
+
+class Options(NamedTuple):
+    backend: str = "auto"
+    channels_last: bool = False
+    fuse: bool = False
+    pack: bool = False
+    on_cpu: bool = False
+
+
+@dataclass(eq=False)
+class Rule:
+    name: str
+    """Pickles hold it, so it never changes."""
+    applies: Callable[[Any, Options], bool]
+    fusions: Callable[[Any], list[str]] = field(default=lambda _: [], kw_only=True)
+    """For the report, such as "conv1 + LeakyReLU"."""
+
+    def __post_init__(self) -> None:
+        pickles.RULES[self.name] = self
+
+    def make(self, module: Any) -> None:
+        """Doing so twice equals doing so once."""
+
+    def undo(self, module: Any) -> None:
+        pass
+
+    def is_on(self, module: nn.Module) -> bool:
+        return self.name in module.__dict__.get(RECORD, _NO_RECORD)["rules"]
+
+
+@dataclass(eq=False)
+class Hook(Rule):
+    """For layers that must keep their class, as A1111's LoRA and Tiling compare exact types."""
+
+    tables: tuple[str, ...]
+    """Keys of `torch_compat.HOOK_TABLES`."""
+    run: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        return None if torch_compat.is_recording() else self.run(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.revive, (self.name,)
+
+    def make(self, module: Any) -> None:
+        for table in self.tables:
+            getattr(module, torch_compat.HOOK_TABLES[table])[torch_compat.HOOK_KEY] = self
+
+    def undo(self, module: Any) -> None:
+        for table in self.tables:
+            getattr(module, torch_compat.HOOK_TABLES[table]).pop(torch_compat.HOOK_KEY, None)
+
+
+@dataclass(eq=False)
+class Subclass(Rule):
+    """The instance and its parameters stay. So does the class's name, by which LoRA extensions find their layers."""
+
+    _classes: dict[type, type] = field(default_factory=dict, init=False)
+
+    def make(self, module: Any) -> None:
+        if _has_our_class(module) or type(module) is stock_class(module):
+            module.__class__ = self.of(stock_class(module))
+
+    def undo(self, module: Any) -> None:
+        restore_class(module)
+
+    def of(self, stock: Any) -> type:
+        def __reduce_ex__(module: nn.Module, protocol: int) -> tuple[Any, ...]:  # pickle cannot look this class up
+            cls, reduced = type(module), stock.__reduce_ex__(module, 2)
+            return (pickles.revive, (self.name, stock), *reduced[2:]) if cls is self.of(stock) else reduced
+
+        if stock not in self._classes:
+            bases, members = self.parts(stock)
+            members |= {"__module__": __name__, "__reduce_ex__": __reduce_ex__, _STOCK: stock}
+            self._classes[stock] = type(stock.__name__, bases, members)
+        return self._classes[stock]
+
+    def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+        """The subclass's bases and members."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Override(Subclass):
+    """`run(module, stock_method, *arguments)` stands in for a method, or returns NotImplemented to let it run."""
+
+    method: str
+    run: Callable[..., Any]
+    is_known: Callable[[Any], bool]
+    """Asked of the stock method at each call, as extensions replace methods at any time."""
+
+    def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+        name, run, is_known = self.method, self.run, self.is_known
+
+        @functools.wraps(getattr(stock, name))
+        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            own = getattr(stock, name)
+            # There is no record once `remove` has run, but an extension may still hold this class or this method.
+            is_ours = not torch_compat.is_recording() and RECORD in self.__dict__ and is_known(own)
+            y = run(self, own, *args, **kwargs) if is_ours else NotImplemented
+            return own(self, *args, **kwargs) if y is NotImplemented else y
+
+        return (stock,), {name: method}
+
+
+def override(
+    name: str,
+    method: str,
+    formulas: Collection[str],
+    run: Callable[..., Any],
+    wanted: Callable[[Any, Options], bool],
+    **rest: Any,
+) -> Override:
+    """A rule for each class whose own `method`, written as "Class.method", has one of the formulas."""
+    class_name, method_name = method.split(".")
+
+    def is_known(function: Any) -> bool:
+        return known.formula(function) in formulas
+
+    def applies(module: Any, options: Options) -> bool:
+        cls = stock_class(module)
+        return cls.__name__ == class_name and is_known(vars(cls).get(method_name)) and wanted(module, options)
+
+    return Override(name, applies, method_name, run, is_known, **rest)
+
+
+def stock_class(module: nn.Module) -> Any:
+    return getattr(type(module), _STOCK, type(module))
+
+
+def restore_class(module: nn.Module) -> None:
+    """If someone has subclassed ours since, the class is theirs to restore."""
+    if _has_our_class(module):
+        module.__class__ = stock_class(module)
+
+
+def _has_our_class(module: nn.Module) -> bool:
+    return _STOCK in vars(type(module)) and BUILT not in vars(module)
+
+
+def may_fuse(x: Any) -> bool:
+    """Fusing skips the calls of some layers. Autograd, a hook on every module, or a tensor subclass would miss them."""
+    return type(x) is torch.Tensor and not (torch.is_grad_enabled() or torch_compat.has_global_hooks())
+
+
+def is_plain(layer: Any, cls: type) -> bool:
+    """Whether calling the layer would run just the forward that torch wrote for this class."""
+    own = type(layer)
+    return (
+        (own is cls or vars(own).get(_STOCK) is cls)
+        and torch_compat.is_unwatched(layer)
+        and known.has_torchs_forward(cls)
+    )

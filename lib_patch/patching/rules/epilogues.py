@@ -1,0 +1,78 @@
+"""What may follow a convolution or linear layer in the same call: an add or subtract, then an activation."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...ops.convolution.call import Activation, Epilogue
+from .. import edits, known
+from . import layers
+
+# The name is torch's function's too, whose arguments are the class's. Then oneDNN's name, and its scalars.
+ACTIVATIONS: dict[type, tuple[str, str, Callable[[Any], tuple[float, ...]]]] = {
+    nn.ReLU: ("relu", "relu", lambda _: ()),
+    nn.ReLU6: ("relu6", "hardtanh", lambda module: (module.min_val, module.max_val)),
+    nn.LeakyReLU: ("leaky_relu", "leaky_relu", lambda module: (module.negative_slope,)),
+    nn.Hardtanh: ("hardtanh", "hardtanh", lambda module: (module.min_val, module.max_val)),
+    nn.Sigmoid: ("sigmoid", "sigmoid", lambda _: ()),
+    nn.Tanh: ("tanh", "tanh", lambda _: ()),
+    nn.Hardswish: ("hardswish", "hardswish", lambda _: ()),
+    nn.Hardsigmoid: ("hardsigmoid", "hardsigmoid", lambda _: ()),
+    nn.GELU: ("gelu", "gelu", lambda _: ()),
+    nn.SiLU: ("silu", "swish", lambda _: ()),
+}
+
+
+def add_to(y: Tensor, other: Tensor) -> Tensor:
+    """The order of an add decides its result's layout."""
+    return other + y
+
+
+JOINS: dict[Any, str] = {
+    **dict.fromkeys((operator.add, operator.iadd, add_to), "add"),
+    **dict.fromkeys((operator.sub, operator.isub), "sub"),
+}
+
+
+def can_follow(layer: Any, joins: bool, activation: type | None) -> bool:
+    if not layers.has_engine(layer) or (activation is not None and activation not in ACTIVATIONS):
+        return False
+    if isinstance(layer, layers.Conv2d):
+        return not joins or activation in (None, nn.ReLU)
+    return not joins or (isinstance(layer, layers.Linear) and activation is None)
+
+
+def is_torchs(activation: type) -> bool:
+    """Whether nobody has replaced the class's forward, or a function that spells the activation."""
+    names = ACTIVATIONS[activation][:2]
+    return known.has_torchs_forward(activation) and all(
+        known.is_torchs(vars(home)[name], name) for home in (functional, torch) for name in names if name in vars(home)
+    )
+
+
+def run(layer: Any, x: Any, join: Any = None, other: Any = None, activation: Any = None) -> Tensor:
+    """`activation(join(layer(x), other))`, in one call where that is safe."""
+    epilogue = _epilogue(join, other, activation) if edits.may_fuse(x) else None
+    y, finished = (layer(x), False) if epilogue is None else layers.run_fused(layer, x, epilogue)
+    if finished:
+        return y
+    y = y if join is None else join(y, other)
+    return y if activation is None else activation(y)
+
+
+def _epilogue(join: Any, other: Any, activation: Any) -> Epilogue | None:
+    if join is not None and type(other) is not Tensor:
+        return None
+    if activation is None:
+        return Epilogue(JOINS.get(join), other)
+    cls = type(activation)
+    if not (cls in ACTIVATIONS and edits.is_plain(activation, cls) and is_torchs(cls)):
+        return None
+    _, name, scalars = ACTIVATIONS[cls]
+    return Epilogue(
+        JOINS.get(join), other, Activation(name, scalars(activation), vars(activation).get("approximate", ""))
+    )

@@ -1,0 +1,148 @@
+"""Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Conv2d, ConvTranspose2d, Linear  # by name, as Forge rebinds them while it builds a model
+
+from ...ops.convolution import engines, packs
+from ...ops.convolution.call import Call, Epilogue
+from ...ops.dispatch import is_recorded, needs_gradients
+from ...runtime import torch_compat
+from .. import edits, known
+from ..stand_in import Interception, StandIn
+from . import channels_last, widening
+
+TYPES = (Conv2d, ConvTranspose2d, Linear)
+SMALL_LINEAR = 1 << 16
+"""A linear layer with fewer float32 weights stays stock."""
+SMALL_CALL = 1 << 24
+"""And so does a float32 call with fewer multiplications."""
+FEW_ROWS = 32
+"""Or one that reads each weight less often than this: it waits for memory, whatever the engine."""
+
+_SIGNATURES: dict[Any, tuple[str, tuple[str, ...]]] = {  # the arguments after x, weight and bias
+    torch_compat.LINEAR: ("linear", ()),
+    torch.conv2d: ("conv2d", ("stride", "padding", "dilation", "groups")),
+    torch.conv_transpose2d: ("conv_transpose2d", ("stride", "padding", "output_padding", "groups", "dilation")),
+}
+
+
+def has_engine(layer: Any) -> bool:
+    return RULE.is_on(layer) and vars(layer)[edits.RECORD]["on_cpu"]
+
+
+def is_fused_by_torch(module: Any) -> bool:
+    """Torch runs this layer in one native call, unless something in it has a hook."""
+    return type(module) is nn.TransformerEncoderLayer and module.linear1.weight.dtype == torch.float32
+
+
+def gains(layer: Any, x: Any) -> bool:
+    """Whether this call of the layer would go to an engine."""
+    return type(x) is Tensor and RULE.is_on(layer) and _suits_engines(layer, layer.__dict__[edits.RECORD], x)
+
+
+def run_fused(layer: Any, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
+    """Return `layer(x)`, and whether the epilogue is in it already. The caller has checked `edits.may_fuse`."""
+    if not (gains(layer, x) and torch_compat.is_unwatched(layer)):
+        return layer(x), False
+
+    def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
+        return None if kwargs else _on_engine(layer, function, h, args, epilogue)
+
+    return _interception(layer, fused).run(layer.forward, _enter(layer, x))
+
+
+def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    record = layer.__dict__.get(edits.RECORD)
+    if not (record and args and type(args[0]) in (Tensor, widening.Widening)):
+        return None
+    x = _enter(layer, args[0])
+    if _suits_engines(layer, record, x):
+        x = _interception(layer).alias(x)
+    elif record["channels_last"] and layer.__dict__.get("padding_mode") == "circular":
+        x = Interception(None, keeps_layout=True).alias(x)
+    return x, *args[1:]
+
+
+def _interception(layer: Any, fused: Any = None) -> Interception:
+    return Interception(functools.partial(_plain, layer), fused, layer.__dict__[edits.RECORD]["channels_last"])
+
+
+def _enter(layer: Any, x: Tensor) -> Tensor:
+    return channels_last.enter(layer, x) if channels_last.LENDING.is_on(layer) else x
+
+
+def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
+    if not record["on_cpu"]:
+        return False
+    if not x.is_cpu:
+        packs.drop(layer)  # it has moved
+        return False
+    if x.dtype != torch.float32:
+        return not x.is_nested and widening.is_needed(x)
+    weight = torch_compat.parameters(layer).get("weight")
+    if weight is None or x.is_nested or not weight.numel():
+        return False
+    rows = x.numel() // layer.__dict__.get("in_channels", weight.shape[-1])
+    return rows >= FEW_ROWS and rows * weight.numel() >= SMALL_CALL and not torch_compat.cpu_is_autocasting()
+
+
+def _plain(layer: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if function not in _SIGNATURES or any(isinstance(value, StandIn) for value in (*args, *kwargs.values())):
+        return None
+    y = None if kwargs else _on_engine(layer, function, x.as_subclass(Tensor), args, Epilogue())
+    if y is None:
+        return (
+            widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else function(x, *args, **kwargs)
+        )
+    return y if type(x) is Tensor else y.as_subclass(type(x))
+
+
+def _on_engine(layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epilogue: Epilogue) -> Tensor | None:
+    kind, names = _SIGNATURES.get(function, ("", ()))
+    if not kind or len(args) != 2 + len(names) or torch_compat.cpu_is_autocasting():
+        return None
+    geometry: dict[str, Any] = {}
+    for name, value in zip(names, args[2:], strict=True):
+        if isinstance(value, int):
+            geometry[name] = value if name == "groups" else (value, value)
+        elif isinstance(value, tuple | list) and len(value) == 2:
+            geometry[name] = tuple(value)
+        else:  # such as padding="same"
+            return None
+    call = Call(kind, x.resolve() if isinstance(x, StandIn) else x, *args[:2], **geometry)
+    tensors = (call.x, call.weight, call.bias, epilogue.other)
+    if is_recorded(*tensors) or needs_gradients(*tensors):
+        return None
+    own = call.weight is torch_compat.parameters(layer).get("weight")  # or it is made afresh for each call
+    packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")
+    return engines.run(call, epilogue, layer if packing else None)
+
+
+def _applies(layer: Any, options: edits.Options) -> bool:
+    if channels_last.converts(layer, options):
+        return True
+    cls = type(layer)
+    if not (options.on_cpu and isinstance(layer, TYPES) and (cls in TYPES or cls.__module__ in known.FORK_OPERATIONS)):
+        return False
+    weight = torch_compat.parameters(layer).get("weight")
+    if weight is None or weight.element_size() < 4:  # Forge's come later
+        return True
+    return weight.numel() >= SMALL_LINEAR if isinstance(layer, Linear) else layer.groups == 1
+
+
+class _Rule(edits.Hook):
+    def make(self, module: Any) -> None:
+        super().make(module)
+        if not vars(module)[edits.RECORD]["pack"]:
+            packs.drop(module)
+
+    def undo(self, module: Any) -> None:
+        super().undo(module)
+        packs.drop(module)
+
+
+RULE = _Rule("layer", _applies, ("before",), _before)

@@ -1,0 +1,39 @@
+"""nn.Sequential, where a layer can take in the activation after it."""
+
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from ...runtime import torch_compat
+from .. import edits, known
+from . import epilogues, layers
+
+
+def _forward(sequence: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name for it
+    x, steps = input, list(torch_compat.children(sequence).values())[::-1]
+    while steps:
+        layer = steps.pop()
+        if steps and type(steps[-1]) in epilogues.ACTIVATIONS and layers.gains(layer, x):
+            x = epilogues.run(layer, x, activation=steps.pop())
+        else:
+            x = layer(x)
+    return x
+
+
+def _fusions(sequence: Any) -> list[str]:
+    pairs = pairwise(torch_compat.children(sequence).items())
+    return [
+        f"{name} + {type(after).__name__}"
+        for (name, layer), (_, after) in pairs
+        if layer is not None and epilogues.can_follow(layer, False, type(after))
+    ]
+
+
+def _applies(module: Any, options: edits.Options) -> bool:
+    return options.fuse and edits.stock_class(module) is nn.Sequential and bool(_fusions(module))
+
+
+RULE = edits.Override(
+    "sequential", _applies, "forward", _forward, lambda _: known.has_torchs_forward(nn.Sequential), fusions=_fusions
+)

@@ -1,0 +1,69 @@
+"""Compute a CPU's half-precision products in float32, where it has no half arithmetic and torch's take minutes."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.convolution import engines
+from ...runtime import torch_compat
+from .. import edits
+
+PRODUCTS = {  # by name, as hosts spell attention with functions, methods and operators
+    *("linear", "conv1d", "conv2d", "conv_transpose2d", "matmul", "__matmul__", "bmm", "baddbmm", "einsum"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+}
+
+
+class Widening(Tensor):
+    """Goes into an attention module. All that is computed from it is one too, until it comes out again."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in PRODUCTS:
+            function = functools.partial(widened, function)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def is_needed(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor) and engines.needs_widening(x.dtype) and x.is_cpu and not torch_compat.cpu_is_autocasting()
+    )
+
+
+def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    values = torch_compat.tree_flatten((args, kwargs))[0]
+    floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
+    if "out" in kwargs or not (floats and all(map(is_needed, floats))):
+        return function(*args, **kwargs)
+    args, kwargs = torch_compat.tree_map_only(Tensor, lambda t: t.float() if is_needed(t) else t, (args, kwargs))
+    return torch_compat.tree_map_only(Tensor, Tensor.half, function(*args, **kwargs))
+
+
+def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """One stand-in for each tensor, as torch's own attention asks whether its three inputs are the same."""
+    found = {id(x): x.as_subclass(Widening) for x in (*args, *kwargs.values()) if type(x) is Tensor and is_needed(x)}
+    if not found:
+        return None
+    return tuple(found.get(id(x), x) for x in args), {name: found.get(id(x), x) for name, x in kwargs.items()}
+
+
+def _leave(module: nn.Module, args: Any, output: Any) -> Any:
+    if type(output) is Tensor or not any(type(y) is Widening for y in torch_compat.tree_flatten(output)[0]):
+        return None
+    return torch_compat.tree_map_only(Widening, lambda y: y.as_subclass(Tensor), output)
+
+
+def _applies(module: Any, options: edits.Options) -> bool:
+    """A module that is wrongly taken for attention loses nothing."""
+    named = options.on_cpu and re.search("Attention|Attn", type(module).__name__)
+    return bool(named) and not isinstance(module, torch.jit.ScriptModule)
+
+
+RULES = (
+    edits.Hook("widen attention", _applies, ("before", "with keywords"), _enter),
+    edits.Hook("narrow attention", _applies, ("after",), _leave),
+)

@@ -1,0 +1,140 @@
+"""apply() and remove(): one walk that brings each module to the rules that apply to it."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..ops import checks
+from ..ops.convolution import packs
+from ..ops.dispatch import BACKENDS
+from . import edits, known, legacy, stylegan
+from .edits import Options
+from .rules import BLOCKS, NORMS, RULES, layers
+from .rules.channels_last import pays_for
+
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Report:
+    """The state that `apply` left a model in."""
+
+    norms: int
+    """Group norms and local response norms on FastNorm's operations."""
+    fused_blocks: int
+    """Residual blocks that fuse their norms, on every call where that is safe."""
+    channels_last: bool
+    packed_layers: int = 0
+    """Convolution and linear layers that pack their weight when they first run, if that pays."""
+    fused: tuple[str, ...] = ()
+    """Each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
+
+
+Report.__module__ = "lib_patch"  # for pickles
+
+
+def apply(
+    model: nn.Module,
+    *,
+    backend: str = "auto",
+    channels_last: bool | None = None,
+    fuse: bool = True,
+    pack: bool | None = None,
+) -> Report:
+    """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
+
+    `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
+    models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
+    knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
+    of the weights, on the CPU only; None means that it does there.
+
+    Applying twice equals applying once, and new options replace the old. It also has every pack checked
+    against its weight. If patching fails, the model is left stock and the error is raised.
+    """
+    _check_model(model)
+    checks.choice("backend", backend, BACKENDS)
+    checks.choice("channels_last", channels_last, (None, True, False))
+    checks.choice("fuse", fuse, (True, False))
+    checks.choice("pack", pack, (None, True, False))
+    with _lock:
+        parts = [part for part in known_parts(model) if pays_for(part)] if channels_last is None else []
+        on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+        patch(model, Options(backend, bool(channels_last), fuse, on_cpu and pack is not False, on_cpu), parts)
+        named = dict(model.named_modules())
+        return Report(
+            norms=count_norms(model),
+            fused_blocks=sum(rule.is_on(module) for module in named.values() for rule in BLOCKS),
+            channels_last=bool(channels_last or parts),
+            packed_layers=0 if pack is False else sum(map(layers.has_engine, named.values())),
+            fused=tuple(
+                f"{name}.{fusion}".lstrip(".")
+                for name, module in named.items()
+                for rule in RULES
+                if rule.is_on(module)
+                for fusion in rule.fusions(module)
+            ),
+        )
+
+
+def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> None:
+    """`apply`, for a caller that knows better where the model will run."""
+    special = dict.fromkeys(_inside(channels_last_parts), options._replace(channels_last=True))
+    special |= dict.fromkeys(_inside(filter(layers.is_fused_by_torch, model.modules())), options._replace(on_cpu=False))
+    with _lock:
+        try:
+            for module in reversed(list(model.modules())):  # a rule may ask what its module's children got
+                bring(module, special.get(id(module), options))
+            packs.distrust()
+            if stylegan.are_for(model):
+                stylegan.hold(model)
+        except BaseException:
+            remove(model)
+            raise
+
+
+def remove(model: nn.Module) -> None:
+    """Undo `apply`, so that the model gives stock bits again. A stock model is left as it is."""
+    _check_model(model)
+    with _lock:
+        for module in model.modules():
+            bring(module, None)
+        stylegan.release(model)
+
+
+def bring(module: nn.Module, options: Options | None) -> None:
+    """Bring one module to the rules that apply under the options, or to none."""
+    legacy.strip(module)
+    wanted = [] if options is None else [rule for rule in RULES if rule.applies(module, options)]
+    for rule in reversed(RULES) if edits.RECORD in vars(module) else ():
+        if rule.is_on(module) and rule not in wanted:
+            rule.undo(module)
+    if options is None or not wanted:
+        vars(module).pop(edits.RECORD, None)
+        edits.restore_class(module)  # which someone who subclassed it may have put back after our `remove`
+        return
+    vars(module)[edits.RECORD] = {**options._asdict(), "rules": tuple(rule.name for rule in wanted)}
+    for rule in wanted:
+        rule.make(module)
+
+
+def known_parts(model: nn.Module) -> list[nn.Module]:
+    """The model or the parts of it that are known to give the same picture in either layout."""
+    return [module for module in model.modules() if known.suits_either_layout(edits.stock_class(module))]
+
+
+def count_norms(model: nn.Module) -> int:
+    return sum(edits.BUILT in vars(m) or any(rule.is_on(m) for rule in NORMS) for m in model.modules())
+
+
+def _inside(parts: Any) -> list[int]:
+    return [id(module) for part in parts for module in part.modules()]
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+legacy.register(bring, Report=Report, apply=apply, remove=remove)

@@ -1,0 +1,78 @@
+"""Compile Numba kernels through its disk cache, or without it when it cannot be used."""
+
+import hashlib
+import importlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..notices import one_line
+from ..operands import ALL_KINDS
+
+_compiling = threading.Lock()
+
+
+class Kernel:
+    """The `worker_for` of a source file that imports Numba, compiled for each dtype on first use."""
+
+    def __init__(self, package: str | None, module: str) -> None:
+        self._module = f"{package}.{module}"
+        self.compiled: dict[torch.dtype, Any] = {}
+        self.failures: dict[torch.dtype, str] = {}
+
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Compile in one attempt. Return None, or why the kernel cannot run."""
+        if dtype in self.compiled:
+            return None
+        with _compiling:
+            if dtype not in self.compiled and dtype not in self.failures:
+                try:
+                    source: Any = importlib.import_module(self._module)
+                    worker = source.worker_for(ALL_KINDS[dtype], _source_digest(Path(source.__file__)))
+                    self.compiled[dtype] = compile_c_function(worker, source.SIGNATURE)
+                except Exception as error:
+                    self.failures[dtype] = f"the Numba kernel is unavailable ({one_line(error)})"
+        return self.failures.get(dtype)
+
+
+def _source_digest(kernel: Path) -> str:
+    """Changes with any source that the kernel is built from, so that an update never runs a stale cache."""
+    sources = [kernel, *kernel.parent.glob("*_job.py"), Path(__file__).with_name("simd.py")]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def compile_c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """Return Numba's C callback for `function`. It must be kept alive while its address is used."""
+    import numba
+    from numba.core.caching import FunctionCache
+
+    def build(cache: bool) -> Any:
+        return numba.cfunc(signature, cache=cache, error_model="numpy")(function)
+
+    def build_with_cache() -> Any:
+        """Numba would run damaged machine code, so each of its files gets a checksum beside it."""
+        folder, pattern = Path(FunctionCache(function).cache_path), f"{Path(function.__code__.co_filename).stem}.*.nbc"
+        for file in folder.glob(pattern):
+            if not _checksum_of(file).exists():
+                file.unlink()
+        compiled = build(cache=True)
+        for file in () if compiled.cache_hits else folder.glob(pattern):
+            _checksum_of(file).touch()
+        return compiled
+
+    try:
+        return build_with_cache()
+    except Exception:  # a damaged index: start it afresh
+        try:
+            FunctionCache(function).flush()
+            return build_with_cache()
+        except Exception:  # no folder to write to
+            return build(cache=False)
+
+
+def _checksum_of(file: Path) -> Path:
+    """An empty file, whose name says it all."""
+    return file.with_name(f"{hashlib.sha256(file.read_bytes()).hexdigest()[:32]}.checksum")

@@ -1,0 +1,36 @@
+"""What torch knows about a "cuda" device."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from .errors import CudaError
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    name: str
+    arch: int
+    """The compute capability, as in sm_86."""
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """The GTX 16 series and its twins are sm_75, like the RTX 20s, but have none."""
+        return self.arch >= 70 and not re.search(r"GTX 16|MX ?[45]\d0|\bT([4-6]\d0|1[02]00|2000)\b", self.name)
+
+
+def index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def find(device: torch.device) -> Card:
+    """Raises for another maker's card that goes by the name "cuda"."""
+    if torch.version.hip:
+        raise CudaError("ROCm cannot run NVIDIA's kernels")
+    index = index_of(device)
+    properties = torch.cuda.get_device_properties(index)
+    if re.search("ZLUDA|AMD|Radeon|Intel", properties.name):
+        raise CudaError(f"{properties.name} is not an NVIDIA card")
+    return Card(index, properties.name, 10 * properties.major + properties.minor)

@@ -1,0 +1,122 @@
+"""The few calls of the CUDA driver that load and launch kernels. None of them waits for the GPU."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+from .errors import CudaError
+
+LIBRARY, MANAGEMENT_LIBRARY = (
+    ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
+)
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxGetCurrent": (POINTER(c_void_p),),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
+    "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
+}
+_MAX_BLOCKS = 2**31 - 1
+
+Launches = Sequence[tuple[str, int]]
+"""Each a kernel and its blocks."""
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+        for function, argtypes in SIGNATURES.items():
+            getattr(library, function).argtypes = argtypes
+    except (OSError, AttributeError) as error:
+        raise CudaError(f"NVIDIA's driver could not be loaded: {error}") from error
+    return library
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        raise _error(function, status)
+
+
+def _error(function: str, status: int) -> CudaError:
+    name = c_char_p()
+    _library().cuGetErrorName(status, byref(name))
+    return CudaError(f"{function} gave {name.value.decode() if name.value else f'error {status}'}")
+
+
+def version() -> str:
+    """Such as "551.23 (CUDA 12.4)". Many releases share a CUDA version, and only NVML tells them apart."""
+    cuda = c_int()
+    _call("cuDriverGetVersion", byref(cuda))
+    release = ctypes.create_string_buffer(b"unknown", 96)
+    try:
+        nvml = ctypes.CDLL(MANAGEMENT_LIBRARY)
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(release, len(release))
+            nvml.nvmlShutdown()
+    except (OSError, AttributeError):
+        pass
+    return f"{release.value.decode()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
+
+
+class Module:
+    """A cubin's kernels, loaded for good into a card's primary context, which is the one that torch uses."""
+
+    def __init__(self, card_index: int, cubin: bytes, kernels: Iterable[str]) -> None:
+        card, self._context, module = c_int(), c_void_p(), c_void_p()
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(card), card_index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), card)
+        self._functions = {kernel: c_void_p() for kernel in kernels}
+        pushed = self._enter()
+        try:
+            _call("cuModuleLoadData", byref(module), cubin)
+            # All now: the driver loads a kernel when it is first asked for, and may wait for the GPU to do so.
+            for kernel, function in self._functions.items():
+                _call("cuModuleGetFunction", byref(function), module, kernel.encode())
+        finally:
+            self._leave(pushed)
+
+    def launcher(self, launches: Launches, threads: int, stream: Callable[[], int]) -> Callable[[bytes], None]:
+        """A function that queues each kernel with a job as its one argument, which the driver copies at once."""
+        grids = [(self._functions[kernel], blocks) for kernel, blocks in launches]
+        # These two have no `argtypes`, whose conversions would double the cost of a launch.
+        get_context, launch_kernel, context = _library()["cuCtxGetCurrent"], _library()["cuLaunchKernel"], self._context
+
+        def launch(job: bytes) -> None:
+            current, arguments, queue = c_void_p(), byref(c_char_p(job)), c_void_p(stream())
+            get_context(byref(current))
+            pushed = current.value != context.value and self._enter()
+            try:
+                for function, blocks in grids:
+                    if blocks > _MAX_BLOCKS:  # ctypes would wrap it round
+                        raise CudaError(f"{blocks} blocks are more than one launch can have")
+                    if status := launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, queue, arguments, None):
+                        raise _error("cuLaunchKernel", status)
+            finally:
+                if pushed:
+                    self._leave(pushed)
+
+        return launch
+
+    def _enter(self) -> bool:
+        """A new thread has no context, and torch's current device may be another card."""
+        current = c_void_p()
+        _call("cuCtxGetCurrent", byref(current))
+        if current.value == self._context.value:
+            return False
+        _call("cuCtxPushCurrent_v2", self._context)
+        return True
+
+    def _leave(self, pushed: bool) -> None:
+        if pushed:
+            _call("cuCtxPopCurrent_v2", byref(c_void_p()))

@@ -1,0 +1,53 @@
+"""Trust the kernels on a card only after a subprocess has tried them. A crash there cannot reach the WebUI."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from . import cache, driver, nvrtc
+from .cards import Card
+from .errors import CudaError
+
+PASSED = "passed"
+REPORT = "FastNorm's self-check: "  # starts the subprocess's last line
+TIME_LIMIT = 300
+
+_KILLED = (-2, -9, -15, 0xC000013A)  # Ctrl+C, the out-of-memory killer, a shutdown; Ctrl+C on Windows
+# Verdicts that are not kept: a machine that is full or busy may be free at the next start.
+_PASSING_TROUBLES = ("out of memory", "memoryerror", "paging file", "unavailable", "no answer", "killed")
+
+# The search path goes by argument, as the embedded Python of one-click installs ignores PYTHONPATH.
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
+_MAIN = "from lib_patch.ops.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
+
+
+def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
+    """The verdict is kept for this kind of card, this driver, this compiler and this source."""
+    compiler = nvrtc.load()
+    compiler.arch_for(card.arch)
+    setting = (card.name, card.arch, driver.version(), compiler.version, cache.source_digest())
+    name = cache.name("verdict", operation, *setting)
+    kept = None if afresh else cache.read(name)
+    verdict = _try_in_subprocess(card, operation) if kept is None else kept.decode()
+    if kept is None and not any(sign in verdict.lower().replace("_", " ") for sign in _PASSING_TROUBLES):
+        cache.write(name, verdict.encode())
+    if verdict != PASSED:
+        raise CudaError(f"its self-check failed: {verdict}")
+
+
+def _try_in_subprocess(card: Card, operation: str) -> str:
+    print(f"FastNorm: building and checking {operation} for the {card.name}, once.", file=sys.stderr, flush=True)
+    search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
+    command = [sys.executable, "-c", f"{_BOOT}; {_MAIN}", json.dumps(search_path), str(card.index), operation]
+    try:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        return f"no answer in {TIME_LIMIT} s"
+    for line in result.stdout.decode(errors="replace").splitlines():
+        if line.startswith(REPORT):
+            return json.loads(line.removeprefix(REPORT))
+    if result.returncode in _KILLED:
+        return "its process was killed"
+    last_words = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"its process ended with status {result.returncode}", *last_words])

@@ -1,0 +1,114 @@
+"""Every private name of torch's that FastNorm uses, so that a new torch can break only this file."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+__all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only"]
+
+NATIVE_LIBRARY = torch._C.__file__
+LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad  # whatever others have put in their public places
+
+children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+onednn_is_enabled = torch._C._get_mkldnn_enabled
+
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
+
+
+def is_recording() -> bool:
+    """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
+    return (
+        _is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+cpu_is_autocasting: Callable[[], bool] = (
+    torch.is_autocast_cpu_enabled if torch.__version__ < "2.4" else functools.partial(torch.is_autocast_enabled, "cpu")
+)
+
+HOOK_KEY = "fastnorm"
+"""Ours go under this key. A handle's number could clash with another hook's once the module is unpickled."""
+HOOK_TABLES = {
+    "before": "_forward_pre_hooks",
+    "with keywords": "_forward_pre_hooks_with_kwargs",
+    "after": "_forward_hooks",
+    "state_dict": "_state_dict_pre_hooks",
+}
+OLD_HOOK_TABLES = ("_forward_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether calling the module without gradients would run nothing but its class's forward, and our own hook."""
+    own = module.__dict__
+    before = own["_forward_pre_hooks"]
+    return not (
+        own["_forward_hooks"]
+        or (before and len(before) > (HOOK_KEY in before))
+        or "forward" in own
+        or "_compiled_call_impl" in own
+    )
+
+
+class EditsWhatItLoads(nn.Module):
+    """Has `edit_entries` see a state dict before the module loads it."""
+
+    def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.edit_entries(*args[:2])
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor is alive on this one's storage."""
+    return _users(tensor) > _users(torch.empty(1, device="cpu"))
+
+
+def _users(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def stream_reader(card: int) -> Callable[[], int]:
+    """A function that gives the handle of torch's current stream. The public way builds an object each time."""
+    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return functools.partial(raw, card)
+    return lambda: torch.cuda.current_stream(card).cuda_stream
+
+
+ONEDNN_OPERATORS = {  # made for torch's compiler: for each kind of layer, the one that packs and the one that runs
+    "linear": ("_reorder_linear_weight", "_linear_pointwise"),
+    "conv2d": ("_reorder_convolution_weight", "_convolution_pointwise"),
+    "conv_transpose2d": ("_reorder_convolution_transpose_weight", "_convolution_transpose_pointwise"),
+}
+
+
+def onednn_has_fp16() -> bool:
+    probe = getattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", None)  # torch 2.1 has neither it nor the kernels
+    return bool(probe and probe())
+
+
+def freezing() -> Any:
+    """A context in which torch.compile takes the weights for constants."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)

@@ -1,0 +1,1 @@
+"""The panel in Settings: its routes, its advice, and "Measure on this machine"."""

@@ -1,0 +1,138 @@
+"""The job behind "Measure on this machine".
+
+It has the host make a one-step picture, and compares the settings when that reaches the UNet, and again at the VAE. So
+on every host the model is loaded, placed, cast and fed just as for a real picture.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from modules import call_queue, devices, processing, scripts, shared
+from torch import Tensor, nn
+
+from ...runtime import notices
+from ...runtime.undo import UndoLog
+from .. import settings, status
+from ..hosts.a1111 import module_at
+from ..session import Session, uses_channels_last
+from . import comparison
+
+SIZES = (128, 256, 512, 768, 1024)
+_TITLES = ("UNet step", "VAE decode")
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Measurement:
+    def __init__(self, session: Session, size: int) -> None:
+        self._session, self._size = session, size
+        self._phase, self._message, self._progress = "waiting", "Waiting for the WebUI to finish its job", 0.0
+        self._lock = threading.Lock()
+        self._model: str | None = None
+        self._results: list[dict[str, Any]] = []
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def is_running(self) -> bool:
+        return self._phase in ("running", "stopping")
+
+    def is_over(self) -> bool:
+        return self._phase in ("done", "stopped", "failed")
+
+    def stop(self) -> None:
+        """One that is still waiting cannot leave the host's queue, but gives up its turn."""
+        with self._lock:
+            if self._phase == "waiting":
+                self._phase, self._message = "stopped", "Stopped"
+            elif self._phase == "running":
+                self._phase, self._message = "stopping", "Stopping"
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "phase": self._phase,
+            "message": self._message,
+            "progress": self._progress,
+            "model": self._model,
+            "size": self._size,
+            "results": list(self._results),
+        }
+
+    def _work(self) -> None:
+        with call_queue.queue_lock:
+            with self._lock:
+                if self.is_over():
+                    return
+                self._phase, self._message = "running", "Getting the model ready"
+            try:
+                self._generate()
+                ending = "done", "Done"
+            except _Stopped:
+                ending = "stopped", "Stopped"
+            except Exception as error:
+                ending = "failed", f"The measurement failed ({notices.one_line(error)})."
+            with self._lock:
+                self._phase, self._message = ending
+
+    def _generate(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            shared.state.begin(job="FastNorm")
+            cleanup.callback(shared.state.end)
+            cleanup.callback(shared.total_tqdm.clear)
+            log = UndoLog()
+            cleanup.callback(log.undo)
+            log.replace(shared.cmd_opts, "no_prompt_history", True)  # or this would become the "last generation"
+
+            host = self._session.host
+            parts = host.parts(sd_model := host.load_model())
+            if parts["unet"] is None:
+                raise notices.Explained("no model is loaded")
+            self._model = status.model_name(sd_model)
+            self._session.sync()
+            decoder = module_at(parts["vae"], "decoder")
+            for title, model in zip(_TITLES, (parts["unet"], decoder), strict=True):
+                if model is not None:
+                    self._watch(title, model, cleanup)
+
+            request = processing.StableDiffusionProcessingTxt2Img(
+                **{"seed": 1, "steps": 1, "sampler_name": "Euler", "width": self._size, "height": self._size},
+                **{"restore_faces": False, "tiling": False, "do_not_save_samples": True, "do_not_save_grid": True},
+                prompt="a photograph",
+                negative_prompt="a painting",  # some hosts skip an empty one
+            )
+            request.scripts, request.script_args = scripts.ScriptRunner(), ()  # an empty one: reForge fails on None
+            cleanup.callback(request.close)
+            processing.process_images(request)
+            self._check()
+
+    def _watch(self, title: str, model: nn.Module, cleanup: contextlib.ExitStack) -> None:
+        def compare(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+            if threading.current_thread() is self._thread:  # a live preview decodes in another
+                hook.remove()
+                self._compare(title, model, lambda: model(*args, **kwargs))
+
+        hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
+        for block in model.modules():  # on a CPU, one call can take minutes
+            if type(block).__name__ in ("ResBlock", "ResnetBlock"):
+                cleanup.enter_context(block.register_forward_pre_hook(self._check))
+
+    def _compare(self, title: str, model: nn.Module, call: Callable[[], Tensor]) -> None:
+        def on_progress(share: float, contender: str) -> None:
+            with self._lock:
+                self._check()
+                self._message = f"{title}: {contender}"
+                self._progress = (_TITLES.index(title) + share) / len(_TITLES)
+
+        chosen = settings.read()
+        contenders = comparison.contenders(chosen, uses_channels_last(chosen, model, devices.device))
+        with self._session.trials() as switch_to:
+            entries = comparison.run(model, call, devices.device, contenders, switch_to, on_progress)
+        self._results.append(comparison.summary(title, entries))
+
+    def _check(self, *_: Any) -> None:
+        """The host's own Interrupt, and its Reload UI, stop it too."""
+        if self._phase == "stopping" or shared.state.interrupted:
+            raise _Stopped

@@ -1,0 +1,183 @@
+"""Keep the host's models in step with the settings, through one idempotent `sync`."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from modules import call_queue, devices, modelloader, sd_models, shared
+from torch import nn
+
+from ..patching import stylegan
+from ..patching.builders import Builders
+from ..patching.edits import Options
+from ..patching.rules import channels_last
+from ..patching.walk import known_parts, patch, remove
+from ..runtime import notices
+from ..runtime.undo import UndoLog
+from . import hosts, settings
+from .hosts import half_mode
+from .hosts.a1111 import locate
+from .settings import Settings
+
+
+class Session:
+    """All that FastNorm has done to a running WebUI, from the loading of its scripts to their unloading."""
+
+    def __init__(self) -> None:
+        self.host = hosts.detect()
+        self.lock = threading.RLock()
+        """Held while the models change."""
+        self._host_patches = UndoLog()
+        self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
+        self._synced: tuple[Settings, bool] | None = None
+        self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
+        self._on_trial: Settings | None = None
+        self._patched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # AnimateDiff takes its layers out after use
+        self._upscalers: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+
+    def load(self) -> None:
+        current_model()  # raises in a host that keeps its model elsewhere, before anything is changed
+        with self.lock:
+            self.unload()
+            self._obey_flag()
+            if hasattr(modelloader, "load_spandrel_model"):
+                self._host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
+            self.sync()  # after Reload UI there is a model already, and no callback for it
+
+    def unload(self) -> None:
+        with self.lock:
+            self._host_patches.undo()
+            self._return_to_stock()
+
+    def sync(self) -> Settings:
+        """Bring every loaded model to the settings, and return those now in effect."""
+        with self.lock:
+            self._tried = wanted = self._wanted()
+            chosen = wanted[0]
+            try:
+                if wanted != self._synced:
+                    self._restore()
+                    if chosen.enabled:
+                        self._builders.start(_options(*wanted, devices.device), vae=chosen.vae)
+                        stylegan.hold(self)
+                for name, part in self._all_parts():
+                    if chosen.enabled and (name != "vae" or chosen.vae):
+                        self._patch(part, *wanted)
+                self._let_host_follow()
+            except Exception as error:
+                self._return_to_stock()
+                _report_failure(error)
+                return dataclasses.replace(chosen, enabled=False)
+            self._synced = wanted
+            notices.post("patching", None)
+            return chosen
+
+    def sync_if_idle(self) -> None:
+        """Catch up with changed settings, unless a job is running: the next generation does it then."""
+        if self._wanted() != self._tried and call_queue.queue_lock.acquire(blocking=False):
+            try:
+                self.sync()
+            finally:
+                call_queue.queue_lock.release()
+
+    @contextlib.contextmanager
+    def trials(self) -> Iterator[Callable[[Settings], None]]:
+        """Yield a function that puts other settings in effect, until the end. The stored ones are never touched."""
+
+        def switch_to(trial: Settings) -> None:
+            self._on_trial = trial
+            if self.sync() != trial:
+                raise notices.Explained(notices.standing()["patching"])
+
+        try:
+            yield switch_to
+        finally:
+            self._on_trial = None
+            self.sync()
+
+    def _obey_flag(self) -> None:
+        if getattr(shared.cmd_opts, "fastnorm_added_its_flag", False) and shared.cmd_opts.force_fp16:
+            if other := self.host.full_precision_flag():
+                notices.post(half_mode.TOPIC, f"--force-fp16 conflicts with {other}, and is ignored.")
+            else:
+                self.host.enter_half_mode(self._host_patches)
+
+    def _wanted(self) -> tuple[Settings, bool]:
+        """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
+        return self._on_trial or settings.read(), not shared.opts.data.get("lora_functional")
+
+    def _all_parts(self) -> list[tuple[str, nn.Module]]:
+        parts = [item for model in _all_models() for item in self.host.parts(model).items()]
+        return [(name, part) for name, part in parts if part is not None] + [("upscaler", m) for m in self._upscalers]
+
+    def _patch(self, part: nn.Module, chosen: Settings, fuse: bool) -> None:
+        self._patched.update(part.modules())
+        device = self._upscalers.get(part, devices.device)
+        patch(
+            part, _options(chosen, fuse, device), known_parts(part) if uses_channels_last(chosen, part, device) else ()
+        )
+
+    def _restore(self) -> None:
+        self._synced = None
+        self._builders.stop()
+        stylegan.release(self)
+        remove(nn.ModuleList(self._patched))
+        self._patched.clear()
+
+    def _return_to_stock(self) -> None:
+        self._restore()
+        with contextlib.suppress(Exception):  # `sync` has reported it
+            self._let_host_follow()
+
+    def _let_host_follow(self) -> None:
+        for model in _all_models():
+            self.host.follow(model)
+
+    def _load_upscaler(self, load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Or a face restorer. Given no device, it is an ESRGAN that the host is about to move."""
+        descriptor = load_model(*args, **kwargs)
+        with self.lock:
+            device = torch.device(kwargs.get("device") or getattr(devices, "device_esrgan", devices.device))
+            self._upscalers[descriptor.model] = device
+            if self._synced and self._synced[0].enabled:  # not `sync`, since a generation may be under way
+                try:
+                    self._patch(descriptor.model, *self._synced)
+                except Exception as error:
+                    del self._upscalers[descriptor.model]
+                    _report_failure(error)
+        return descriptor
+
+
+def current_model() -> Any:
+    return sd_models.model_data.sd_model  # reading shared.sd_model would load one
+
+
+def uses_channels_last(chosen: Settings, part: nn.Module, device: torch.device) -> bool:
+    if chosen.channels_last == "off" or not known_parts(part):
+        return False
+    return chosen.channels_last == "on" or channels_last.pays_for(part, device)
+
+
+def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
+    """By the device that the part will run on: under --medvram a model waits on the CPU."""
+    on_cpu = device.type == "cpu"
+    return Options(
+        backend="naive" if chosen.backend == "naive" else "auto",  # a named kernel would raise on another device
+        fuse=fuse,
+        pack=on_cpu and chosen.pack and not getattr(devices, "fp8", False),  # FP8 is chosen to save memory
+        on_cpu=on_cpu,
+    )
+
+
+def _all_models() -> list[Any]:
+    """Cached checkpoints too: the host switches to those with no callback."""
+    current, cached = current_model(), getattr(sd_models.model_data, "loaded_sd_models", ())
+    return [current, *(model for model in cached if model is not current)]
+
+
+def _report_failure(error: Exception) -> None:
+    notices.post("patching", f"patching failed, so the model stays stock ({notices.one_line(error)}).")

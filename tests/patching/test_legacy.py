@@ -1,0 +1,64 @@
+"""Pickles: those of the first release load, and today's name nothing of ours that could move."""
+
+import io
+import lzma
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from lib_patch import CLGroupNorm, apply, remove
+from lib_patch.patching import edits
+from lib_patch.patching.walk import count_norms
+from support import models
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture(scope="module")
+def stored():
+    models.unet(), models.vae("Decoder")  # makes ldm importable
+    return pickle.loads(lzma.decompress((Path(__file__).parent / "first_release/models.pickle.xz").read_bytes()))
+
+
+def names_of_ours(thing):
+    found = [argument for code, argument, _ in pickletools.genops(pickle.dumps(thing, 2)) if code.name == "GLOBAL"]
+    return {name for name in found if name.startswith("lib_patch")}
+
+
+@pytest.mark.parametrize("name", ["unet", "decoder", "small", "norm"])
+def test_first_release(stored, name):
+    pickled, saved, inputs, expected, report = stored[name]
+    model = torch.load(io.BytesIO(saved), weights_only=False) if saved else pickle.loads(pickled)
+    models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)
+    models.assert_same(model(*inputs), expected)
+    assert count_norms(model) == (report.norms if report else 1)
+    assert save(model.state_dict())
+    assert names_of_ours(model) <= {"lib_patch CLGroupNorm", "lib_patch.patching.pickles revive"}
+    models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)
+
+    remove(model)
+    models.assert_same(model(*inputs), expected)
+    assert all(parameter.is_contiguous() for parameter in model.parameters())
+    assert count_norms(model) == (name in ("small", "norm"))
+    assert names_of_ours(model) <= {"lib_patch CLGroupNorm"}
+
+
+def test_its_options_and_functions_survive(stored):
+    record = vars(pickle.loads(stored["decoder"][0]).mid.block_1)[edits.RECORD]
+    assert (record["backend"], record["pack"], record["rules"]) == ("naive", False, ("VAE block",))
+    assert stored["function"](torch.randn(1, 4, 3)).shape == (1, 4, 3)
+
+
+def test_one_internal_name():
+    model = nn.ModuleList([models.unet()[0], models.vae("Decoder")[0], CLGroupNorm(1, 1), nn.LocalResponseNorm(2)])
+    model.append(nn.Sequential(nn.Conv2d(1, 1, 3), nn.ReLU()))
+    report = apply(model)
+    assert names_of_ours([model, report]) == {
+        *("lib_patch CLGroupNorm", "lib_patch Report"),
+        "lib_patch.patching.pickles revive",
+    }

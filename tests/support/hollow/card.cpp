@@ -1,0 +1,170 @@
+// A "cuda" device with no memory. Torch's kernels and NVIDIA's driver only make their results and count launches.
+// An operation that a model needs, and this file lacks, fails with "no kernel" or a missing driver: add a line for it.
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+using namespace at;
+using std::optional;
+using Ints = IntArrayRef;
+
+extern "C" {
+long launches;
+}
+static void launch(int n = 1) { launches += n; }
+
+struct Hollow : c10::Allocator {
+    size_t next = 1ull << 48;
+    DataPtr allocate(size_t n) override {
+        void* p = (void*)next;
+        next += (n + 511) / 512 * 512;
+        return {p, Device(kCUDA, 0)};
+    }
+    void copy_data(void*, const void*, size_t) const override {}
+} hollow;
+struct Guard : c10::impl::DeviceGuardImplInterface {
+    Device card{kCUDA, 0};
+    DeviceType type() const override { return kCUDA; }
+    Device exchangeDevice(Device) const override { return card; }
+    Device getDevice() const override { return card; }
+    void setDevice(Device) const override {}
+    void uncheckedSetDevice(Device) const noexcept override {}
+    Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, card); }
+    Stream exchangeStream(Stream s) const noexcept override { return s; }
+    DeviceIndex deviceCount() const noexcept override { return 1; }
+} guard;
+constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
+static Tensor make(Ints size, ScalarType type, MemoryFormat format = MemoryFormat::Contiguous) {
+    return at::detail::empty_generic(size, &hollow, KEYS, type, format);
+}
+static Tensor like(const Tensor& x, Ints size) { return make(size, x.scalar_type()); }
+static Tensor unary(const Tensor& x) {
+    Tensor y;
+    auto it = TensorIterator::unary_op(y, x);
+    launch();
+    return it.output();
+}
+static Tensor binary(const Tensor& a, const Tensor& b) {
+    Tensor y;
+    auto it = TensorIterator::borrowing_binary_op(y, a, b);
+    launch();
+    return it.output();
+}
+static Tensor attention(const Tensor& q, const Tensor&, const Tensor&, const optional<Tensor>&, double, bool,
+                        optional<double>, bool) {
+    launch();
+    return q.dim() == 4 ? like(q, {q.size(0), q.size(2), q.size(1), q.size(3)}).transpose(1, 2) : like(q, q.sizes());
+}
+#define OPTIONS optional<ScalarType> t, optional<Layout>, optional<Device>, optional<bool>
+TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+    c10::impl::device_guard_impl_registry[(int)kCUDA].store(&guard);
+    m.impl("empty.memory_format", [](Ints s, OPTIONS, optional<MemoryFormat> f) {
+        return make(s, t.value_or(kFloat), f.value_or(MemoryFormat::Contiguous));
+    });
+    m.impl("empty_strided", [](Ints s, Ints strides, OPTIONS) -> Tensor {
+        return at::detail::empty_strided_generic(s, strides, &hollow, KEYS, t.value_or(kFloat));
+    });
+    m.impl("arange.start", [](const Scalar& a, const Scalar& b, OPTIONS) {
+        launch();
+        return make({b.toLong() - a.toLong()}, t.value_or(kLong));
+    });
+    m.impl("copy_", [](Tensor& y, const Tensor& x, bool) -> Tensor& {
+        TORCH_CHECK(y.is_cuda(), "a download");
+        if (x.is_cuda())
+            TensorIteratorConfig()
+                .add_output(y)
+                .add_const_input(x)
+                .resize_outputs(false)
+                .check_all_same_dtype(false)
+                .build();
+        launch();
+        return y;
+    });
+    m.impl("zero_", [](Tensor& y) -> Tensor& {
+        launch();
+        return y;
+    });
+    for (auto name : {"silu", "exp", "cos", "sin"}) m.impl(name, TORCH_FN(unary));
+    for (auto name : {"mul.Tensor", "div.Tensor"}) m.impl(name, TORCH_FN(binary));
+    m.impl("gelu", [](const Tensor& x, std::string_view) { return unary(x); });
+    m.impl("add.Tensor", [](const Tensor& a, const Tensor& b, const Scalar&) { return binary(a, b); });
+    m.impl("add_.Tensor", [](Tensor& a, const Tensor& b, const Scalar&) -> Tensor& {
+        TensorIterator::borrowing_binary_op(a, a, b);
+        launch();
+        return a;
+    });
+    m.impl("_softmax", [](const Tensor& x, int64_t, bool) {
+        launch();
+        return like(x.contiguous(), x.sizes());
+    });
+    m.impl("mm", [](const Tensor& a, const Tensor& b) {
+        launch();
+        return like(a, {a.size(0), b.size(1)});
+    });
+    m.impl("bmm", [](const Tensor& a, const Tensor& b) {
+        launch();
+        return like(a, {a.size(0), a.size(1), b.size(2)});
+    });
+    m.impl("addmm", [](const Tensor&, const Tensor& a, const Tensor& b, const Scalar&, const Scalar&) {
+        TORCH_CHECK(a.dtype() == b.dtype(), "mixed dtypes");
+        launch();
+        return like(a, {a.size(0), b.size(1)});
+    });
+    m.impl("scaled_dot_product_attention", TORCH_FN(attention));
+    m.impl("convolution", [](const Tensor& x, const Tensor& w, const optional<Tensor>& bias, Ints stride, Ints pad,
+                             Ints, bool, Ints, int64_t) {
+        TORCH_CHECK(x.dtype() == w.dtype(), "mixed dtypes");
+        bool last = x.suggest_memory_format() == MemoryFormat::ChannelsLast ||
+                    w.suggest_memory_format() == MemoryFormat::ChannelsLast;
+        auto format = last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+        x.contiguous(format), w.contiguous(format);
+        auto side = [&](int d) { return (x.size(d + 2) + 2 * pad[d] - w.size(d + 2)) / stride[d] + 1; };
+        Tensor y = make({x.size(0), w.size(0), side(0), side(1)}, x.scalar_type(), format);
+        launch(last || w.size(2) == 1
+                   ? 1
+                   : 4);  // assumed: cuDNN transposes NCHW input, weight and output for its tensor cores
+        if (bias && bias->defined()) y.add_(bias->reshape({1, -1, 1, 1}));
+        return y;
+    });
+    m.impl("native_group_norm", [](const Tensor& x, const optional<Tensor>&, const optional<Tensor>&, int64_t n,
+                                   int64_t c, int64_t, int64_t g, double) {
+        like(x, {n, c}), like(x, {n, c}), launch(3);  // moments, fused parameters, elementwise
+        return std::make_tuple(like(x, x.sizes()), like(x, {n, g}), like(x, {n, g}));
+    });
+    m.impl("native_layer_norm", [](const Tensor& x, Ints, const optional<Tensor>&, const optional<Tensor>&, double) {
+        launch();
+        return std::make_tuple(like(x.contiguous(), x.sizes()), like(x, {x.size(0), x.size(1), 1}),
+                               like(x, {x.size(0), x.size(1), 1}));
+    });
+    m.impl("upsample_nearest2d", [](const Tensor& x, Ints s, optional<double>, optional<double>) {
+        launch();
+        return make({x.size(0), x.size(1), s[0], s[1]}, x.scalar_type(), x.suggest_memory_format());
+    });
+    m.impl("cat", [](const ITensorListRef& list, int64_t dim) {
+        const Tensor &a = list.front(), &b = *++list.begin();
+        auto size = a.sizes().vec();
+        dim = (dim + a.dim()) % a.dim(), size[dim] += b.size(dim);
+        bool same = a.suggest_memory_format() == b.suggest_memory_format();
+        launch(same && a.dtype() == b.dtype() ? 1 : 2);
+        return make(size, promoteTypes(a.scalar_type(), b.scalar_type()),
+                    same ? a.suggest_memory_format() : MemoryFormat::Contiguous);
+    });
+}
+#define NOTHING(name) \
+    int name() { return 0; }
+#define HANDLE(name)      \
+    int name(long* out) { \
+        *out = 1;         \
+        return 0;         \
+    }
+extern "C" {
+NOTHING(cuInit)
+NOTHING(cuGetErrorName) NOTHING(cuDeviceGet) NOTHING(cuDriverGetVersion) NOTHING(cuCtxPushCurrent_v2)
+    NOTHING(cuCtxPopCurrent_v2) HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuCtxGetCurrent) HANDLE(cuModuleLoadData)
+        HANDLE(cuModuleGetFunction) int cuLaunchKernel() {
+    launch();
+    return 0;
+}
+}

@@ -1,0 +1,77 @@
+"""Stable Diffusion's models at full size on the hollow card, under stand-ins for what A1111 puts in their path."""
+
+import contextlib
+import io
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+
+import lib_patch
+from lib_patch.cli.bench import libraries, workloads
+from lib_patch.runtime.undo import UndoLog
+
+MODES = {  # autocast, FastNorm
+    "stock": (True, False),
+    "stock half": (False, False),
+    "FastNorm": (True, True),
+    "FastNorm half": (False, True),
+}
+_OPTIONS = SimpleNamespace(lora_functional=False)
+_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": lambda self, x: nn.GroupNorm.forward(self, x)})
+
+
+def wrap_for_loras():
+    """With no LoRA loaded, each layer still looks for one."""
+    for cls in (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm):
+
+        def forward(self, x, original=cls.forward):
+            if not _OPTIONS.lora_functional:
+                _look_for_loras(self)
+            return original(self, x)
+
+        cls.forward = forward
+
+
+def _look_for_loras(layer):
+    names = ("network_layer_name", "network_current_names", "network_weights_backup", "network_bias_backup")
+    return [getattr(layer, name, None) for name in names]
+
+
+def _timestep_embedding(steps, width, **_):
+    angles = steps[:, None].float() * torch.exp(torch.arange(0, width // 2, dtype=torch.float32, device="cuda") * -9.2 / width)
+    return torch.cat([angles.cos(), angles.sin()], -1).half()
+
+
+def _attention(self, x, context=None, **_):
+    return workloads.cross_attention(self, x, context)
+
+
+def build(name, mode):
+    """Return a function that makes one call of the workload."""
+    autocast, patched = MODES[mode]
+    with torch.device("meta"), contextlib.redirect_stdout(io.StringIO()):
+        model, inputs = workloads.WORKLOADS[name](False)
+    model = model.eval().half().to_empty(device="cuda")
+    inputs = [torch.empty(x.shape, dtype=torch.float16, device="cuda") for x in inputs]
+    library = type(model).__module__.partition(".")[0]
+    workloads.speed_up_ldm(UndoLog())
+    libraries.load(library, "attention").CrossAttention.forward = _attention
+    libraries.load(library, "diffusionmodules.openaimodel").timestep_embedding = _timestep_embedding
+
+    is_unet = hasattr(model, "time_embed")
+    model.dtype = torch.float16
+    for layer_name, layer in model.named_modules():
+        layer.network_layer_name, layer.network_current_names = layer_name, ()
+        layer.network_weights_backup = layer.network_bias_backup = None
+        if not autocast and type(layer).__name__ == "GroupNorm32":
+            layer.__class__ = _HalfNorm if patched else nn.GroupNorm
+    if patched:
+        report = lib_patch.apply(model)
+        assert (report.channels_last, report.packed_layers) == (True, 0)
+
+    def call():
+        with torch.autocast("cuda", enabled=autocast and is_unet):  # A1111 decodes with none
+            return model(*inputs)
+
+    return call

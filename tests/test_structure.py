@@ -1,0 +1,51 @@
+"""The package's layers import only from those beneath them."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lib_patch.ops.registry import OPERATIONS
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["runtime", "ops", "patching", "measure", "webui", "cli"]
+FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(file.parent.parts))
+            yield from ([*source.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if not file.parts[1].startswith("__")], ids=str)
+def test_imports(file):
+    layer = file.parts[1].removesuffix(".py")
+    for package, *inside in imports(file):
+        assert package not in ("ldm", "sgm"), "these are used only if the host has imported them"
+        assert package != "modules" or layer == "webui"
+        assert package != "lib_patch" or LAYERS.index(inside[0]) <= LAYERS.index(layer)
+
+
+def test_scripts_is_not_a_package():
+    assert not (ROOT / "scripts/__init__.py").exists(), "it would hide every other extension's scripts"
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if file.name != "torch_compat.py"], ids=str)
+def test_private_torch_names_stay_in_one_file(file):
+    private = {name for owner in (torch, torch.Tensor, nn.Module()) for name in dir(owner) if re.match("_[^_]", name)}
+    tree = ast.parse((ROOT / file).read_text(encoding="utf-8"))
+    uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"]
+    assert not private & {node.attr for node in uses}
+    assert not [path for path in imports(file) if path[0] == "torch" and any(part[0] == "_" for part in path)]
+
+
+def test_every_cuda_source_is_in_the_registry():
+    assert {file.stem for file in ROOT.glob("lib_patch/**/*.cu")} == set(OPERATIONS)

@@ -1,0 +1,176 @@
+"""Forge, reForge and unknown hosts, on stand-ins. tests/host/test_forks.py runs the real ones."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import lib_patch
+from lib_patch import CLGroupNorm
+from lib_patch.patching import known
+from lib_patch.patching.rules import resblock, transformer
+from support import ROOT, models
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+_LDM = "ldm_patched.ldm.modules"
+HOMES = {
+    "forge": {
+        "ops": "backend.operations",
+        **{"unet": "backend.nn.unet", "attention": "backend.nn.unet", "vae": "backend.nn.vae"},
+        **{"control": "backend.nn.cnets.cldm", "manager": "backend.memory_management"},
+    },
+    "reforge": {
+        "ops": "ldm_patched.modules.ops",
+        "unet": f"{_LDM}.diffusionmodules.openaimodel",
+        **{"attention": f"{_LDM}.attention", "vae": f"{_LDM}.diffusionmodules.model"},
+        **{"control": "ldm_patched.controlnet.cldm", "manager": "ldm_patched.modules.model_management"},
+    },
+}
+
+
+@pytest.fixture(params=HOMES)
+def fork(request, monkeypatch):
+    found = SimpleNamespace(name=request.param)
+    for role, home in HOMES[request.param].items():
+        setattr(found, role, module := models.imported(ROOT / "tests/support/fork_classes.py", home))
+        monkeypatch.setitem(sys.modules, home, module)
+    monkeypatch.setitem(resblock.UNET_FORMULAS, known.formula(module.ResBlock._forward), "Forge")
+    monkeypatch.setitem(resblock.VAE_FORMULAS, known.formula(module.ResnetBlock.forward), "forks")
+    monkeypatch.setitem(transformer.FORMULAS, known.formula(module.SpatialTransformer.forward), "Forge")
+    monkeypatch.setitem(sys.modules, "modules_forge", SimpleNamespace())
+    found.manager.args = SimpleNamespace(all_in_fp16=False, all_in_fp32=False)
+    found.manager.unet_dtype = lambda: torch.float16 if found.manager.args.all_in_fp16 else torch.float32
+    return found
+
+
+def in_the_forks_classes(fork, block, cls):
+    block.__class__ = cls
+    for norm in (layer for layer in block.modules() if isinstance(layer, nn.GroupNorm)):
+        norm.half().__class__ = fork.ops.GroupNorm
+        norm.online_lora = 0.5
+    return block
+
+
+def test_res_block_with_cast_weights_and_an_online_lora(fork, kernel_calls):
+    block, inputs = models.res_block()
+    in_the_forks_classes(fork, block, fork.unet.ResBlock)
+    wrapping = {"group_norm_wrapper": lambda norm, x, options: -norm(x)}
+    expected = block(*inputs), block(*inputs, wrapping)
+    assert lib_patch.apply(block).norms == 2
+    models.assert_same((block(*inputs), block(*inputs, wrapping)), expected)
+    assert [call.silu for call in kernel_calls] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.Tanh])
+def test_resnet_block_fuses_only_a_silu(fork, kernel_calls, activation):
+    block, inputs = models.resnet_block()
+    in_the_forks_classes(fork, block, fork.vae.ResnetBlock).swish = activation()
+    expected = block(*inputs)
+    lib_patch.apply(block)
+    models.assert_same(block(*inputs), expected)
+    assert [call.silu for call in kernel_calls] == [activation is nn.SiLU] * 2
+
+
+@pytest.mark.parametrize("change", ["* 0.5", "* self.training", "* options.get('scale', 2)"])
+def test_a_block_that_the_fork_has_changed_is_not_fused(fork, change):
+    source = f"def _forward(self, x, emb, options): return self.out_layers(self.in_layers(x)) {change}"
+    exec(source, vars(fork.unet))
+    fork.unet.ResBlock._forward = fork.unet._forward
+    block, inputs = models.res_block()
+    expected = in_the_forks_classes(fork, block, fork.unet.ResBlock)(*inputs)
+    report = lib_patch.apply(block)
+    assert (report.norms, report.fused_blocks) == (2, 0)
+    models.assert_same(block(*inputs), expected)
+
+
+def test_transformer_keeps_the_layout_and_tells_its_blocks_their_place(fork):
+    class Block(nn.Module):
+        def forward(self, x, context, transformer_options):
+            return x * context + transformer_options["block_index"] * transformer_options["patch"]
+
+    model = fork.attention.SpatialTransformer([Block(), Block()])
+    x = torch.randn(2, 8, 3, 5).contiguous(memory_format=torch.channels_last)
+    expected = model(x, 3, {"patch": 7})
+    lib_patch.apply(model, channels_last=True, pack=False)
+    actual = model(x, 3, {"patch": 7})
+    models.assert_same(actual, expected)
+    assert expected.is_contiguous()
+    assert actual.is_contiguous(memory_format=torch.channels_last)
+
+
+def load_model(host, fork):
+    cls = fork.unet.IntegratedUNet2DConditionModel if fork.name == "forge" else fork.unet.UNetModel
+    unet, saved = cls(nn.Conv2d(4, 4, 3), fork.ops.GroupNorm(2, 4)), {}
+    patcher = SimpleNamespace(model=nn.ModuleDict({"diffusion_model": unet}), backup=saved)
+    if fork.name == "forge":
+        patcher.lora_loader = SimpleNamespace(backup=vars(patcher).pop("backup"))
+    objects = SimpleNamespace(unet=patcher, vae=SimpleNamespace(first_stage_model=fork.ops.GroupNorm(2, 4)))
+    host.model_data.sd_model = SimpleNamespace(forge_objects=objects)
+    host.generate()
+    return unet, saved
+
+
+def test_weights_saved_under_a_lora_follow_the_layout(host, fork):
+    host.load_scripts()
+    unet, saved = load_model(host, fork)
+    assert host.status()["norms"] == {"unet": 1, "vae": 1}
+    weight = unet[0].weight.detach().clone()
+    saved["diffusion_model.0.weight"] = weight if fork.name == "forge" else SimpleNamespace(weight=weight)
+    for host.options["fastnorm_enabled"] in (False, True):
+        host.generate()
+        assert weight.is_contiguous() == unet[0].weight.is_contiguous() != host.options["fastnorm_enabled"]
+    host.fire("script_unloaded")
+    assert weight.is_contiguous()
+    assert torch.equal(weight, unet[0].weight)
+
+
+def test_control_net_built_while_torchs_classes_are_rebound(host, fork, monkeypatch):
+    host.load_scripts()
+    with monkeypatch.context() as patch:
+        patch.setattr(nn, "GroupNorm", fork.ops.GroupNorm)
+        control = fork.control.ControlNet()
+    assert isinstance(control.norm, CLGroupNorm)
+    host.fire("script_unloaded")
+    assert type(control.norm) is fork.ops.GroupNorm
+
+
+@pytest.mark.parametrize("in_fp32", [False, True])
+def test_force_fp16_is_the_forks_own_flag(host, fork, caplog, in_fp32):
+    host.flags.force_fp16, fork.manager.args.all_in_fp32 = True, in_fp32
+    host.load_scripts()
+    assert fork.manager.args.all_in_fp16 == host.status()["half_mode"] != in_fp32
+    assert ["--all-in-fp32" in line for line in caplog.messages] == [True] * in_fp32
+    host.fire("script_unloaded")
+    assert (fork.manager.args.all_in_fp16, host.flags.precision) == (False, "autocast")
+
+
+def test_an_unknown_host_gets_the_generic_swap(host, caplog):
+    host.load_scripts()
+    host.model_data.sd_model = SimpleNamespace(unet=nn.Sequential(nn.GroupNorm(2, 4)), vae=None)
+    assert host.generate() == {"FastNorm": True}
+    assert (host.status()["norms"], caplog.messages) == ({"unet": 1, "vae": 0}, [])
+
+
+@pytest.mark.parametrize(
+    ("missing", "still_swaps"),
+    [
+        ("call_queue", False),
+        ("sd_models.model_data", False),
+        ("script_callbacks.on_script_unloaded", False),
+        ("initialize_util", True),
+        ("processing", True),
+        ("shared.OptionInfo", True),
+    ],
+)
+def test_a_host_that_lacks_something_gets_one_line(host, caplog, capsys, monkeypatch, missing, still_swaps):
+    host.load_model()
+    capsys.readouterr()
+    stock, (*owner, name) = models.snapshot(host.unet), missing.split(".")
+    monkeypatch.delattr(getattr(host.modules, *owner) if owner else host.modules, name)
+    host.load_scripts()
+    (line,) = caplog.messages + capsys.readouterr().out.splitlines()
+    assert line.startswith("FastNorm: ")
+    assert name in line
+    assert (models.snapshot(host.unet) != stock) == (host.script is not None) == still_swaps

@@ -1,0 +1,189 @@
+"""The panel's routes, its advice and the measurement, on a stand-in for the host."""
+
+import importlib
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from lib_patch.measure import peak
+from lib_patch.ops.group_norm import cpu as cpu_kernel
+from lib_patch.patching.rules import norm
+from lib_patch.runtime.cuda import cards
+from support import models
+from support.fake_host import PANEL
+
+MEASUREMENT = f"{PANEL}/measurement"
+OVER = ("done", "stopped", "failed")
+
+
+@pytest.fixture
+def loaded(host):
+    host.load_scripts()
+    host.load_model()
+    host.vae.last_z_shape = None  # ldm adds this at its first call
+    importlib.import_module("lib_patch.webui.panel.comparison")._TURN_SECONDS = 1e-9
+    return host
+
+
+def start(host):
+    assert host.client.put(MEASUREMENT, params={"size": 128}).status_code == 200
+
+
+def state_of(host):
+    host.generate()
+    return models.snapshot(host.unet), models.snapshot(host.vae), dict(host.options), dict(vars(host.flags))
+
+
+def advice(host):
+    return [f"{item['text']} {item['remedy']}" for item in host.panel()["advice"]]
+
+
+@pytest.mark.parametrize("options", [{}, {"fastnorm_enabled": False, "fastnorm_channels_last": "off"}])
+def test_measurement(loaded, kernel_calls, options):
+    loaded.options.update(options)
+    before = state_of(loaded)
+    start(loaded)
+    measurement = loaded.wait_for(*OVER)
+    assert (measurement["phase"], measurement["model"], measurement["size"]) == ("done", "model.safetensors", 128)
+    assert (models.snapshot(loaded.unet), models.snapshot(loaded.vae), loaded.options, vars(loaded.flags)) == before
+    assert (loaded.queue_lock.locked(), loaded.shared.state.job) == (False, "")
+
+    assert [result["title"] for result in measurement["results"]] == ["UNet step", "VAE decode"]
+    for off, on, other in (result["rows"] for result in measurement["results"]):
+        assert other["name"] == f"FastNorm on, channels-last {'on' if options else 'off'}"
+        assert off["difference"] == 0 < min(on["difference"], other["difference"]) < 1e-4
+        assert all(row["seconds"] > 0 < row["peak_bytes"] for row in (off, on, other))
+    assert {call.x.is_contiguous() for call in kernel_calls} == {True, False}
+
+
+def test_it_waits_its_turn_and_can_give_it_up(loaded):
+    loaded.modules.processing.process_images = mock.Mock(wraps=loaded.make_picture)
+    with loaded.queue_lock:
+        start(loaded)
+        assert loaded.panel()["measurement"]["phase"] == "waiting"
+        loaded.client.delete(MEASUREMENT)
+        assert loaded.panel()["measurement"]["phase"] == "stopped"
+        start(loaded)
+        start(loaded)  # from a second tab
+        assert not loaded.modules.processing.process_images.called
+    assert loaded.wait_for(*OVER)["phase"] == "done"
+    assert loaded.modules.processing.process_images.call_count == 1
+
+
+@pytest.mark.parametrize("ending", ["Stop", "Interrupt", "error", "patching fails"])
+def test_an_early_end_restores_everything(loaded, monkeypatch, ending):
+    def while_off(*_):
+        if hasattr(loaded.unet.out[0], "_fastnorm_stock"):
+            return
+        if ending == "error":
+            raise MemoryError("<b>out of memory</b>")
+        if ending == "patching fails":
+            monkeypatch.setattr(norm.RULE, "make", mock.Mock(side_effect=MemoryError("planted fault")))
+        loaded.shared.state.interrupted = ending == "Interrupt"
+        if ending == "Stop":
+            loaded.client.delete(MEASUREMENT)
+
+    loaded.unet.time_embed.register_forward_hook(while_off)
+    before, swap = state_of(loaded), norm.RULE.make
+    start(loaded)
+    measurement = loaded.wait_for(*OVER)
+    assert measurement["phase"] == ("stopped" if ending.istitle() else "failed")
+    assert ending.istitle() or "MemoryError" in measurement["message"]
+    monkeypatch.setattr(norm.RULE, "make", swap)
+    assert state_of(loaded) == before
+    assert not loaded.queue_lock.locked()
+
+
+def test_a_setting_applied_meanwhile_holds_afterwards(loaded):
+    applied = threading.Event()
+    loaded.unet.time_embed.register_forward_hook(lambda *_: applied.wait() and None)
+    start(loaded)
+    loaded.wait_for("running")
+    loaded.options["fastnorm_enabled"] = False
+    loaded.labels["fastnorm_enabled"].onchange()
+    applied.set()
+    assert loaded.wait_for(*OVER)["phase"] == "done"
+    assert loaded.status()["norms"] == {"unet": 0, "vae": 0}
+
+
+def test_no_model_and_a_bad_size(host):
+    host.load_scripts()
+    assert host.client.put(MEASUREMENT, params={"size": 10**6}).status_code == 422
+    start(host)
+    assert host.wait_for(*OVER)["message"] == "The measurement failed (no model is loaded)."
+
+
+@pytest.mark.parametrize(
+    ("off", "on", "other", "differences", "words"),
+    [
+        ([2, 2.1], [1, 1.1], [1, 1.05], (0, 0.001), "FastNorm on is faster: 1.95x"),
+        ([2, 2], [1.5, 1.5], [1, 1], (0, 0.001), "other is faster: 2.00x"),
+        ([1, 1], [2, 2], [3, 3], (0, 0.001), "FastNorm off is faster: 2.00x"),
+        ([1, 3, 3], [2, 2, 2], [2, 2, 2], (0, 0.001), "within the noise"),
+        ([1.01], [1], [1], (0, 0.001), "within the noise"),
+        ([2], [1], [1], (0, 0.2), "Turn FastNorm off"),
+        ([2], [1], [1], (0, None), "Turn FastNorm off"),
+        ([2], [1], [1], (None, None), "NaNs even with FastNorm off"),
+    ],
+)
+def test_verdict(host, off, on, other, differences, words):
+    contest = importlib.import_module("lib_patch.webui.panel.comparison")
+    rows = zip((contest.OFF, contest.ON, "other"), (off, on, other), (*differences, differences[0]), strict=True)
+    assert words in contest.verdict(*(contest.Entry(name, times, 0, difference) for name, times, difference in rows))
+
+
+def test_peak_counts_what_is_alive_at_once():
+    x = torch.ones(1000)
+
+    def call():
+        for _ in range(5):
+            (x.view(10, 100) + x.mul_(1).view(10, 100)).t().neg()
+
+    assert peak.on_device(call, x.device) == 2 * x.nbytes
+
+
+def test_no_advice_while_all_is_well(loaded):
+    assert advice(loaded) == []
+
+
+def test_advice_on_a_fallback(loaded, monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "prepare", lambda device, dtype: "Numba is missing")
+    (line,) = advice(loaded)
+    assert "as Numba is missing. Install or repair Numba" in line
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        (lambda host: host.unet.to(torch.float8_e4m3fn), "without FP8"),
+        (lambda host: setattr(host.flags, "no_half", True), "without --no-half"),
+        (lambda host: host.options.update(fastnorm_backend="naive"), "Set Backend to auto"),
+        (lambda host: setattr(host.shared.sd_model.model, "diffusion_model", torch.nn.Linear(1, 1)), "Flux"),
+    ],
+)
+def test_advice(loaded, cause, words):
+    cause(loaded)
+    assert [words in line for line in advice(loaded)] == [True]
+
+
+@pytest.mark.parametrize(("name", "warned"), [("GeForce GTX 1660 SUPER", True), ("GeForce RTX 2060", False)])
+def test_advice_on_a_card(card, loaded, monkeypatch, name, warned):
+    loaded.devices.device, loaded.options["fastnorm_enabled"] = torch.device("cuda"), False
+    monkeypatch.setattr(cards, "find", lambda device: cards.Card(0, name, 75))
+    assert [name in line and "--upcast-sampling" in line for line in advice(loaded)] == [True] * warned
+
+
+def test_report_is_doctors_with_no_model_name(loaded):
+    report = loaded.client.get(f"{PANEL}/report").json()
+    assert all(words in report for words in (torch.__version__, "A1111", "{'unet': 24, 'vae': 14}"))
+    assert "safetensors" not in report
+
+
+@pytest.mark.parametrize(("ui_accounts", "expected"), [([], 200), ([("ann", "one")], 401)])
+def test_the_panel_is_as_open_as_the_ui(host, ui_accounts, expected):
+    host.flags.api_auth, host.modules.initialize_util.get_gradio_auth_creds = "bo:two", lambda: ui_accounts
+    host.load_scripts()
+    requests = [("GET", f"{PANEL}/state"), ("GET", f"{PANEL}/report"), ("DELETE", MEASUREMENT)]
+    assert {host.client.request(*request).status_code for request in requests} == {expected}

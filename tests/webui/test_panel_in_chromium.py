@@ -1,0 +1,139 @@
+"""The panel and its JavaScript, on a plain gradio app around the stand-in host."""
+
+import importlib
+import os
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from support import browser
+from support.fake_host import ROOT
+
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+gr = importlib.import_module("gradio")
+MARKUP = "<img src=x onerror=window.injected=1><b>bold"
+
+
+@pytest.fixture
+def page(host):
+    def apply_settings(enabled):
+        host.options["fastnorm_enabled"] = enabled
+        host.labels["fastnorm_enabled"].onchange()
+
+    host.load_scripts()
+    host.load_model()
+    importlib.import_module("lib_patch.webui.panel.comparison")._TURN_SECONDS = 1e-9
+    with gr.Blocks(analytics_enabled=False) as demo:
+        with gr.Tab("Settings"):
+            toggle, place = gr.Checkbox(True, label="Use FastNorm"), host.labels["fastnorm_panel"]
+            gr.Button("Apply settings").click(apply_settings, toggle)
+            place.component(label=place.label, value=place.default)
+        with gr.Tab("Elsewhere"):
+            gr.Markdown("Nothing here")
+    app, url, _ = demo.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
+    try:
+        host.fire("app_started", demo, app)
+        with browser.page_at(url) as opened:
+            opened.add_style_tag(path=ROOT / "style.css")
+            opened.add_script_tag(path=ROOT / "javascript/fastnorm.js")
+            opened.panel = opened.locator("#fastnorm-panel")
+            expect(opened.panel).to_contain_text("24 norms swapped, float32")
+            yield opened
+            assert browser.errors_of_ours(opened) == []
+    finally:
+        demo.close()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_it_follows_the_toggle_and_the_model(host, page):
+    expect(page.panel.locator("h3")).to_have_text("On")
+    page.get_by_label("Use FastNorm").uncheck()
+    press(page, "Apply settings")
+    expect(page.panel.locator("h3")).to_have_text("Off")
+    expect(page.panel).not_to_contain_text("24 norms")
+    host.flags.no_half = True
+    host.load_model(name="other.safetensors")
+    expect(page.panel).to_contain_text("other.safetensors")
+    expect(page.panel.locator(".fastnorm-advice:visible")).to_contain_text("without --no-half")
+
+
+def test_measuring_waits_then_draws_a_chart(host, page):
+    page.get_by_label("Picture size to measure").select_option("128")
+    with host.queue_lock:
+        press(page, "Measure on this machine")
+        expect(page.panel).to_contain_text("Waiting for the WebUI")
+        expect(page.get_by_role("button", name="Measure")).to_be_disabled()
+    expect(page.panel).to_contain_text("Measured on model.safetensors at 128")
+    results = host.panel()["measurement"]["results"]
+    expect(page.panel.locator(".fastnorm-verdict")).to_have_text([result["verdict"] for result in results])
+    widths = page.panel.locator("td:nth-child(2) .fastnorm-bar").evaluate_all("bars => bars.map(b => b.offsetWidth)")
+    seconds = [row["seconds"] for row in results[0]["rows"]]
+    assert widths[:3] == pytest.approx([max(widths) * time / max(seconds) for time in seconds], abs=2)
+    assert (len(widths), max(widths) > 50) == (6, True)
+
+
+def test_stop(host, page):
+    pressed = threading.Event()
+    host.vae.conv_in.register_forward_hook(lambda *_: pressed.wait() and None)
+    press(page, "Measure on this machine")
+    try:
+        expect(page.panel.locator(".fastnorm-result")).to_have_count(1)
+        assert 0 < page.panel.locator("progress").evaluate("bar => bar.value") < 1
+        press(page, "Stop")
+        expect(page.panel).to_contain_text("Stopping")
+    finally:
+        pressed.set()
+    expect(page.panel).to_contain_text("Stopped")
+    expect(page.panel.locator("progress")).to_be_hidden()
+    expect(page.get_by_role("button", name="Measure")).to_be_enabled()
+
+
+def test_names_and_errors_stay_text(host, page):
+    def fail(*_):
+        raise ValueError(MARKUP)
+
+    host.load_model(name=MARKUP)
+    host.unet.register_forward_pre_hook(fail)
+    importlib.import_module("lib_patch.runtime.notices").post("planted", MARKUP)
+    press(page, "Measure on this machine")
+    for place in ("dd", ".fastnorm-advice:visible", ".fastnorm-message"):
+        expect(page.panel.locator(place).first).to_contain_text(MARKUP)
+    assert (page.panel.locator("img, b").count(), page.evaluate("window.injected")) == (0, None)
+
+
+@pytest.mark.parametrize("secure", [True, False], ids=["localhost", "plain HTTP"])
+def test_copy_report(page, secure):
+    page.evaluate("window.clipboard = navigator.clipboard")
+    if not secure:
+        page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined}) && null")
+    press(page, "Copy report")
+    expect(page.get_by_label("Report")).to_be_visible()
+    copied = browser.clipboard(page)
+    assert copied == page.get_by_label("Report").input_value()
+    assert "NVRTC" in copied
+
+
+def test_both_themes_are_readable(page):
+    backgrounds = set()
+    for dark in (False, True):
+        page.evaluate("dark => document.body.classList.toggle('dark', dark)", dark)
+        backgrounds.add(page.panel.evaluate("panel => getComputedStyle(panel).backgroundColor"))
+        assert all(browser.contrast(page.panel, name) > 7 for name in ("h3", "dd", "select"))
+    assert len(backgrounds) == 2
+
+
+def test_it_asks_nothing_out_of_sight_and_survives_a_lost_server(page):
+    page.route("**/panel/state", lambda route: route.fulfill(body="the proxy's page"))
+    expect(page.panel).to_contain_text("does not answer")
+    page.unroute("**/panel/state")
+    expect(page.panel.get_by_text("does not answer")).to_be_hidden()
+
+    page.get_by_text("Elsewhere").last.click()
+    expect(page.panel).to_be_hidden()
+    page.evaluate("window.asked = 0; window.fetch = () => { asked += 1 }; null")
+    page.wait_for_timeout(2000)
+    assert page.evaluate("asked") == 0
