@@ -9,7 +9,7 @@ from hypothesis import settings
 from lib_patch.ops.convolution import engines, onednn, winograd
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.ops.registry import OPERATIONS
-from lib_patch.patching.rules import layers, norm, response_norm
+from lib_patch.patching.rules import geglu, layers, norm, response_norm, upsample
 from lib_patch.runtime import notices
 from support import emulator
 
@@ -17,6 +17,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 THRESHOLDS = [
     (norm, "SMALL"),
+    (geglu, "SMALL"),
+    (upsample, "FEW_PIXELS"),
     (response_norm, "SMALL"),
     *((layers, n) for n in ("SMALL_LINEAR", "SMALL_CALL", "FEW_ROWS")),
 ]
@@ -118,9 +120,9 @@ def kernel_calls(monkeypatch):
     """The arguments of each run of the CPU kernel."""
     calls, plan = [], cpu_kernel.plan
 
-    def recording(x, weight, bias, add, *rest):
-        calls.append(SimpleNamespace(x=x, add=add, silu=rest[-1]))
-        return plan(x, weight, bias, add, *rest)(x, weight, bias, add, *rest)
+    def recording(*arguments):
+        calls.append(SimpleNamespace(x=arguments[0], add=arguments[3], silu=arguments[-1]))
+        return plan(*arguments)(*arguments)
 
     monkeypatch.setattr(cpu_kernel, "plan", lambda *_: recording)
     OPERATIONS["group_norm"].forget()

@@ -58,7 +58,9 @@ def main():
             print(f"\n{WORKLOADS[name]} is skipped: {error}")
             continue
         seconds = host_seconds(calls, arguments.rounds)
-        report[name] = {mode: traffic.count(call, launches) | {"seconds": seconds[mode]} for mode, call in calls.items()}
+        report[name] = {
+            mode: traffic.count(call, launches) | {"seconds": seconds[mode]} for mode, call in calls.items()
+        }
         show(WORKLOADS[name], report[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))

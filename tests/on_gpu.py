@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("group_norm", "upfirdn2d", "gpu")
-TRIAL = "from lib_patch.ops.on_card import main; main(0)"
+TRIAL = "from lib_patch.patching.on_card import main; main(0)"
 
 
 def steps(device, out):

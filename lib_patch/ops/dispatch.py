@@ -85,11 +85,12 @@ class Operation:
         self._plans.clear()
         self._choices.clear()
 
-    def has_kernel_for(self, x: Tensor) -> bool:
+    def suits(self, x: Tensor) -> bool:
         """Whether "auto" would take a kernel of ours."""
         key = x.device, x.dtype
         if (found := self._choices.get(key)) is None:
-            found = self._choices[key] = self.resolve("auto", *key) in self.kernels
+            is_for_cards = x.is_cpu and "cpu" not in self.kernels  # which is no news
+            found = self._choices[key] = not is_for_cards and self.resolve("auto", *key) in self.kernels
         return found
 
     def resolve(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:

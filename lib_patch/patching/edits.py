@@ -58,6 +58,7 @@ class Hook(Rule):
     tables: tuple[str, ...]
     """Keys of `torch_compat.HOOK_TABLES`."""
     run: Callable[..., Any]
+    key: str = torch_compat.HOOK_KEY
 
     def __call__(self, *args: Any) -> Any:
         return None if torch_compat.is_recording() else self.run(*args)
@@ -67,11 +68,11 @@ class Hook(Rule):
 
     def make(self, module: Any) -> None:
         for table in self.tables:
-            getattr(module, torch_compat.HOOK_TABLES[table])[torch_compat.HOOK_KEY] = self
+            getattr(module, torch_compat.HOOK_TABLES[table])[self.key] = self
 
     def undo(self, module: Any) -> None:
         for table in self.tables:
-            getattr(module, torch_compat.HOOK_TABLES[table]).pop(torch_compat.HOOK_KEY, None)
+            getattr(module, torch_compat.HOOK_TABLES[table]).pop(self.key, None)
 
 
 @dataclass(eq=False)

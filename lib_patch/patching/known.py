@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
+from torch.nn import functional
+
 LIBRARIES = ("ldm", "sgm")
 UNET, VAE = "modules.diffusionmodules.openaimodel", "modules.diffusionmodules.model"
 UTIL, ATTENTION = "modules.diffusionmodules.util", "modules.attention"
@@ -74,6 +76,11 @@ def is_torchs(function: Any, name: str) -> bool:
     return type(function) is BuiltinFunctionType and function.__name__ == name
 
 
+def uses_torchs(caller: Any, name: str) -> bool:
+    """Whether `F.name`, as that function would look it up, is torch's."""
+    return caller.__globals__.get("F", functional) is functional and is_torchs(getattr(functional, name), name)
+
+
 def has_torchs_forward(cls: Any) -> bool:
     """For one of torch's layers. The name tells its forward from another layer's."""
     forward = cls.forward
@@ -91,6 +98,9 @@ _MODELS = {
     *((f"{home}.{VAE}", name) for home in _HOMES for name in ("Encoder", "Decoder")),
     ("backend.nn.unet", "IntegratedUNet2DConditionModel"),
     *(("backend.nn.vae", name) for name in ("Encoder", "Decoder")),
+    ("diffusers.models.unets.unet_2d", "UNet2DModel"),
+    ("diffusers.models.unets.unet_2d_condition", "UNet2DConditionModel"),
+    *(("diffusers.models.autoencoders.vae", name) for name in ("Encoder", "Decoder")),
 }
 _UPSCALERS = ("RRDBNet", "SRVGGNetCompact")  # ESRGAN and Real-ESRGAN. Many others call `.view` on their activations.
 

@@ -36,7 +36,7 @@ Report.__module__ = "lib_patch"  # for pickles
 
 
 def apply(
-    model: nn.Module,
+    model: Any,
     *,
     backend: str = "auto",
     channels_last: bool | None = None,
@@ -45,7 +45,7 @@ def apply(
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
-    `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
+    Of a diffusers pipeline, it patches the UNet and the VAE. `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there.
@@ -53,7 +53,7 @@ def apply(
     Applying twice equals applying once, and new options replace the old. It also has every pack checked
     against its weight. If patching fails, the model is left stock and the error is raised.
     """
-    _check_model(model)
+    model = _as_module(model)
     checks.choice("backend", backend, BACKENDS)
     checks.choice("channels_last", channels_last, (None, True, False))
     checks.choice("fuse", fuse, (True, False))
@@ -94,9 +94,9 @@ def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> 
             raise
 
 
-def remove(model: nn.Module) -> None:
+def remove(model: Any) -> None:
     """Undo `apply`, so that the model gives stock bits again. A stock model is left as it is."""
-    _check_model(model)
+    model = _as_module(model)
     with _lock:
         for module in model.modules():
             bring(module, None)
@@ -132,9 +132,13 @@ def _inside(parts: Any) -> list[int]:
     return [id(module) for part in parts for module in part.modules()]
 
 
-def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    parts = {name: part for name in ("unet", "vae") if isinstance(part := getattr(model, name, None), nn.Module)}
+    if not parts:
+        raise TypeError(f"model must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+    return nn.ModuleDict(parts)
 
 
 legacy.register(bring, Report=Report, apply=apply, remove=remove)

@@ -18,7 +18,7 @@ from ..patching.rules import channels_last
 from ..patching.walk import known_parts, patch, remove
 from ..runtime import notices
 from ..runtime.undo import UndoLog
-from . import hosts, settings
+from . import fp16_sums, hosts, settings
 from .hosts import half_mode
 from .hosts.a1111 import locate
 from .settings import Settings
@@ -31,7 +31,7 @@ class Session:
         self.host = hosts.detect()
         self.lock = threading.RLock()
         """Held while the models change."""
-        self._host_patches = UndoLog()
+        self._host_patches, self._while_on, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
@@ -64,6 +64,9 @@ class Session:
                     if chosen.enabled:
                         self._builders.start(_options(*wanted, devices.device), vae=chosen.vae)
                         stylegan.hold(self)
+                        self.host.drop_idle_wrappers(self._while_on)
+                self.host.choose_attention(chosen.enabled and chosen.attention)
+                self._choose_sums(chosen)
                 for name, part in self._all_parts():
                     if chosen.enabled and (name != "vae" or chosen.vae):
                         self._patch(part, *wanted)
@@ -106,6 +109,15 @@ class Session:
             else:
                 self.host.enter_half_mode(self._host_patches)
 
+    def _choose_sums(self, chosen: Settings) -> None:
+        self._unet_hooks.undo()
+        wanted = chosen.enabled and chosen.fp16_sums
+        reason = fp16_sums.obstacle(devices.device) if wanted else None
+        notices.post(fp16_sums.TOPIC, reason and f"the less exact sums stay off, as {reason}.")
+        for name, part in self._all_parts() if wanted and not reason else ():
+            if name == "unet":
+                fp16_sums.turn_on(part, self._unet_hooks)
+
     def _wanted(self) -> tuple[Settings, bool]:
         """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
         return self._on_trial or settings.read(), not shared.opts.data.get("lora_functional")
@@ -125,12 +137,15 @@ class Session:
         self._synced = None
         self._builders.stop()
         stylegan.release(self)
+        self._while_on.undo()
+        self._unet_hooks.undo()
         remove(nn.ModuleList(self._patched))
         self._patched.clear()
 
     def _return_to_stock(self) -> None:
         self._restore()
         with contextlib.suppress(Exception):  # `sync` has reported it
+            self.host.choose_attention(False)
             self._let_host_follow()
 
     def _let_host_follow(self) -> None:

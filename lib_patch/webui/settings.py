@@ -19,6 +19,8 @@ class Settings:
     vae: bool = True
     channels_last: str = "auto"
     pack: bool = True
+    attention: bool = True
+    fp16_sums: bool = False
 
 
 _DEFAULTS = asdict(Settings())
@@ -32,6 +34,17 @@ _TEXTS = {  # infotext key, label, hint
         "FastNorm pack",
         "Pack weights on the CPU",
         "much faster, for up to one float32 copy of the weights: 3.8 GB of RAM for SD 1.5, 10.6 GB for SDXL",
+    ),
+    "attention": (
+        "FastNorm attention",
+        "Use scaled dot-product attention",
+        "faster, in less memory; only where Cross attention optimization is Automatic, so your own choice wins",
+    ),
+    "fp16_sums": (
+        "FastNorm fp16 sums",
+        "Faster, less exact sums",
+        "the UNet's linear layers add up in half precision, with 6 to 19 times the rounding error, so details of the "
+        "picture change; needs torch 2.7 and a GeForce RTX card",
     ),
 }
 _SECTION = ("fastnorm", "FastNorm")

@@ -46,6 +46,7 @@ def _read(host: A1111, sd_model: Any) -> dict[str, Any]:
         "packed_bytes": sum(
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
+        "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),

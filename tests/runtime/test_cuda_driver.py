@@ -42,7 +42,7 @@ def test_launches_on_the_tensors_card_and_its_current_stream(card):
     check_norm()
     card.stream = 0xABCDEF123  # past 32 bits
     check_norm()
-    arguments = (X.as_subclass(OnSecondCard), None, None, None, 4, 1e-5, False)
+    arguments = (X.as_subclass(OnSecondCard), None, None, None, None, 4, 1e-5, False)
     y = group_norm.plan(*arguments)(*arguments)
     assert_near(y.as_subclass(torch.Tensor), reference(X, 4))
     assert [place for _, *place in card.launches()] == [[0, 0], [0, card.stream], [1, 1 << 40 | card.stream]]

@@ -1,5 +1,7 @@
 """Group normalisation, with a fused add before it and a fused SiLU after it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .. import checks
@@ -29,15 +31,16 @@ def group_norm(
     `backend` is "auto", "naive" (plain torch operations), "cpu" (the Numba kernel) or "cuda".
     "auto" falls back and says why once; a named backend that cannot run raises.
     """
-    _check(x, weight, bias, add, num_groups, eps, False)
+    _check(x, weight, bias, add, None, num_groups, eps, False)
     checks.choice("act", act, (None, "silu"))
     checks.choice("backend", backend, BACKENDS)
-    return GROUP_NORM(backend, (x, weight, bias, add), (int(num_groups), float(eps), act == "silu"))
+    return GROUP_NORM(backend, (x, weight, bias, add, None), (int(num_groups), float(eps), act == "silu"))
 
 
 def _check(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, add: Tensor | None, num_groups: int, eps: float, silu: bool
+    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
 ) -> None:
+    """`channel_add` is the same for every sample: the bias of the convolution before."""
     checks.channels_first(x)
     samples, channels = x.shape[:2]
     checks.groups(num_groups, channels)
@@ -49,6 +52,7 @@ def _check(
     checks.companion("weight", weight, (channels,), x)
     checks.companion("bias", bias, (channels,), x)
     checks.companion("add", add, (samples, channels), x)
+    checks.companion("channel_add", channel_add, (channels,), x)
     checks.eps(eps)
 
 

@@ -16,7 +16,9 @@ def try_on(device: torch.device) -> None:
     for shape, dtype, layout in itertools.product(_SHAPES, KINDS, LAYOUTS):
         x, weight, bias, add = (torch.randn(size).to(dtype) for size in (shape, shape[1], shape[1], shape[:2]))
         x = (x * 3 + 10).contiguous(memory_format=layout)
-        h = x.double() + add.double()[..., None, None]
+        h = x.double() + (add.double() + bias.double())[..., None, None]
         plain = functional.group_norm(h.contiguous(), 2, weight.double(), bias.double(), 1e-5)
         for silu in (False, True):
-            require(cuda, device, (x, weight, bias, add), (2, 1e-5, silu), functional.silu(plain) if silu else plain)
+            require(
+                cuda, device, (x, weight, bias, add, bias), (2, 1e-5, silu), functional.silu(plain) if silu else plain
+            )

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...runtime import operands
 from ...runtime.cpu import jit, memory, threads
 from .cpu_job import COUNTER_BYTES, MEASURE, NORMALISE, SCRATCH_ROWS, Job
+from .reference import with_torchs_kernel
 
 _CHUNK_ELEMENTS = 1 << 16
 _MAX_CHUNKS = 64
@@ -44,7 +45,10 @@ def _cut(shape: torch.Size, num_groups: int, channels_last: bool, max_threads: i
     return job, job.threads * SCRATCH_ROWS * job.scratch_width * 4, sums_bytes
 
 
-def plan(x: Tensor, weight: Any, bias: Any, add: Any, num_groups: int, eps: float, silu: bool) -> Callable[..., Tensor]:
+def plan(x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, *options: Any) -> Callable[..., Tensor]:
+    if channel_add is not None:  # the CPU's engines add a convolution's bias themselves
+        return with_torchs_kernel
+    num_groups, eps, silu = options
     allocate, channels_last, readable = operands.allocator_for(x)
     shape, kernel = x.shape, KERNEL.compiled[x.dtype]
     kinds = [operands.kind_of(parameter) for parameter in (weight, bias, add)]

@@ -33,20 +33,7 @@ SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 @inlined
 def _silu_divisor(y: Any, kind: int) -> Any:
-    """1 + 2^t for t = -y / ln 2, with 2^t split into a whole power and a fitted polynomial."""
-    t = y * splat(-1.44269504)
-    f = simd.fraction(t)
-    if kind == FP32:  # relative error 1e-7
-        p = multiply_add(f, splat(0.00186713057), splat(0.00901702925))
-        p = multiply_add(f, p, splat(0.0557999139))
-        p = multiply_add(f, p, splat(0.24016445))
-        p = multiply_add(f, p, splat(0.693151312))
-    else:  # 3e-6, under a hundredth of an fp16 step
-        p = multiply_add(f, splat(0.0134266886), splat(0.0522424672))
-        p = multiply_add(f, p, splat(0.241280208))
-        p = multiply_add(f, p, splat(0.693044844))
-    p = multiply_add(f, p, splat(1.0))
-    return simd.times_power_of_two(p, t) + splat(1.0)
+    return simd.power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
 
 
 @inlined

@@ -16,11 +16,11 @@ RECORD_BYTES = 16  # of a Moments, and of an Affine
 
 class Job(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_void_p) for name in ("x", "y", "weight", "bias", "add", "moments", "affines")),
+        *((name, ctypes.c_void_p) for name in ("x", "y", "weight", "bias", "add", "channel_add", "moments", "affines")),
         *((name, ctypes.c_int64) for name in ("rows", "row_stride", "column_stride")),
         *((name, ctypes.c_int32) for name in ("columns", "channels", "group_channels")),
         *((name, ctypes.c_int32) for name in ("tile_columns", "tile_rows", "chunk_rows", "tiles_across", "chunks")),
-        *((name, ctypes.c_int32) for name in ("weight_kind", "bias_kind", "add_kind", "silu")),
+        *((name, ctypes.c_int32) for name in ("weight_kind", "bias_kind", "add_kind", "channel_add_kind", "silu")),
         ("eps", ctypes.c_float),
     ]
 

@@ -24,18 +24,19 @@ struct alignas(16) Affine {
 struct Job {  // as in cuda_tiles.py
     const void* x;
     void* y;
-    const void *weight, *bias, *add;
+    const void *weight, *bias, *add, *channel_add;
     Moments* moments;  // [sample][channel][chunk]
     Affine* affines;   // [sample][channel]
     long long rows, row_stride, column_stride;
     int columns, channels, group_channels;
     int tile_columns, tile_rows, chunk_rows, tiles_across, chunks;
-    int weight_kind, bias_kind, add_kind, silu;
+    int weight_kind, bias_kind, add_kind, channel_add_kind, silu;
     float eps;
 };
 
 DEVICE float add_of(const Job& job, long long sample, int channel) {
-    return parameter(job.add, job.add_kind, sample * job.channels + channel, 0.f);
+    return parameter(job.add, job.add_kind, sample * job.channels + channel, 0.f) +
+           parameter(job.channel_add, job.channel_add_kind, channel, 0.f);
 }
 
 DEVICE Affine affine_of(const Job& job, long long sample, int channel, Moments group) {
@@ -132,15 +133,22 @@ struct Thread {
 
     // Every thread gives its lanes, and gets its channel's moments over the tile, with `add` in them.
     DEVICE Moments merge_rows(const Moments (&lanes)[LANES]) const {
-        __shared__ Moments table[LANES][THREADS + 1];  // + 1 puts the lanes in different banks
-        if (row < job.tile_rows && column < job.tile_columns) {
+        // Eight lanes go in two turns, so that three blocks fit the 64 kB of a Turing multiprocessor.
+        constexpr int TURN = LANES > 4 ? 4 : LANES;
+        __shared__ Moments table[TURN][THREADS + 1];  // + 1 puts the lanes in different banks
+        Moments merged = {};
 #pragma unroll
-            for (int i = 0; i < LANES; i++) table[i][row * job.tile_columns + column] = lanes[i];
+        for (int first = 0; first < LANES; first += TURN) {
+            if (first) __syncthreads();
+            if (row < job.tile_rows && column < job.tile_columns) {
+#pragma unroll
+                for (int i = 0; i < TURN; i++) table[i][row * job.tile_columns + column] = lanes[first + i];
+            }
+            __syncthreads();
+            if (has_channel() && (int)threadIdx.x % LANES / TURN * TURN == first)
+                merged = merge<Alone>(&table[threadIdx.x % TURN][threadIdx.x / LANES], job.tile_rows, job.tile_columns);
         }
-        __syncthreads();
-        if (!has_channel()) return {};
-        const Moments* top = &table[threadIdx.x % LANES][threadIdx.x / LANES];
-        return shifted(merge<Alone>(top, job.tile_rows, job.tile_columns), add_of(job, sample, channel()));
+        return has_channel() ? shifted(merged, add_of(job, sample, channel())) : merged;
     }
 
     DEVICE void take(Affine (&lanes)[LANES], const Affine* of_tile) const {

@@ -1,6 +1,7 @@
 """Group norm in plain torch operations."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...runtime.operands import widened
 
 
 def naive(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, add: Tensor | None, num_groups: int, eps: float, silu: bool
+    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
 ) -> Tensor:
     """The definition, in float32 or better: a variance overflows float16 from |x| = 256."""
     samples, channels = x.shape[:2]
@@ -19,6 +20,8 @@ def naive(
     h = x.to(widened(x.dtype)).reshape(samples, num_groups, width, math.prod(x.shape[2:]))
     if add is not None:
         h = h + add.to(h.dtype).reshape(samples, num_groups, width, 1)
+    if channel_add is not None:
+        h = h + channel_add.to(h.dtype).reshape(num_groups, width, 1)
     # The first mean is rounded at the size of x; the second takes out what that left.
     h = h - _group_mean(h.detach())
     h = h - _group_mean(h)
@@ -38,14 +41,15 @@ def _group_mean(h: Tensor) -> Tensor:
 
 
 def with_torchs_kernel(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, add: Tensor | None, num_groups: int, eps: float, silu: bool
+    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
 ) -> Tensor:
     # Torch's CPU kernels lose digits on channels-last or half input, and its GPU ones refuse mixed dtypes.
     mixed = any(t is not None and t.dtype != x.dtype for t in (weight, bias, add))
     dtype = widened(x.dtype) if mixed or x.is_cpu else x.dtype
     h = x.to(dtype)
-    if add is not None:
-        h = h + layout.per_pixel(add.to(dtype), x)
+    for values in (add, channel_add):
+        if values is not None:
+            h = h + layout.per_pixel(values.to(dtype).reshape(-1, x.shape[1]), x)
     if weight is None and bias is not None:  # torch's backward fails on a bias alone
         weight = torch.ones_like(bias)
     weight, bias = (t if t is None else t.to(dtype) for t in (weight, bias))

@@ -1,13 +1,31 @@
 """Every way in which `apply` changes a module. docs/extending.md shows how to add one."""
 
 from ..edits import Rule
-from . import channels_last, graph_module, layers, norm, resblock, response_norm, sequential, transformer, widening
+from . import (
+    channels_last,
+    decoder,
+    geglu,
+    graph_module,
+    layers,
+    norm,
+    resblock,
+    response_norm,
+    sequential,
+    time_embedding,
+    transformer,
+    upsample,
+    widening,
+)
 
 NORMS = (norm.RULE, response_norm.RULE)
-BLOCKS = (resblock.UNET_RULE, resblock.VAE_RULE)
+BLOCKS = resblock.RULES
 RULES: tuple[Rule, ...] = (
     *NORMS,
     *BLOCKS,
+    *time_embedding.RULES,
+    decoder.RULE,
+    *upsample.RULES,
+    *geglu.RULES,
     *transformer.RULES,
     *channels_last.RULES,
     layers.RULE,

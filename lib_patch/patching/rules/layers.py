@@ -52,14 +52,14 @@ def run_fused(layer: Any, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
     def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
         return None if kwargs else _on_engine(layer, function, h, args, epilogue)
 
-    return _interception(layer, fused).run(layer.forward, _enter(layer, x))
+    return _interception(layer, fused).run(layer.forward, enter(layer, x))
 
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     record = layer.__dict__.get(edits.RECORD)
     if not (record and args and type(args[0]) in (Tensor, widening.Widening)):
         return None
-    x = _enter(layer, args[0])
+    x = enter(layer, args[0])
     if _suits_engines(layer, record, x):
         x = _interception(layer).alias(x)
     elif record["channels_last"] and layer.__dict__.get("padding_mode") == "circular":
@@ -71,7 +71,7 @@ def _interception(layer: Any, fused: Any = None) -> Interception:
     return Interception(functools.partial(_plain, layer), fused, layer.__dict__[edits.RECORD]["channels_last"])
 
 
-def _enter(layer: Any, x: Tensor) -> Tensor:
+def enter(layer: Any, x: Tensor) -> Tensor:
     return channels_last.enter(layer, x) if channels_last.LENDING.is_on(layer) else x
 
 

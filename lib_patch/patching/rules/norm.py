@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import GroupNorm, functional  # by name, as Forge rebinds torch.nn's classes while it builds a model
 
 from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
+from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
 from .. import edits, known
 from ..stand_in import UPCAST, Interception, StandIn
@@ -16,6 +17,7 @@ from .widening import Widening
 
 SMALL = 1 << 17
 """With fewer float32 elements, torch's CPU kernel is done before ours has started."""
+_X_SIGMOID_X = "0f442ffe91cc9a1c"
 
 
 class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
@@ -50,7 +52,7 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)
-        return _run(super().forward, *found, None, False)[0]
+        return _run(super().forward, *found, None, None, False)[0]
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         """Load (1, C, 1, 1) parameters too, as other channels-last norms save them."""
@@ -63,15 +65,33 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
 CLGroupNorm.__module__ = "lib_patch"  # for pickles
 
 
-def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None) -> Tensor:
-    """silu(norm(x + add)) for an `add` of shape (N, C), in one kernel if the norm's forward does nothing else."""
+def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """silu(norm(x + bias + add)), in one kernel if the norm's forward does nothing else.
+
+    `add` has the shape (N, C), and `bias`, which a convolution has left out, (C,).
+    """
     if add is not None and (type(add) is not Tensor or add.dtype != x.dtype or add.shape != x.shape[:2]):
-        x, add = x + layout.per_pixel(add, x), None
+        x, add, bias = _added(x, add, bias), None, None
     is_ours = type(x) is Tensor and type(norm).forward is CLGroupNorm.forward and torch_compat.is_unwatched(norm)
     if is_ours and (found := _kernel_for(norm, x)):
-        y, is_fused = _run(super(CLGroupNorm, norm).forward, *found, add, True)
+        y, is_fused = _run(super(CLGroupNorm, norm).forward, *found, add, bias, True)
         return y if is_fused else functional.silu(y)
-    return functional.silu(norm(x if add is None else x + layout.per_pixel(add, x)))
+    return functional.silu(norm(_added(x, add, bias)))
+
+
+def is_silu(layer: Any) -> bool:
+    return edits.is_plain(layer, nn.SiLU) and known.is_torchs(functional.silu, "silu")
+
+
+def is_silu_function(function: Any) -> bool:
+    """A1111 switches ldm's `nonlinearity` between two spellings of SiLU."""
+    is_known = function is functional.silu or known.formula(function) == _X_SIGMOID_X
+    return is_known and known.is_torchs(functional.silu, "silu")
+
+
+def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = biased(x, bias)
+    return x if add is None else x + layout.per_pixel(add, x)
 
 
 def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
@@ -83,23 +103,25 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
         return None
     backend, on_cpu = record["backend"], x.is_cpu
     is_small = on_cpu and x.dtype == torch.float32 and x.numel() < SMALL
-    if backend == "auto" and (is_small or not GROUP_NORM.has_kernel_for(x)):
+    if backend == "auto" and (is_small or not GROUP_NORM.suits(x)):
         return None
     if not (record["channels_last"] or x.is_contiguous()):
         x = x.contiguous(memory_format=torch_compat.suggest_memory_format(x) if on_cpu else torch.contiguous_format)
     return backend, x
 
 
-def _run(forward: Callable[..., Any], backend: str, x: Tensor, add: Tensor | None, silu: bool) -> tuple[Any, bool]:
+def _run(forward: Callable[..., Any], backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> tuple[Any, bool]:
     def plain(function: Any, h: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        return _kernel(backend, h, None, False, *args, **kwargs) if _is_the_norm(function) else None
+        return _kernel(backend, h, None, None, False, *args, **kwargs) if _is_the_norm(function) else None
 
     def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
         if _is_the_norm(function) and (h.steps == (UPCAST,) or (silu and not h.steps)):
-            return _kernel(backend, x, add, silu, *args, **kwargs)
+            return _kernel(backend, x, add, bias, silu, *args, **kwargs)
         return None
 
-    return Interception(plain, fused).run(forward, x, None if add is None else lambda: x + layout.per_pixel(add, x))
+    return Interception(plain, fused).run(
+        forward, x, None if add is None and bias is None else lambda: _added(x, add, bias)
+    )
 
 
 def _is_the_norm(function: Any) -> bool:
@@ -107,9 +129,9 @@ def _is_the_norm(function: Any) -> bool:
 
 
 def _kernel(
-    backend: str, x: Tensor, add: Any, silu: bool, num_groups: int, weight: Any, bias: Any, eps: float
+    backend: str, x: Tensor, add: Any, channel_add: Any, silu: bool, num_groups: int, weight: Any, bias: Any, eps: float
 ) -> Tensor:
-    return GROUP_NORM(backend, (x, weight, bias, add), (num_groups, eps, silu))
+    return GROUP_NORM(backend, (x, weight, bias, add, channel_add), (num_groups, eps, silu))
 
 
 class _Rule(edits.Subclass):

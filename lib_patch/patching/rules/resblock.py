@@ -1,17 +1,21 @@
-"""Fuse norm + SiLU, the time-embedding add and the residual add, in the UNet's ResBlock and the VAE's ResnetBlock.
+"""Residual blocks: each norm takes in its SiLU and the adds before it, and the last add the biases before it.
 
 Hosts and extensions edit blocks at any time, so every call checks that the block is still the one that we know.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
-from . import epilogues, layers
-from .norm import norm_silu
+from . import epilogues, layers, time_embedding
+from .bias import without_bias
+from .norm import is_silu, is_silu_function, norm_silu
 
 UNET_FORMULAS = {
     "b337ea46e43f8f5e": "ldm",
@@ -20,84 +24,113 @@ UNET_FORMULAS = {
     "1a5c2c44cf322493": "reForge",
 }
 VAE_FORMULAS = {"0ee86772eec65933": "ldm and sgm", "ba5f0e0e8bdc5516": "forks"}
-_X_SIGMOID_X = "0f442ffe91cc9a1c"
+DIFFUSERS_FORMULAS = {
+    "23341ea614ffe121": "0.27 to 0.32",
+    "15851d2b6fe2eafe": "0.33 to 0.36",
+    "90f2ae454ba16725": "0.43",
+}
 _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims")
+
+
+def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Callable[[Tensor], Any]) -> Tensor:
+    """shortcut(x) + conv2(dropout(silu(norm2(h + embed(h))))), for h = conv1(silu(norm1(x)))."""
+    norm1, conv1, norm2, dropout, conv2 = steps
+    folds = block.__dict__[edits.RECORD]["backend"] != "naive" and RESIDUAL.suits(x)
+    h = norm_silu(norm1, x)
+    h, bias = without_bias(conv1, h) if folds else (conv1(h), None)
+    h = norm_silu(norm2, h, embed(h), bias)
+    if dropout.training or not (edits.is_plain(dropout, nn.Dropout) and known.is_torchs(functional.dropout, "dropout")):
+        h = dropout(h)
+    if shortcut is not None and edits.is_plain(shortcut, nn.Identity):
+        shortcut = None
+
+    if folds and h.is_contiguous(memory_format=torch.channels_last):
+        h, bias = without_bias(conv2, h)
+        x, shortcut_bias = (x, None) if shortcut is None else without_bias(shortcut, x)
+        return RESIDUAL("auto", (x, h, shortcut_bias, bias))
+    if shortcut is None:
+        return epilogues.run(conv2, h, epilogues.add_to, x)
+    if torch_compat.is_unwatched(conv2) and torch_compat.is_unwatched(shortcut):  # a hook could tell the order
+        return epilogues.run(conv2, h, epilogues.add_to, shortcut(x))
+    h = conv2(h)
+    return shortcut(x) + h
 
 
 def _unet_block(block: Any, _: Any, x: Tensor, emb: Tensor, transformer_options: Any = ()) -> Any:
     """Through Forge's `transformer_options`, an extension may take over the norms."""
     parts = torch_compat.children(block)
-    first, second = _norm_silu_and_rest(parts["in_layers"]), _norm_silu_and_rest(parts["out_layers"])
-    if not (first and second and edits.may_fuse(x) and _is_usual(block)) or "group_norm_wrapper" in transformer_options:
+    first, second = _steps_of(parts["in_layers"]), _steps_of(parts["out_layers"])
+    is_usual = len(first) == 3 and len(second) == 4 and is_silu(first[1]) and is_silu(second[1]) and _is_usual(block)
+    if not (is_usual and edits.may_fuse(x)) or "group_norm_wrapper" in transformer_options:
         return NotImplemented
-    h = norm_silu(first[0], x)
-    for layer in first[2:]:
-        h = layer(h)
-    h = norm_silu(second[0], h, parts["emb_layers"](emb).type(h.dtype))
-    for layer in second[2:-1]:
-        h = layer(h)
-    return _residual(second[-1], h, parts["skip_connection"], x)
+
+    def embed(h: Tensor) -> Tensor:
+        steps = _steps_of(parts["emb_layers"])
+        if len(steps) == 2 and is_silu(steps[0]) and not steps[0].inplace:
+            return steps[1](time_embedding.silu(emb)).type(h.dtype)
+        return parts["emb_layers"](emb).type(h.dtype)
+
+    return run(block, x, (first[0], first[2], second[0], *second[2:]), parts["skip_connection"], embed)
 
 
 def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
-    if not (edits.may_fuse(x) and _activates_with_silu(block, stock)):
+    parts, in_a_fork = torch_compat.children(block), VAE_FORMULAS[known.formula(stock) or ""] == "forks"
+    has_silu = is_silu(parts["swish"]) if in_a_fork else is_silu_function(stock.__globals__["nonlinearity"])
+    if not (has_silu and edits.may_fuse(x)):
         return NotImplemented
-    h = block.conv1(norm_silu(block.norm1, x))
-    h = block.dropout(norm_silu(block.norm2, h, None if temb is None else block.temb_proj(functional.silu(temb))))
+
+    def embed(_: Tensor) -> Tensor | None:
+        return None if temb is None else block.temb_proj(block.swish(temb) if in_a_fork else functional.silu(temb))
+
     shortcut = None
     if block.in_channels != block.out_channels:
-        shortcut = block.conv_shortcut if block.use_conv_shortcut else block.nin_shortcut
-    return _residual(block.conv2, h, shortcut, x)
+        shortcut = parts["conv_shortcut" if block.use_conv_shortcut else "nin_shortcut"]
+    return run(block, x, _named_steps(parts), shortcut, embed)
 
 
-def _residual(conv: Any, h: Tensor, shortcut: Any, x: Tensor) -> Tensor:
-    """shortcut(x) + conv(h). To fuse the add, the shortcut has to run first, which a hook could tell."""
-    if shortcut is None:
-        return epilogues.run(conv, h, epilogues.add_to, x)
-    if torch_compat.is_unwatched(conv) and torch_compat.is_unwatched(shortcut):
-        return epilogues.run(conv, h, epilogues.add_to, shortcut(x))
-    h = conv(h)
-    return shortcut(x) + h
+def _diffusers_block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not (edits.may_fuse(input_tensor) and _is_usual_in_diffusers(block)):
+        return NotImplemented
+    if not is_silu(block.nonlinearity) or block.nonlinearity.inplace or (block.time_emb_proj is None) != (temb is None):
+        return NotImplemented
+
+    def embed(_: Tensor) -> Tensor | None:
+        return None if temb is None else block.time_emb_proj(temb if block.skip_time_act else time_embedding.silu(temb))
+
+    y = run(block, input_tensor, _named_steps(torch_compat.children(block)), block.conv_shortcut, embed)
+    return y if block.output_scale_factor == 1 else y / block.output_scale_factor
 
 
 def _is_usual(block: Any) -> bool:
     return not any(map(block.__dict__.get, _VARIANTS))
 
 
-def _norm_silu_and_rest(sequence: Any) -> tuple[Any, ...]:
-    """Its layers, if they are that."""
-    if not edits.is_plain(sequence, nn.Sequential):
-        return ()
-    steps = tuple(torch_compat.children(sequence).values())
-    return steps if len(steps) > 2 and is_silu(steps[1]) else ()
+def _is_usual_in_diffusers(block: Any) -> bool:
+    kinds = ("default",) if block.time_emb_proj is not None else ("default", "group")
+    return block.upsample is None and block.downsample is None and block.time_embedding_norm in kinds
 
 
-def is_silu(layer: Any) -> bool:
-    return edits.is_plain(layer, nn.SiLU) and known.is_torchs(functional.silu, "silu")
+def _steps_of(sequence: Any) -> tuple[Any, ...]:
+    return tuple(torch_compat.children(sequence).values()) if edits.is_plain(sequence, nn.Sequential) else ()
 
 
-def _activates_with_silu(block: Any, stock: Any) -> bool:
-    if VAE_FORMULAS[known.formula(stock) or ""] == "forks":
-        return is_silu(block.swish)
-    activation = stock.__globals__["nonlinearity"]  # A1111 switches this between two spellings of SiLU
-    is_known = activation is functional.silu or known.formula(activation) == _X_SIGMOID_X
-    return is_known and known.is_torchs(functional.silu, "silu")
+def _named_steps(parts: dict[str, Any]) -> tuple[Any, ...]:
+    return parts["norm1"], parts["conv1"], parts["norm2"], parts["dropout"], parts["conv2"]
 
 
 def _fusions(block: Any) -> list[str]:
-    name = "conv2" if VAE_RULE.is_on(block) else f"out_layers.{len(block.out_layers) - 1}"
+    name = "conv2" if hasattr(block, "conv2") else f"out_layers.{len(block.out_layers) - 1}"
     return [f"{name} + add"] if layers.has_engine(block.get_submodule(name)) else []
 
 
-# Training replaces the ResBlock's `forward`, but calls its `_forward`.
-UNET_RULE = edits.override(
-    "UNet block",
-    "ResBlock._forward",
-    UNET_FORMULAS,
-    _unet_block,
-    lambda block, options: options.fuse and _is_usual(block),
-    fusions=_fusions,
-)
-VAE_RULE = edits.override(
-    "VAE block", "ResnetBlock.forward", VAE_FORMULAS, _vae_block, lambda _, options: options.fuse, fusions=_fusions
+def _rule(name: str, method: str, formulas: Any, forward: Any, is_usual: Callable[[Any], bool]) -> edits.Rule:
+    return edits.override(
+        name, method, formulas, forward, lambda block, options: options.fuse and is_usual(block), fusions=_fusions
+    )
+
+
+RULES = (
+    _rule("UNet block", "ResBlock._forward", UNET_FORMULAS, _unet_block, _is_usual),  # training replaces `forward`
+    _rule("VAE block", "ResnetBlock.forward", VAE_FORMULAS, _vae_block, _is_usual),
+    _rule("diffusers block", "ResnetBlock2D.forward", DIFFUSERS_FORMULAS, _diffusers_block, _is_usual_in_diffusers),
 )

@@ -1,4 +1,4 @@
-"""nn.Sequential, where a layer can take in the activation after it."""
+"""nn.Sequential, where a layer or a group norm can take in the activation after it."""
 
 from itertools import pairwise
 from typing import Any
@@ -7,7 +7,7 @@ from torch import nn
 
 from ...runtime import torch_compat
 from .. import edits, known
-from . import epilogues, layers
+from . import epilogues, layers, norm
 
 
 def _forward(sequence: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name for it
@@ -16,6 +16,8 @@ def _forward(sequence: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's 
         layer = steps.pop()
         if steps and type(steps[-1]) in epilogues.ACTIVATIONS and layers.gains(layer, x):
             x = epilogues.run(layer, x, activation=steps.pop())
+        elif steps and isinstance(layer, norm.CLGroupNorm) and norm.is_silu(steps[-1]) and edits.may_fuse(x):
+            x, _ = norm.norm_silu(layer, x), steps.pop()
         else:
             x = layer(x)
     return x
@@ -31,7 +33,10 @@ def _fusions(sequence: Any) -> list[str]:
 
 
 def _applies(module: Any, options: edits.Options) -> bool:
-    return options.fuse and edits.stock_class(module) is nn.Sequential and bool(_fusions(module))
+    if not (options.fuse and edits.stock_class(module) is nn.Sequential):
+        return False
+    pairs = pairwise(module)
+    return any(isinstance(a, norm.CLGroupNorm) and type(b) is nn.SiLU for a, b in pairs) or bool(_fusions(module))
 
 
 RULE = edits.Override(

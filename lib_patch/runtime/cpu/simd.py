@@ -244,6 +244,23 @@ def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(value, _WORDS), exponent), _FLOATS)
 
 
+@inlined
+def power_of_two(t: Any, kind: int) -> Any:
+    """2^t, as exact as that kind of element needs: a whole power times a fitted polynomial."""
+    f = fraction(t)
+    if kind == FP32:  # relative error 1e-7
+        p = multiply_add(f, splat(0.00186713057), splat(0.00901702925))
+        p = multiply_add(f, p, splat(0.0557999139))
+        p = multiply_add(f, p, splat(0.24016445))
+        p = multiply_add(f, p, splat(0.693151312))
+    else:  # 3e-6, under a hundredth of an fp16 step
+        p = multiply_add(f, splat(0.0134266886), splat(0.0522424672))
+        p = multiply_add(f, p, splat(0.241280208))
+        p = multiply_add(f, p, splat(0.693044844))
+    p = multiply_add(f, p, splat(1.0))
+    return times_power_of_two(p, t)
+
+
 @_instruction(types.float32(_vector))
 def total(builder: Any, value: Any) -> Any:
     """Sum the lanes pairwise, in the same order on every CPU."""

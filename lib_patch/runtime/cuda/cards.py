@@ -34,3 +34,11 @@ def find(device: torch.device) -> Card:
     if re.search("ZLUDA|AMD|Radeon|Intel", properties.name):
         raise CudaError(f"{properties.name} is not an NVIDIA card")
     return Card(index, properties.name, 10 * properties.major + properties.minor)
+
+
+def nvidia(device: torch.device) -> Card | None:
+    """The card, if that is what the device is."""
+    try:
+        return find(device) if device.type == "cuda" else None
+    except CudaError:
+        return None

@@ -19,7 +19,7 @@ _PASSING_TROUBLES = ("out of memory", "memoryerror", "paging file", "unavailable
 
 # The search path goes by argument, as the embedded Python of one-click installs ignores PYTHONPATH.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
-_MAIN = "from lib_patch.ops.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
+_MAIN = "from lib_patch.patching.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
 
 
 def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
@@ -33,7 +33,7 @@ def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
     if kept is None and not any(sign in verdict.lower().replace("_", " ") for sign in _PASSING_TROUBLES):
         cache.write(name, verdict.encode())
     if verdict != PASSED:
-        raise CudaError(f"its self-check failed: {verdict}")
+        raise CudaError(f"the self-check of {operation} failed: {verdict}")
 
 
 def _try_in_subprocess(card: Card, operation: str) -> str:

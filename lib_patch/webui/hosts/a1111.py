@@ -7,8 +7,12 @@ from typing import Any
 from modules import devices, shared
 from torch import nn
 
+from ...patching import known
 from ...runtime.undo import UndoLog
+from .attention import Attention
 from .half_mode import HalfMode
+
+_WRAPPERS = "modules.sd_hijack_utils"
 
 
 class A1111:
@@ -17,7 +21,7 @@ class A1111:
     """Classes that the host builds with no callback, from blocks that are neither ldm's nor sgm's."""
 
     def __init__(self) -> None:
-        self._half_mode = HalfMode()
+        self._half_mode, self._attention = HalfMode(), Attention()
 
     def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
         """The UNet and the VAE, or None for one that is missing. A diffusers pipeline has them by those names."""
@@ -41,6 +45,23 @@ class A1111:
 
     def is_in_half_mode(self) -> bool:
         return bool(getattr(devices, "force_fp16", False))
+
+    def choose_attention(self, fastest: bool) -> None:
+        self._attention.sync(fastest)
+
+    def attention(self) -> str | None:
+        """The name of the UNet's attention."""
+        return self._attention.name()
+
+    def drop_idle_wrappers(self, log: UndoLog) -> None:
+        """On a card the host wraps ldm's GEGLU for --upcast-sampling, which hides the formula even without that flag."""
+        cls = getattr(sys.modules.get(f"ldm.{known.ATTENTION}"), "GEGLU", None)
+        condition = getattr(sys.modules.get("modules.sd_hijack_unet"), "unet_needs_upcast", None)
+        if cls and condition and not shared.cmd_opts.upcast_sampling:
+            cells = getattr(cls.forward, "__closure__", None) or ()
+            wrapper = vars(cells[0].cell_contents) if len(cells) == 1 and cls.forward.__module__ == _WRAPPERS else {}
+            if wrapper.get("_CondFunc__cond_func") is condition:
+                log.replace(cls, "forward", wrapper["_CondFunc__orig_func"])
 
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""

@@ -8,12 +8,13 @@ from torch import nn
 
 from ...patching.rules import channels_last
 from ...runtime.undo import UndoLog
-from .a1111 import A1111, module_at
+from .a1111 import A1111, locate, module_at
 
 
 class Forge(A1111):
     name = "Forge"
     control_models: tuple[str, ...] = ("backend.nn.cnets.cldm:ControlNet",)
+    _attention_function = "backend.attention:attention_function"
     _manager = "backend.memory_management"
 
     def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
@@ -42,6 +43,13 @@ class Forge(A1111):
 
     def is_in_half_mode(self) -> bool:
         return self._has_flag("all_in_fp16")
+
+    def choose_attention(self, fastest: bool) -> None:
+        """It chooses well by itself."""
+
+    def attention(self) -> str | None:
+        names = [getattr(owner, name).__name__ for owner, name in locate([self._attention_function])]
+        return names[0].removeprefix("attention_").replace("pytorch", "sdp") if names else None
 
     def follow(self, sd_model: Any) -> None:
         """A merged LoRA is taken out by putting saved weights back, which would bring their old layout with them."""

@@ -7,7 +7,7 @@ from modules import devices
 
 from ...runtime import notices
 from ...runtime.cuda import cards
-from ...runtime.cuda.errors import CudaError
+from .. import fp16_sums
 from ..hosts import A1111, half_mode
 
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
@@ -27,7 +27,7 @@ def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
     if status["backend"] == "torch":
         if devices.device.type == "cpu":
             remedy = "Install or repair Numba in the WebUI's Python, then restart."
-        elif _nvidia_card():
+        elif cards.nvidia(devices.device):
             remedy = "Update the card's driver, then restart. If that does not help, send a bug report."
         else:
             remedy = "Measure below, and turn FastNorm off if it is slower."
@@ -55,7 +55,7 @@ def _on_precision(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
 
 
 def _on_the_card() -> Iterator[Advice]:
-    if (card := _nvidia_card()) and card.arch == 75 and not card.has_tensor_cores:
+    if (card := cards.nvidia(devices.device)) and card.arch == 75 and not card.has_tensor_cores:
         yield Advice(
             f"The {card.name} has no tensor cores, so it gains less. In half precision, GTX 16 series cards can give "
             "black or green pictures.",
@@ -69,12 +69,7 @@ def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
     for topic, message in notices.standing().items():
         if topic == half_mode.TOPIC:
             yield Advice(message, "No harm is done. To end this message, start the WebUI without --force-fp16.")
+        elif topic == fp16_sums.TOPIC:
+            yield Advice(message, "Turn that setting off.")
         elif topic != status["fallback"]:
             yield Advice(f"FastNorm: {message}", _REPORT_IT)
-
-
-def _nvidia_card() -> cards.Card | None:
-    try:
-        return cards.find(devices.device) if devices.device.type == "cuda" else None
-    except CudaError:
-        return None

@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from lib_patch.ops import on_card
 from lib_patch.ops.registry import OPERATIONS
+from lib_patch.patching import on_card
 from lib_patch.runtime.cuda import driver, nvrtc, self_check
 from lib_patch.runtime.cuda.errors import CudaError
 

@@ -39,7 +39,9 @@ def _look_for_loras(layer):
 
 
 def _timestep_embedding(steps, width, **_):
-    angles = steps[:, None].float() * torch.exp(torch.arange(0, width // 2, dtype=torch.float32, device="cuda") * -9.2 / width)
+    angles = steps[:, None].float() * torch.exp(
+        torch.arange(0, width // 2, dtype=torch.float32, device="cuda") * -9.2 / width
+    )
     return torch.cat([angles.cos(), angles.sin()], -1).half()
 
 

@@ -1,14 +1,15 @@
-"""The self-check's subprocess: run every kernel of an operation, and compare it with float64."""
+"""The self-check's subprocess: run every kernel of an operation, and the rewrite that uses it, against float64."""
 
 import json
 import sys
 
 import torch
 
+from ..ops.registry import OPERATIONS
 from ..runtime.cuda import cards
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
-from .registry import OPERATIONS
+from . import card_cases
 
 
 def main(index: int, *names: str) -> None:
@@ -27,3 +28,4 @@ def compare(device: torch.device, name: str) -> None:
     OPERATIONS[name].on_cards.load_unchecked(cards.find(device))
     torch.manual_seed(0)
     OPERATIONS[name].try_on_card(device)
+    card_cases.try_on(device, name)

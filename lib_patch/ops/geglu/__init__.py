@@ -1,0 +1,7 @@
+"""The gate of a transformer's feed-forward layer, in one pass."""
+
+from ..dispatch import Operation
+from . import cases, cpu, cuda
+from .reference import geglu
+
+GEGLU = Operation("geglu", geglu, geglu, {"cpu": cpu, "cuda": cuda}, cases.try_on)

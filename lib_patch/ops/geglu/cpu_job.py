@@ -1,0 +1,9 @@
+"""What GEGLU's launcher hands to its kernel."""
+
+import ctypes
+
+
+class Job(ctypes.Structure):
+    """Tensors are given by address. Threads take `task_rows` rows at a time, by the tickets that `counter` counts."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("x", "y", "counter", "rows", "width", "task_rows")]

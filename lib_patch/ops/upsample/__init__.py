@@ -1,0 +1,34 @@
+"""Nearest-neighbour doubling, then a 3 x 3 convolution, in 4/9 of the arithmetic.
+
+The 3 x 3 pixels under the filter are copies of just 2 x 2 of the input. Which taps fall on the same one depends on
+whether the row and the column are even or odd. So there are four 2 x 2 filters, one for each phase. One convolution
+of the small input runs them all, and a kernel puts the results in their places.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Operation
+from . import cases, cuda
+from .reference import interleave
+
+UPSAMPLE = Operation("upsample", interleave, interleave, {"cuda": cuda}, cases.try_on)
+
+
+def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    """With `padding` 0, `x` has its border of one pixel already. No gradient may be wanted."""
+    outputs, channels = weight.shape[:2]
+    taps = weight.permute(0, 2, 3, 1).reshape(outputs, 9, channels)
+    filters = torch.bmm(_sums(weight.dtype, weight.device).expand(outputs, 16, 9), taps)
+    phases = torch.conv2d(x, filters.view(4 * outputs, 2, 2, channels).permute(0, 3, 1, 2), None, 1, padding)
+    return UPSAMPLE.run("auto", (phases, bias))
+
+
+@functools.cache
+def _sums(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Which of the 9 taps make each of the 4 x 2 x 2."""
+    along_an_axis = torch.tensor([[[1.0, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], device="cpu")
+    both = along_an_axis[:, None, :, None, :, None] * along_an_axis[None, :, None, :, None, :]
+    return both.reshape(16, 9).to(device, dtype)

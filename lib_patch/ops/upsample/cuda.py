@@ -1,0 +1,32 @@
+"""Launch the upsampler's last step."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.operands import address
+from .. import elementwise
+from .reference import interleave
+
+KERNELS = elementwise.kernels_in(Path(__file__).with_name("upsample.cu"))
+prepare = KERNELS.prepare
+
+
+def plan(phases: Tensor, bias: Any) -> Callable[..., Tensor]:
+    samples, channels, height, width = phases.shape
+    shape = (samples, channels // 4, 2 * height - 2, 2 * width - 2)
+    fits = phases.is_contiguous(memory_format=torch.channels_last) and (
+        bias is None or (bias.device, bias.shape, bias.stride()) == (phases.device, shape[1:2], (1,))
+    )
+    launch = fits and elementwise.launcher(KERNELS, (phases, bias), samples * height * width, shape[1], height, width)
+    if not launch:
+        return interleave
+
+    def run(phases: Tensor, bias: Any) -> Tensor:
+        y = torch.empty(shape, dtype=phases.dtype, device=phases.device, memory_format=torch.channels_last)
+        return y if launch(y, phases.data_ptr(), address(bias)) else interleave(phases, bias)
+
+    return run

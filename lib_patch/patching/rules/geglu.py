@@ -1,0 +1,41 @@
+"""A feed-forward layer's GEGLU in one kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.geglu import GEGLU
+from .. import edits, known
+
+SMALL = 1 << 13
+"""With fewer elements going in, torch's CPU kernels are as fast."""
+
+FORMULAS = {"ec99854047d9684a": "ldm, sgm and reForge", "eda11c6be7df40d0": "Forge"}
+DIFFUSERS_FORMULAS = {"4c68de9659397534": "0.27", "d9c5783e75ff59e2": "0.29 to 0.43"}
+_DIFFUSERS_GELUS = ("8c65f5fc8805a84a", "9526f9e80642fa47", "bec66476b526f389")
+
+
+def _forward(module: Any, stock: Any, x: Tensor) -> Any:
+    if type(x) is not Tensor or torch.is_grad_enabled() or x.is_nested or (x.is_cpu and x.numel() < SMALL):
+        return NotImplemented
+    if not (known.uses_torchs(stock, "gelu") and GEGLU.suits(x)):
+        return NotImplemented
+    return GEGLU("auto", (module.proj(x),))
+
+
+def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    gelu = getattr(module.gelu, "__func__", None)
+    if args or kwargs or known.formula(gelu) not in _DIFFUSERS_GELUS:
+        return NotImplemented
+    return _forward(module, gelu, hidden_states)
+
+
+def _wanted(_: Any, options: edits.Options) -> bool:
+    return options.fuse and options.backend != "naive"
+
+
+RULES = (
+    edits.override("GEGLU", "GEGLU.forward", FORMULAS, _forward, _wanted),
+    edits.override("diffusers GEGLU", "GEGLU.forward", DIFFUSERS_FORMULAS, _diffusers_forward, _wanted),
+)

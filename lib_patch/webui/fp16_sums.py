@@ -1,0 +1,33 @@
+"""Let cuBLAS sum in half precision during the UNet's call. Torch's flag for that holds for the whole process."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..runtime.cuda import cards
+from ..runtime.undo import UndoLog
+
+TOPIC = "fp16 sums"
+_FLAG = "allow_fp16_accumulation"
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why they cannot be had, if so."""
+    card = cards.nvidia(device)
+    if card is None or not card.has_tensor_cores:
+        return "they need an NVIDIA card with tensor cores"
+    return None if hasattr(torch.backends.cuda.matmul, _FLAG) else "they need torch 2.7 or later"
+
+
+def turn_on(unet: nn.Module, log: UndoLog) -> None:
+    during_a_call = UndoLog()
+
+    def enter(*_: Any) -> None:
+        before = getattr(torch.backends.cuda.matmul, _FLAG)
+        during_a_call.record(lambda: setattr(torch.backends.cuda.matmul, _FLAG, before))
+        setattr(torch.backends.cuda.matmul, _FLAG, True)
+
+    log.record(during_a_call.undo)  # Ctrl+C skips even the hook that is always called
+    log.record(unet.register_forward_pre_hook(enter).remove)
+    log.record(unet.register_forward_hook(lambda *_: during_a_call.undo(), prepend=True, always_call=True).remove)

@@ -1,0 +1,58 @@
+"""A1111's "Automatic" cross attention is Doggettx's on a card and InvokeAI's on a CPU. Its own SDP beats both.
+
+The VAE keeps the host's choice: its SDP there builds every score, which takes 8.6 GB at 2048 pixels.
+"""
+
+import sys
+from typing import Any
+
+from modules import devices, shared
+
+from ...patching import known
+from ...runtime.cuda import cards
+
+_SLOW = {
+    ("cuda", "Doggettx"): "split_cross_attention_forward",
+    ("cpu", "InvokeAI"): "split_cross_attention_forward_invokeAI",
+}
+
+
+class Attention:
+    def __init__(self) -> None:
+        self._replaced: Any = None  # the host's optimizer, while SDP stands in for it
+
+    def sync(self, wanted: bool) -> None:
+        """The host applies its choice anew at each load, and an extension may have put its own code there."""
+        current = _optimizer()
+        functions: Any = sys.modules.get("modules.sd_hijack_optimizations")
+        slow = getattr(functions, _SLOW.get((devices.device.type, getattr(current, "name", "")), ""), None)
+        if slow is None:
+            self._replaced = None
+            return
+        sdp, wanted = functions.scaled_dot_product_attention_forward, wanted and _is_left_to_the_host()
+        classes = [sys.modules[f"{library}.{known.ATTENTION}"].CrossAttention for library in known.LIBRARIES]
+        for cls in classes:
+            if wanted and cls.forward is slow:
+                cls.forward = sdp
+            elif not wanted and self._replaced is current and cls.forward is sdp:
+                cls.forward = slow
+        self._replaced = current if wanted and any(cls.forward is sdp for cls in classes) else None
+
+    def name(self) -> str | None:
+        current = _optimizer()
+        return current and ("sdp" if current is self._replaced else current.name)
+
+
+def _optimizer() -> Any:
+    return getattr(sys.modules.get("modules.sd_hijack"), "current_optimizer", None)
+
+
+def _is_left_to_the_host() -> bool:
+    """Autocast would undo "Upcast cross attention layer to float32" in the host's SDP."""
+    flags = (optimizer.cmd_opt for optimizer in sys.modules["modules.sd_hijack"].optimizers)
+    return (
+        shared.opts.data.get("cross_attention_optimization", "Automatic") == "Automatic"
+        and not any(flag and getattr(shared.cmd_opts, flag, False) for flag in flags)
+        and not shared.opts.data.get("upcast_attn")
+        and (devices.device.type == "cpu" or cards.nvidia(devices.device) is not None)
+    )
