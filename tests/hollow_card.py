@@ -1,8 +1,9 @@
 """Count the launches and bytes of whole models, and time their Python, on a card that computes nothing."""
 
 import argparse
-import gc
 import json
+import operator
+import os
 import statistics
 import sys
 import time
@@ -19,24 +20,27 @@ WORKLOADS = {"sd15": "SD 1.5 UNet step, 512 px", "sdxl": "SDXL UNet step, 1024 p
 
 
 def host_seconds(calls, rounds):
-    """Medians of this thread's processor time, taken by turns."""
+    """This thread's processor time, taken by turns. The ratio is the median of each round's, as a machine drifts."""
     samples = {mode: [] for mode in calls}
-    gc.collect(), gc.freeze()
     for _ in range(rounds):
         for mode, call in calls.items():
             call()
             start = time.thread_time()
             call()
             samples[mode].append(time.thread_time() - start)
-    return {mode: statistics.median(times) for mode, times in samples.items()}
+    ratios = {mode: map(operator.truediv, times, samples["stock half"]) for mode, times in samples.items()}
+    return {
+        mode: {"seconds": statistics.median(samples[mode]), "ratio": statistics.median(ratios[mode])} for mode in calls
+    }
 
 
 def show(title, results):
     print(f"\n{title}\n{'':<14} launches      GB  convolution TFLOP  host ms  of stock half's")
     for mode, counts in results.items():
         print(
-            f"{mode:<14} {counts['launches']:>8} {counts['bytes'] / 1e9:>7.2f} {counts['convolution_flops'] / 1e12:>18.2f}",
-            f"{counts['seconds'] * 1e3:>8.1f} {counts['seconds'] / results['stock half']['seconds']:>15.2f}x",
+            f"{mode:<14} {counts['launches']:>8} {counts['bytes'] / 1e9:>7.2f}",
+            f"{counts['convolution_flops'] / 1e12:>18.2f}",
+            f"{counts['seconds'] * 1e3:>8.1f} {counts['ratio']:>15.2f}x",
         )
 
 
@@ -45,12 +49,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument(
+        "--unknown-wrappers", action="store_true", help="not the LoRA code of the A1111 in SD_WEBUI_DIR"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     launches, report = hollow.install(), {}
-    host.wrap_for_loras()
+    host.wrap_for_loras(webui := not arguments.unknown_wrappers and os.environ.get("SD_WEBUI_DIR"))
     print(f"Counts, not speed: no GPU runs anything. torch {torch.__version__}, SDP attention.")
+    print("Each layer's forward is wrapped by", "A1111's LoRA code." if webui else "code that FastNorm does not know.")
     for name in arguments.only:
         try:
             calls = {mode: host.build(WORKLOADS[name], mode) for mode in host.MODES}
@@ -58,9 +66,7 @@ def main():
             print(f"\n{WORKLOADS[name]} is skipped: {error}")
             continue
         seconds = host_seconds(calls, arguments.rounds)
-        report[name] = {
-            mode: traffic.count(call, launches) | {"seconds": seconds[mode]} for mode, call in calls.items()
-        }
+        report[name] = {mode: traffic.count(call, launches) | seconds[mode] for mode, call in calls.items()}
         show(WORKLOADS[name], report[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("group_norm", "upfirdn2d", "gpu")
+SUITES = ("group_norm", "elementwise", "upfirdn2d", "gpu")
 TRIAL = "from lib_patch.patching.on_card import main; main(0)"
 
 

@@ -15,7 +15,7 @@ from ..runtime.operands import KINDS
 
 BACKENDS = ("auto", "naive", "cpu", "cuda")
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
-_MOST_PLANS = 1024
+_MOST_SHAPES, _MOST_PLANS = 1024, 8  # the second is for each shape
 
 Tensors = tuple[Tensor | None, ...]
 Function = Callable[..., Tensor]
@@ -38,7 +38,7 @@ class Operation:
     """The self-check's cases."""
     check: Callable[..., None] = lambda *_: None
     dtypes: Collection[torch.dtype] = tuple(KINDS)
-    _plans: dict[Any, Function] = field(default_factory=dict, init=False)
+    _plans: dict[Any, list[Any]] = field(default_factory=dict, init=False)
     _choices: dict[Any, bool] = field(default_factory=dict, init=False)
 
     @property
@@ -56,17 +56,20 @@ class Operation:
             return launch(*tensors, *options)
         return _Differentiable.apply(self, backend, options, *tensors)
 
-    def run(self, backend: str, tensors: Tensors, options: tuple[Any, ...] = ()) -> Tensor:
+    def run(self, backend: str, tensors: Any, options: tuple[Any, ...] = ()) -> Tensor:
         """Nothing may be recording, and no gradient wanted."""
-        key: Any = [backend, options]
-        for t in tensors:
-            key.append(t is not None and (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg()))
-        key = tuple(key)
-        launch = self._plans.get(key)
-        if launch is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self.forget()
-            launch = self._plans[key] = self._plan(backend, tensors, options)
+        key, present = (backend, options, tensors[0].shape), [t for t in tensors if t is not None]
+        gaps = len(present) < len(tensors) and [t is None for t in tensors]
+        for known_gaps, matches, launch in self._plans.get(key, ()):  # noqa: B007 - `launch` is used below
+            if gaps == known_gaps and matches(*present):
+                break
+        else:
+            launch = self._plan(backend, tensors, options)
+            if not is_recorded(*present):
+                if len(self._plans) >= _MOST_SHAPES:
+                    self.forget()
+                plan = gaps, torch_compat.matcher(*present), launch
+                self._plans[key] = [plan, *self._plans.get(key, ())][:_MOST_PLANS]
         try:
             return launch(*tensors, *options)
         except CudaError:  # the driver refused a launch, and the kernel has retired

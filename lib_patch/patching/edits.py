@@ -18,7 +18,7 @@ from . import known, pickles
 RECORD = "_fastnorm"
 BUILT = "_fastnorm_built"
 """Marks a module that was constructed with a class of ours, and so keeps it."""
-_STOCK = "_fastnorm_stock"
+STOCK = "_fastnorm_stock"
 _NO_RECORD = {"rules": ()}
 
 
@@ -95,7 +95,7 @@ class Subclass(Rule):
 
         if stock not in self._classes:
             bases, members = self.parts(stock)
-            members |= {"__module__": __name__, "__reduce_ex__": __reduce_ex__, _STOCK: stock}
+            members |= {"__module__": __name__, "__reduce_ex__": __reduce_ex__, STOCK: stock}
             self._classes[stock] = type(stock.__name__, bases, members)
         return self._classes[stock]
 
@@ -149,7 +149,7 @@ def override(
 
 
 def stock_class(module: nn.Module) -> Any:
-    return getattr(type(module), _STOCK, type(module))
+    return getattr(type(module), STOCK, type(module))
 
 
 def restore_class(module: nn.Module) -> None:
@@ -159,19 +159,15 @@ def restore_class(module: nn.Module) -> None:
 
 
 def _has_our_class(module: nn.Module) -> bool:
-    return _STOCK in vars(type(module)) and BUILT not in vars(module)
+    return STOCK in vars(type(module)) and BUILT not in vars(module)
 
 
 def may_fuse(x: Any) -> bool:
     """Fusing skips the calls of some layers. Autograd, a hook on every module, or a tensor subclass would miss them."""
-    return type(x) is torch.Tensor and not (torch.is_grad_enabled() or torch_compat.has_global_hooks())
+    is_followed = torch.is_grad_enabled() or torch_compat.has_global_hooks()
+    return type(x) is torch.Tensor and not is_followed and known.has_torchs_small_layers()
 
 
-def is_plain(layer: Any, cls: type) -> bool:
-    """Whether calling the layer would run just the forward that torch wrote for this class."""
-    own = type(layer)
-    return (
-        (own is cls or vars(own).get(_STOCK) is cls)
-        and torch_compat.is_unwatched(layer)
-        and known.has_torchs_forward(cls)
-    )
+def is_exactly(layer: Any, cls: type) -> bool:
+    """Whether it has that class, or our subclass of it."""
+    return type(layer) is cls or vars(type(layer)).get(STOCK) is cls

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
-from torch.nn import functional
+from torch.nn import Dropout, Identity, Sequential, SiLU, functional
 
 LIBRARIES = ("ldm", "sgm")
 UNET, VAE = "modules.diffusionmodules.openaimodel", "modules.diffusionmodules.model"
@@ -19,6 +19,7 @@ FORK_OPERATIONS = ("backend.operations", "ldm_patched.modules.ops")
 
 _TORCH_PACKAGES = ("torch.nn", "torch.nn.modules")
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
+_verified: list[Any] = [None]
 _formulas: "weakref.WeakKeyDictionary[Any, tuple[CodeType, str | None]]" = weakref.WeakKeyDictionary()
 
 
@@ -33,6 +34,11 @@ def formula(function: Any) -> str | None:
     if found is None or found[0] is not function.__code__:
         found = _formulas[function] = function.__code__, _digest(function.__code__)
     return found[1]
+
+
+def vouch(wrapper: Any, original: Any) -> None:
+    """A host's adapter knows that this wrapper computes just what the original does."""
+    _formulas[wrapper] = wrapper.__code__, formula(original)
 
 
 def _digest(code: CodeType) -> str | None:
@@ -85,6 +91,18 @@ def has_torchs_forward(cls: Any) -> bool:
     """For one of torch's layers. The name tells its forward from another layer's."""
     forward = cls.forward
     return is_torchs(forward, "forward") and forward.__qualname__[:-8] in (cls.__name__, cls.__base__.__name__)
+
+
+def has_torchs_small_layers() -> bool:
+    """Whether nobody has replaced the code of Sequential, SiLU, Dropout or Identity, which a fused block skips."""
+    found = Sequential.forward, SiLU.forward, Dropout.forward, Identity.forward, functional.silu, functional.dropout
+    if found != _verified[0]:
+        if not all(map(has_torchs_forward, (Sequential, SiLU, Dropout, Identity))):
+            return False
+        if not (is_torchs(functional.silu, "silu") and is_torchs(functional.dropout, "dropout")):
+            return False
+        _verified[0] = found
+    return True
 
 
 def is_from_a_library(cls: type) -> bool:

@@ -4,11 +4,14 @@ Hosts merge LoRAs and cast weights in their wrappers on `forward`, so it has to 
 `StandIn` for its input, and torch tells us of each call that this takes part in. The call that we wait for is answered
 by a fused kernel, and the forward gets a second stand-in for the result. If that comes back untouched, the fused
 answer counts. As soon as anything else touches either, they all take the values that stock would have given them.
+
+A UNet step makes over a hundred such calls, and a fast card waits for them. So the usual path is short, and reuses
+its objects: making a tensor costs as much as the rest of it.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
+from sys import getrefcount
 from types import FunctionType
 from typing import Any
 
@@ -18,75 +21,135 @@ from torch.nn import functional
 
 from ..runtime import layout, torch_compat
 
-Handler = Callable[..., Tensor | None]
-UPCAST = "upcast"
-_NOTHING = torch.empty(0, device="cpu")  # backs a value yet to be made, so that native code cannot read a wrong one
+Steps = tuple[Any, ...]
+"""What the forward has done to a stand-in so far. Each is a dtype that it cast to, or a circular padding's sizes."""
+_RESULT = "result"  # the first step of those that stand for the result
+_NOTHING = torch.empty(0, device="cpu")  # backs a stand-in, so that native code cannot read a wrong value from it
 _FUNCTIONALS = dict(vars(functional))
 
 
 class Interception:
-    """One call of a layer. Both handlers take torch's function and its arguments, and return None to pass.
+    """A subclass says what to do with one kind of call. An instance serves one call of a layer at a time."""
 
-    `plain` gets the real input, and computes what the function does. `fused` gets the stand-in, and computes more.
-    With `keeps_layout`, a circular padding on the way leaves a channels-last input so.
-    """
+    __slots__ = ("answer", "derived", "input", "is_open", "request", "result", "spare", "terms", "x")
+    idle: list[Any]
+    x: Any
+    terms: Any
+    """Whatever the subclass needs to know of this call."""
+    answer: Any
+    request: Any
+    """The call that was answered: the function, the steps of its input, and its other arguments."""
 
-    __slots__ = ("deferred", "fused", "is_touched", "keeps_layout", "plain")
+    def __init_subclass__(cls) -> None:
+        cls.idle = []
 
-    def __init__(self, plain: Handler | None, fused: Handler | None = None, keeps_layout: bool = False) -> None:
-        self.plain, self.fused, self.keeps_layout, self.is_touched = plain, fused, keeps_layout, False
-        self.deferred: list[weakref.ref[StandIn]] = []
+    def __init__(self) -> None:
+        self.input: Any = _stand_in(self, ())
+        self.result: Any = _stand_in(self, (_RESULT,))
+        self.spare: Any = _stand_in(self, ())  # its count of references is that of one which nobody has kept
+        self.derived: list[weakref.ref[StandIn]] = []
+        self.answer, self.is_open = None, True
 
-    def alias(self, x: Tensor) -> "StandIn":
-        stand_in: Any = x.as_subclass(StandIn)
-        stand_in.call, stand_in.value, stand_in.dtype, stand_in.device = self, x, x.dtype, x.device
-        return stand_in
+    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
+        """What `function` makes of the input after `steps`, and more; or None. `args` are those after the input."""
 
-    def defer(self, make: Callable[[], Tensor], dtype: torch.dtype, device: torch.device) -> "StandIn":
-        stand_in: Any = _NOTHING.as_subclass(StandIn)
-        stand_in.call, stand_in.make, stand_in.dtype, stand_in.device = self, make, dtype, device
-        self.deferred.append(weakref.ref(stand_in))
-        return stand_in
+    def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        """Just what `function` makes of `x`; or None to leave it to torch."""
 
-    def run(
-        self, forward: Callable[[Tensor], Any], x: Tensor, before: Callable[[], Tensor] | None = None
-    ) -> tuple[Any, bool]:
-        """Return the forward's result, and whether `fused` made it. Its input is `x`, or what `before` makes of it."""
-        y: Any = forward(self.alias(x) if before is None else self.defer(before, x.dtype, x.device))
-        is_fused = False
-        if type(y) is StandIn:
-            is_fused = y.call is self and not self.is_touched and y.answer is not None and y.answer.dtype == y.dtype
-            y = y.answer if is_fused else y.touch()
-        self.settle()  # any that the forward has kept
-        self.plain = None
+    def make_input(self) -> Tensor:
+        """What stock would hand to the forward."""
+        return self.x
+
+    def pad(self, x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+        return layout.wrap_around(x, sizes)
+
+    def after(self, steps: Steps, x: Tensor) -> Tensor:
+        for step in steps:
+            x = x.to(step) if isinstance(step, torch.dtype) else self.pad(x, step)
+        return x
+
+    @classmethod
+    def run(cls, forward: Callable[[Tensor], Any], x: Tensor, terms: Any) -> tuple[Any, bool]:
+        """Return the forward's result, and whether `fused` made it. No gradient may be wanted."""
+        try:
+            call = cls.idle.pop()
+        except IndexError:
+            call = cls()
+        call.x, call.terms = x, terms
+        y = forward(call.input)
+        answer = call.answer
+        if y is call.result and call.is_open and not call.derived:
+            is_fused = True
+        else:
+            is_fused = type(y) is StandIn and y.call is call and y.is_answer()
+        y = answer if is_fused else y.touch() if type(y) is StandIn else y
+        is_free = getrefcount(call.input) == getrefcount(call.result) == getrefcount(call.spare)
+        if (
+            is_free
+            and call.is_open
+            and not (call.derived and any(reference() is not None for reference in call.derived))
+        ):
+            call.x = call.terms = call.answer = call.request = None
+            call.derived.clear()
+            cls.idle.append(call)
+        else:
+            call.settle()
         return y, is_fused
 
+    @classmethod
+    def alias(cls, x: Tensor, terms: Any) -> Tensor:
+        """An input for a forward that someone else will call, or that autograd follows. Only `plain` is asked."""
+        call = object.__new__(cls)
+        call.terms, call.is_open = terms, False
+        stand_in = _stand_in(call, (), x)
+        stand_in.value = x
+        return stand_in
+
     def settle(self) -> None:
-        self.fused, self.is_touched = None, True
-        while self.deferred:
-            if (stand_in := self.deferred.pop(0)()) is not None:
-                stand_in.resolve()
+        """Give every stand-in its value, now, before the forward can change what that is made from."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        x = self.input.value = self.make_input()
+        if self.answer is not None:
+            function, steps, args, kwargs = self.request
+            self.result.value = self.unfused(function, self.after(steps, x), args, kwargs)
+        for stand_in in (reference() for reference in self.derived):
+            if stand_in is not None:
+                is_result = stand_in.steps[0] is _RESULT
+                stand_in.value = self.after(stand_in.steps[is_result:], self.result.value if is_result else x)
+        self.input = self.result = self.spare = self.x = self.answer = self.request = None  # which ends the cycle
+
+    def unfused(self, function: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
+        y = self.plain(function, x, *args, **kwargs)
+        return _on_real_values(function, (x, *args), kwargs) if y is None else y
 
 
 class StandIn(Tensor):
-    dtype: Any = None  # these two can be read without touching it
-    device: Any = None
     call: Interception
-    make: Any = None
+    steps: Steps
     value: Any = None
-    answer: Any = None
-    """For a result: what the fused kernel gave."""
-    steps: tuple[Any, ...] = ()
-    """For an input: what the forward has done to it so far. Each is UPCAST, or the sizes of a circular padding."""
 
-    def resolve(self) -> Tensor:
-        if self.value is None:
-            self.value, self.make = self.make(), None
-        return self.value
+    @property
+    def dtype(self) -> Any:  # type: ignore[override]
+        """This and the device can be read without touching it."""
+        if self.value is not None:
+            return self.value.dtype
+        is_result = self.steps[:1] == (_RESULT,)
+        steps = (*self.call.request[1], *self.steps) if is_result else self.steps
+        casts = [step for step in steps if isinstance(step, torch.dtype)]
+        return casts[-1] if casts else (self.call.answer if is_result else self.call.x).dtype
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        return (self.call.x if self.value is None else self.value).device
+
+    def is_answer(self) -> bool:
+        return self.call.is_open and self.steps[:1] == (_RESULT,) and self.dtype == self.call.answer.dtype
 
     def touch(self) -> Tensor:
         self.call.settle()
-        return self.resolve()
+        return self.value
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.touch(), name)
@@ -106,38 +169,37 @@ class StandIn(Tensor):
         """GroupNorm32 wraps its norm in two copies, to float32 and back. The kernel needs neither."""
         if dtype is self.dtype:
             return self
-        wanted = (self.call.fused and torch.float32) if self.answer is None else self.answer.dtype
-        if self.call.is_touched or dtype is not wanted or dtype is None:
-            return None
-        return self._derive(lambda: self.resolve().to(dtype), dtype, UPCAST)
+        if self.call.is_open and dtype is (self.call.answer.dtype if self is self.call.result else torch.float32):
+            return self._derive(dtype)
+        return None
 
-    def _derive(self, make: Callable[[], Tensor], dtype: torch.dtype, step: Any) -> "StandIn":
-        derived = self.call.defer(make, dtype, self.device)
-        derived.answer, derived.steps = self.answer, (*self.steps, step)
+    def _derive(self, step: Any) -> "StandIn":
+        derived = _stand_in(self.call, (*self.steps, step))
+        self.call.derived.append(weakref.ref(derived))
         return derived
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, kwargs = args[0] if args else None, kwargs or {}
-        if not isinstance(x, StandIn) or x.answer is not None:
+        if type(x) is not StandIn:
             return _on_real_values(function, args, kwargs)
-        call = x.call
-        if call.fused is not None and (answer := call.fused(function, *args, **kwargs)) is not None:
-            dtype = x.dtype if UPCAST in x.steps else answer.dtype
-            result = call.defer(lambda: _unfused(function, args, kwargs), dtype, x.device)
-            call.fused, result.answer = None, answer
-            return result
-        wraps_around = function is functional.pad and kwargs == {"mode": "circular", "value": None}
-        if wraps_around and len(args[1]) == 4 and not call.is_touched:
-            pad = layout.wrap_around if call.keeps_layout else functools.partial(torch_compat.PAD, mode="circular")
-            return x._derive(lambda: pad(x.resolve(), args[1]), x.dtype, tuple(args[1]))
-        return _unfused(function, args, kwargs)
+        call, rest = x.call, args[1:]
+        if call.is_open and call.answer is None:
+            answer = call.fused(function, x.steps, *rest, **kwargs)
+            if answer is not None and call.is_open:
+                call.answer, call.request = answer, (function, x.steps, rest, kwargs)
+                return call.result
+        if function is functional.pad and kwargs == {"mode": "circular", "value": None} and len(rest[0]) == 4:
+            if call.is_open and call.answer is None:
+                return x._derive(tuple(rest[0]))
+            return call.alias(call.pad(x.touch(), rest[0]), call.terms)
+        return call.unfused(function, x.touch(), rest, kwargs)
 
 
-def _unfused(function: Any, args: Any, kwargs: Any) -> Any:
-    x, plain = args[0].touch(), args[0].call.plain
-    y = None if plain is None else plain(function, x, *args[1:], **kwargs)
-    return _on_real_values(function, args, kwargs) if y is None else y
+def _stand_in(call: Interception, steps: Steps, backing: Tensor = _NOTHING) -> StandIn:
+    stand_in: Any = backing.as_subclass(StandIn)
+    stand_in.call, stand_in.steps = call, steps
+    return stand_in
 
 
 def _on_real_values(function: Any, args: Any, kwargs: Any) -> Any:

@@ -45,7 +45,9 @@ def apply(
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
-    Of a diffusers pipeline, it patches the UNet and the VAE. `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
+    Of a diffusers pipeline, it patches the UNet and the VAE.
+
+    `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there.

@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 __all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only"]
 
 NATIVE_LIBRARY = torch._C.__file__
-LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad  # whatever others have put in their public places
+# Torch's own, whatever others have put in their public places.
+LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
+CONV2D, GROUP_NORM = torch._C._VariableFunctions.conv2d, torch._C._VariableFunctions.group_norm
 
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
@@ -55,16 +57,37 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
-def is_unwatched(module: nn.Module) -> bool:
-    """Whether calling the module without gradients would run nothing but its class's forward, and our own hook."""
-    own = module.__dict__
-    before = own["_forward_pre_hooks"]
-    return not (
-        own["_forward_hooks"]
-        or (before and len(before) > (HOOK_KEY in before))
-        or "forward" in own
-        or "_compiled_call_impl" in own
+def is_unwatched(*modules: nn.Module) -> bool:
+    """Whether calling them without gradients would run nothing but their classes' forwards, and our own hook."""
+    for module in modules:
+        own = module.__dict__
+        before = own["_forward_pre_hooks"]
+        if own["_forward_hooks"] or (before and len(before) > (HOOK_KEY in before)):
+            return False
+        if "forward" in own or "_compiled_call_impl" in own:
+            return False
+    return True
+
+
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """Without `Module.__getattr__`, where they are parameters."""
+    own = layer.__dict__["_parameters"]
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
+def convolves_as_torch_does(conv: Any) -> bool:
+    """Whether the method between a convolution's forward and torch's function is torch's."""
+    return "_conv_forward" not in conv.__dict__ and getattr(type(conv)._conv_forward, "__globals__", None) is vars(
+        torch.nn.modules.conv
     )
+
+
+def matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """A function that says whether other tensors have the types, shapes, strides, dtypes and devices of these.
+
+    The compiler's guards take a fifth of Python's time. They also say no under another autocast or inference mode.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class EditsWhatItLoads(nn.Module):

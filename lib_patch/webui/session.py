@@ -31,7 +31,7 @@ class Session:
         self.host = hosts.detect()
         self.lock = threading.RLock()
         """Held while the models change."""
-        self._host_patches, self._while_on, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
+        self._host_patches, self._unet_hooks = UndoLog(), UndoLog()
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
@@ -43,6 +43,7 @@ class Session:
         current_model()  # raises in a host that keeps its model elsewhere, before anything is changed
         with self.lock:
             self.unload()
+            self.host.vouch_for_wrappers()
             self._obey_flag()
             if hasattr(modelloader, "load_spandrel_model"):
                 self._host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
@@ -64,7 +65,6 @@ class Session:
                     if chosen.enabled:
                         self._builders.start(_options(*wanted, devices.device), vae=chosen.vae)
                         stylegan.hold(self)
-                        self.host.drop_idle_wrappers(self._while_on)
                 self.host.choose_attention(chosen.enabled and chosen.attention)
                 self._choose_sums(chosen)
                 for name, part in self._all_parts():
@@ -77,7 +77,7 @@ class Session:
                 return dataclasses.replace(chosen, enabled=False)
             self._synced = wanted
             notices.post("patching", None)
-            return chosen
+            return dataclasses.replace(chosen, fp16_sums=False) if fp16_sums.TOPIC in notices.standing() else chosen
 
     def sync_if_idle(self) -> None:
         """Catch up with changed settings, unless a job is running: the next generation does it then."""
@@ -93,7 +93,7 @@ class Session:
 
         def switch_to(trial: Settings) -> None:
             self._on_trial = trial
-            if self.sync() != trial:
+            if self.sync().enabled != trial.enabled:
                 raise notices.Explained(notices.standing()["patching"])
 
         try:
@@ -137,7 +137,6 @@ class Session:
         self._synced = None
         self._builders.stop()
         stylegan.release(self)
-        self._while_on.undo()
         self._unet_hooks.undo()
         remove(nn.ModuleList(self._patched))
         self._patched.clear()

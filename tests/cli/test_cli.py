@@ -156,7 +156,7 @@ def test_compile(capsys, tmp_path):
     assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"] * len(
         emulator.KERNELS
     )
-    kernels = [kernel for operation in emulator.KERNELS.values() for kernel in operation.PROGRAM.kernels]
+    kernels = [kernel for operation in emulator.KERNELS.values() for kernel in operation.KERNELS.program.kernels]
     rows = [line.split() for line in printed.out.splitlines() if line[-1].isdigit()]
     assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(kernels, "0")
 

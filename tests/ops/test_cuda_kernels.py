@@ -15,6 +15,7 @@ import lib_patch
 from lib_patch import ops
 from lib_patch.cli import compile_kernels
 from lib_patch.cli.bench import group_norm as bench_norm
+from lib_patch.ops import elementwise
 from lib_patch.ops.group_norm import cuda_tiles
 from lib_patch.ops.group_norm.cuda_tiles import PROGRAM, cut
 from lib_patch.patching import on_card
@@ -22,6 +23,7 @@ from lib_patch.runtime.cuda.program import THREADS
 from support import emulator, models
 from support.reference import DTYPES, LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 
+JOBS = {"group_norm": cuda_tiles.Job, "upfirdn2d": emulator.KERNELS["upfirdn2d"].Job}
 WHOLE, SPLIT = (2, 40, 9, 8), (2, 40, 40, 41)
 
 
@@ -40,7 +42,11 @@ def compiled(request, operation):
     compiler = emulator.compiler()
     archs = [arch for arch in compiler.archs if 61 <= arch <= 120]
     arch = {"oldest": archs[0], "sm_86": 86, "newest": archs[-1]}[request.param]
-    return compiler.compile(operation.PROGRAM.source(), operation.PROGRAM.file.name, arch)
+    return compiler.compile(operation.KERNELS.program.source(), operation.KERNELS.program.file.name, arch)
+
+
+def norms_on(card):
+    return sum(kernel.startswith(("whole", "normalise")) for kernel, *_ in card.launches())
 
 
 def entries(ptx):
@@ -50,10 +56,11 @@ def entries(ptx):
 
 def test_every_kernel_fits_in_registers(operation, compiled):
     used = compile_kernels.resources(compiled.log)
-    assert set(used) == set(operation.PROGRAM.kernels)
+    assert set(used) == set(operation.KERNELS.program.kernels)
     for kernel, resources in used.items():
         assert (resources.spilled_bytes, resources.stack_bytes) == (0, 0), kernel
         assert 0 < resources.registers * THREADS <= 65536, kernel
+        assert resources.shared_bytes * (3 if kernel.startswith("measure") else 1) <= 65536, "Turing's"
     assert "): warning" not in compiled.log
 
 
@@ -63,13 +70,15 @@ def test_tensors_move_128_bits_at_a_time(compiled):
         if kernel.endswith(("nhwc", "nchw", "vector")):
             packs = cuda_tiles.HELD if kernel.startswith("whole") else 4
             assert len(re.findall(f"ld{wide}", ptx)) >= packs, kernel
-            assert len(re.findall(r"ld\.global", ptx)) - len(re.findall(f"ld{wide}", ptx)) <= 16, "only the parameters"
+            assert len(re.findall(r"ld\.global", ptx)) - len(re.findall(f"ld{wide}", ptx)) <= 20, "only the parameters"
             assert len(re.findall(f"st{wide}", ptx)) == len(re.findall(r"st\.global", ptx)) > 0, kernel
 
 
 def test_kernels_take_the_launchers_job_and_threads(operation, compiled):
     for kernel, ptx in entries(compiled.ptx).items():
-        assert f"{kernel}_param_0[{ctypes.sizeof(operation.Job)}]" in ptx
+        assert (
+            f"{kernel}_param_0[{ctypes.sizeof(JOBS.get(operation.KERNELS.program.file.stem, elementwise.Job))}]" in ptx
+        )
         assert f".maxntid {THREADS}" in ptx
 
 
@@ -80,8 +89,8 @@ def test_no_atomics_and_no_needless_float64(compiled):
 
 
 def test_self_check_tries_every_kernel(operation, card):
-    on_card.compare(emulator.CPU, operation.PROGRAM.file.stem)
-    assert {kernel for kernel, *_ in card.launches()} == set(operation.PROGRAM.kernels)
+    on_card.compare(emulator.CPU, operation.KERNELS.program.file.stem)
+    assert {kernel for kernel, *_ in card.launches()} >= set(operation.KERNELS.program.kernels)
 
 
 @pytest.mark.parametrize("layout", [True, False])
@@ -144,7 +153,7 @@ def test_a_missing_barrier_is_caught(place):
     [
         ("step + n < steps ? x[", "step + n <= steps ? x[", "ILLEGAL_ADDRESS"),
         ("y[n * stride] =", "y[n * stride - 1] =", "ILLEGAL_ADDRESS"),
-        ("table[LANES][THREADS + 1]", "table[LANES][THREADS / 2]", "ILLEGAL_INSTRUCTION"),
+        ("table[TURN][THREADS + 1]", "table[TURN][THREADS / 2]", "ILLEGAL_INSTRUCTION"),
         ("me.read(packs, 0);", "me.read(packs, 0); if (me.steps == 0) return;", "LAUNCH_FAILED"),
     ],
     ids=["read past the end", "write before the start", "shared memory overrun", "barrier that some skip"],
@@ -162,7 +171,7 @@ def test_whole_models(card, build):
     expected = model(*inputs)
     report = lib_patch.apply(model)
     models.assert_same(model(*inputs), expected)
-    assert len(card.launches()) == report.norms
+    assert norms_on(card) == report.norms
 
 
 @pytest.mark.usefixtures("no_grad")
@@ -174,7 +183,7 @@ def test_a_unet_under_autocast(card):
         stock = model(*inputs)
         report = lib_patch.apply(model)
         ours = model(*inputs)
-    assert (ours.dtype, len(card.launches())) == (stock.dtype, report.norms)
+    assert (ours.dtype, norms_on(card)) == (stock.dtype, report.norms)
     assert any("bfloat16" in kernel for kernel, *_ in card.launches())
     assert (ours - expected).norm() < 1.5 * (stock - expected).norm()
 

@@ -12,8 +12,8 @@ class GroupNorm(nn.GroupNorm):
     online_lora = 0
 
     def forward(self, x):
-        weight = self.weight.to(x) + self.online_lora
-        return functional.group_norm(x, self.num_groups, weight, self.bias.to(x), self.eps)
+        weight = self.weight.to(x.device, x.dtype) + self.online_lora
+        return functional.group_norm(x, self.num_groups, weight, self.bias.to(x.device, x.dtype), self.eps)
 
 
 class ResBlock(_unet.ResBlock):

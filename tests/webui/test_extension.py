@@ -55,6 +55,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "backend": "cpu",
         "channels_last": True,
         "packed_bytes": 0,
+        "attention": None,
         "half_mode": False,
         "fallback": None,
         "notices": [],
@@ -294,10 +295,11 @@ def test_install(monkeypatch, capsys, installed, skip):
     assert len(capsys.readouterr().out.splitlines()) == len(expected)
 
 
-def test_install_checks_the_cards_once(card, monkeypatch, capsys):
+def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
     launch = SimpleNamespace(args=SimpleNamespace(skip_install=False), is_installed=lambda name: True)
     monkeypatch.setitem(sys.modules, "launch", launch)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(sys, "executable", str(tmp_path))  # another WebUI, with the same kernels in its cache
     runpy.run_path(str(ROOT / "install.py"))
     assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(emulator.KERNELS)
     monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start

@@ -60,7 +60,7 @@ def test_res_block_with_cast_weights_and_an_online_lora(fork, kernel_calls):
     expected = block(*inputs), block(*inputs, wrapping)
     assert lib_patch.apply(block).norms == 2
     models.assert_same((block(*inputs), block(*inputs, wrapping)), expected)
-    assert [call.silu for call in kernel_calls] == [True, True, False, False]
+    assert [call.silu for call in kernel_calls] == [True, True, False, True]
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Tanh])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...patching import known
 from ...runtime.undo import UndoLog
 from . import libraries
 
@@ -91,6 +92,7 @@ def speed_up_ldm(log: UndoLog) -> None:
     """As the WebUI does. Racing ldm's own slow attention, SiLU and copies would flatter us."""
     attention, vae = libraries.load("ldm", "attention"), libraries.load("ldm", "diffusionmodules.model")
     log.replace(attention.CrossAttention, "forward", cross_attention)
+    known.vouch(_transformer, attention.SpatialTransformer.forward)
     log.replace(attention.SpatialTransformer, "forward", _transformer)
     log.replace(vae.AttnBlock, "forward", _pixel_attention)
     log.replace(vae, "nonlinearity", functional.silu)

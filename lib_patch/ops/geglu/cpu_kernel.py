@@ -40,7 +40,10 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
         job = carray(jobs, 1)[0]
         x, y, width = job.x, job.y, job.width
         whole = width - width % LANES
-        while (first := simd.take_ticket(job.counter) * job.task_rows) < job.rows:
+        while True:
+            first = simd.take_ticket(job.counter) * job.task_rows
+            if first >= job.rows:
+                break
             for row in range(first, min(first + job.task_rows, job.rows)):
                 for column in range(0, whole, LANES):
                     _write(x, y, kind, width, row, column, LANES)

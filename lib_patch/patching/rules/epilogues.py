@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops.convolution.call import Activation, Epilogue
+from ...runtime import torch_compat
 from .. import edits, known
 from . import layers
 
@@ -70,7 +71,7 @@ def _epilogue(join: Any, other: Any, activation: Any) -> Epilogue | None:
     if activation is None:
         return Epilogue(JOINS.get(join), other)
     cls = type(activation)
-    if not (cls in ACTIVATIONS and edits.is_plain(activation, cls) and is_torchs(cls)):
+    if not (cls in ACTIVATIONS and torch_compat.is_unwatched(activation) and is_torchs(cls)):
         return None
     _, name, scalars = ACTIVATIONS[cls]
     return Epilogue(

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from ...ops.geglu import GEGLU
+from ...runtime import torch_compat
 from .. import edits, known
+from .skipping import is_idle, steps_of
 
 SMALL = 1 << 13
 """With fewer elements going in, torch's CPU kernels are as fast."""
 
 FORMULAS = {"ec99854047d9684a": "ldm, sgm and reForge", "eda11c6be7df40d0": "Forge"}
 DIFFUSERS_FORMULAS = {"4c68de9659397534": "0.27", "d9c5783e75ff59e2": "0.29 to 0.43"}
+FEED_FORWARD_FORMULAS = ("d4e4d495cc35b14f",)
 _DIFFUSERS_GELUS = ("8c65f5fc8805a84a", "9526f9e80642fa47", "bec66476b526f389")
 
 
@@ -21,7 +24,7 @@ def _forward(module: Any, stock: Any, x: Tensor) -> Any:
         return NotImplemented
     if not (known.uses_torchs(stock, "gelu") and GEGLU.suits(x)):
         return NotImplemented
-    return GEGLU("auto", (module.proj(x),))
+    return GEGLU.run("auto", (torch_compat.children(module)["proj"](x),))
 
 
 def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -31,11 +34,21 @@ def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, *
     return _forward(module, gelu, hidden_states)
 
 
+def _feed_forward(module: Any, _: Any, x: Tensor) -> Any:
+    """Two of its four calls do nothing, and a fast card waits for them."""
+    net = torch_compat.children(module)["net"]
+    steps = tuple(steps_of(net))
+    if not (len(steps) == 3 and edits.may_fuse(x) and is_idle(steps[1]) and torch_compat.is_unwatched(net)):
+        return NotImplemented
+    return steps[2](steps[0](x))
+
+
 def _wanted(_: Any, options: edits.Options) -> bool:
     return options.fuse and options.backend != "naive"
 
 
 RULES = (
+    edits.override("feed-forward", "FeedForward.forward", FEED_FORWARD_FORMULAS, _feed_forward, _wanted),
     edits.override("GEGLU", "GEGLU.forward", FORMULAS, _forward, _wanted),
     edits.override("diffusers GEGLU", "GEGLU.forward", DIFFUSERS_FORMULAS, _diffusers_forward, _wanted),
 )

@@ -1,6 +1,5 @@
 """Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from ...ops.convolution.call import Call, Epilogue
 from ...ops.dispatch import is_recorded, needs_gradients
 from ...runtime import torch_compat
 from .. import edits, known
-from ..stand_in import Interception, StandIn
+from ..stand_in import Interception, StandIn, Steps
 from . import channels_last, widening
 
 TYPES = (Conv2d, ConvTranspose2d, Linear)
@@ -25,7 +24,7 @@ FEW_ROWS = 32
 
 _SIGNATURES: dict[Any, tuple[str, tuple[str, ...]]] = {  # the arguments after x, weight and bias
     torch_compat.LINEAR: ("linear", ()),
-    torch.conv2d: ("conv2d", ("stride", "padding", "dilation", "groups")),
+    torch_compat.CONV2D: ("conv2d", ("stride", "padding", "dilation", "groups")),
     torch.conv_transpose2d: ("conv_transpose2d", ("stride", "padding", "output_padding", "groups", "dilation")),
 }
 
@@ -48,11 +47,7 @@ def run_fused(layer: Any, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
     """Return `layer(x)`, and whether the epilogue is in it already. The caller has checked `edits.may_fuse`."""
     if not (gains(layer, x) and torch_compat.is_unwatched(layer)):
         return layer(x), False
-
-    def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
-        return None if kwargs else _on_engine(layer, function, h, args, epilogue)
-
-    return _interception(layer, fused).run(layer.forward, enter(layer, x))
+    return _OnEngines.run(layer.forward, enter(layer, x), (layer, epilogue))
 
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -61,18 +56,15 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         return None
     x = enter(layer, args[0])
     if _suits_engines(layer, record, x):
-        x = _interception(layer).alias(x)
+        x = _OnEngines.alias(x, (layer, None))
     elif record["channels_last"] and layer.__dict__.get("padding_mode") == "circular":
-        x = Interception(None, keeps_layout=True).alias(x)
+        x = Interception.alias(x, None)
     return x, *args[1:]
 
 
-def _interception(layer: Any, fused: Any = None) -> Interception:
-    return Interception(functools.partial(_plain, layer), fused, layer.__dict__[edits.RECORD]["channels_last"])
-
-
 def enter(layer: Any, x: Tensor) -> Tensor:
-    return channels_last.enter(layer, x) if channels_last.LENDING.is_on(layer) else x
+    record = layer.__dict__.get(edits.RECORD)
+    return channels_last.enter(layer, x) if record and channels_last.LENDING.name in record["rules"] else x
 
 
 def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
@@ -90,15 +82,27 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
     return rows >= FEW_ROWS and rows * weight.numel() >= SMALL_CALL and not torch_compat.cpu_is_autocasting()
 
 
-def _plain(layer: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    if function not in _SIGNATURES or any(isinstance(value, StandIn) for value in (*args, *kwargs.values())):
-        return None
-    y = None if kwargs else _on_engine(layer, function, x.as_subclass(Tensor), args, Epilogue())
-    if y is None:
+class _OnEngines(Interception):
+    """The terms are the layer and its epilogue."""
+
+    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
+        if function not in _SIGNATURES or kwargs:
+            return None
+        return _on_engine(self.terms[0], function, self.after(steps, self.x), args, self.terms[1])
+
+    def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if function not in _SIGNATURES or any(isinstance(value, StandIn) for value in (*args, *kwargs.values())):
+            return None
+        y = None if kwargs else _on_engine(self.terms[0], function, x.as_subclass(Tensor), args, Epilogue())
+        if y is not None:
+            return y if type(x) is Tensor else y.as_subclass(type(x))
         return (
             widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else function(x, *args, **kwargs)
         )
-    return y if type(x) is Tensor else y.as_subclass(type(x))
+
+    def pad(self, x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+        is_converted = vars(self.terms[0]).get(edits.RECORD, {}).get("channels_last")
+        return super().pad(x, sizes) if is_converted else torch_compat.PAD(x, sizes, "circular")
 
 
 def _on_engine(layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epilogue: Epilogue) -> Tensor | None:
@@ -113,7 +117,7 @@ def _on_engine(layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epil
             geometry[name] = tuple(value)
         else:  # such as padding="same"
             return None
-    call = Call(kind, x.resolve() if isinstance(x, StandIn) else x, *args[:2], **geometry)
+    call = Call(kind, x, *args[:2], **geometry)
     tensors = (call.x, call.weight, call.bias, epilogue.other)
     if is_recorded(*tensors) or needs_gradients(*tensors):
         return None

@@ -1,6 +1,5 @@
 """CLGroupNorm: a GroupNorm that runs the host's forward and ends in our kernel."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +10,13 @@ from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
 from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
-from .. import edits, known
-from ..stand_in import UPCAST, Interception, StandIn
+from .. import edits, known, shortcut
+from ..stand_in import Interception, Steps
 from .widening import Widening
 
 SMALL = 1 << 17
 """With fewer float32 elements, torch's CPU kernel is done before ours has started."""
+_TORCHS, _UPCAST_AT_MOST = torch_compat.GROUP_NORM, ((), (torch.float32,))
 _X_SIGMOID_X = "0f442ffe91cc9a1c"
 
 
@@ -52,7 +52,9 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)
-        return _run(super().forward, *found, None, None, False)[0]
+        if torch.is_grad_enabled():
+            return super().forward(_Norm.alias(found[1], (found[0],)))
+        return _run(self, *found, None, None, False)[0]
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         """Load (1, C, 1, 1) parameters too, as other channels-last norms save them."""
@@ -74,19 +76,19 @@ def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | No
         x, add, bias = _added(x, add, bias), None, None
     is_ours = type(x) is Tensor and type(norm).forward is CLGroupNorm.forward and torch_compat.is_unwatched(norm)
     if is_ours and (found := _kernel_for(norm, x)):
-        y, is_fused = _run(super(CLGroupNorm, norm).forward, *found, add, bias, True)
+        y, is_fused = _run(norm, *found, add, bias, True)
         return y if is_fused else functional.silu(y)
     return functional.silu(norm(_added(x, add, bias)))
 
 
 def is_silu(layer: Any) -> bool:
-    return edits.is_plain(layer, nn.SiLU) and known.is_torchs(functional.silu, "silu")
+    """For a caller that has checked `edits.may_fuse`, as is the next."""
+    return type(layer) is nn.SiLU and torch_compat.is_unwatched(layer)
 
 
 def is_silu_function(function: Any) -> bool:
     """A1111 switches ldm's `nonlinearity` between two spellings of SiLU."""
-    is_known = function is functional.silu or known.formula(function) == _X_SIGMOID_X
-    return is_known and known.is_torchs(functional.silu, "silu")
+    return function is functional.silu or known.formula(function) == _X_SIGMOID_X
 
 
 def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -96,8 +98,9 @@ def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
 
 def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     """The backend, and `x` in the layout that the result must have. None where the stock forward should run."""
-    record = norm.__dict__.get(edits.RECORD)
-    if edits.BUILT in norm.__dict__:
+    own = norm.__dict__
+    record = own.get(edits.RECORD)
+    if edits.BUILT in own:
         return record["backend"] if record else "auto", x
     if record is None or x.is_nested:
         return None
@@ -110,28 +113,34 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     return backend, x
 
 
-def _run(forward: Callable[..., Any], backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> tuple[Any, bool]:
-    def plain(function: Any, h: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        return _kernel(backend, h, None, None, False, *args, **kwargs) if _is_the_norm(function) else None
-
-    def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
-        if _is_the_norm(function) and (h.steps == (UPCAST,) or (silu and not h.steps)):
-            return _kernel(backend, x, add, bias, silu, *args, **kwargs)
-        return None
-
-    return Interception(plain, fused).run(
-        forward, x, None if add is None and bias is None else lambda: _added(x, add, bias)
-    )
+def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> tuple[Any, bool]:
+    stock = vars(type(norm)).get(edits.STOCK)  # none for a subclass of someone else's
+    is_torchs = torch.group_norm is _TORCHS and known.is_torchs(functional.group_norm, "group_norm")
+    if is_torchs and stock is not None and shortcut.take(norm, stock, GroupNorm):
+        return GROUP_NORM.run(
+            backend, (x, *torch_compat.weight_and_bias(norm), add, bias), (norm.num_groups, norm.eps, silu)
+        ), True
+    return _Norm.run(super(CLGroupNorm, norm).forward, x, (backend, add, bias, silu))
 
 
-def _is_the_norm(function: Any) -> bool:
-    return function is functional.group_norm and known.is_torchs(torch.group_norm, "group_norm")
+class _Norm(Interception):
+    """The terms are the backend, `add` and `bias` as in `norm_silu`, and whether SiLU follows."""
 
+    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
+        if function is not functional.group_norm or torch.group_norm is not _TORCHS or steps not in _UPCAST_AT_MOST:
+            return None
+        backend, add, bias, silu = self.terms
+        tensors = (self.x, kwargs["weight"], kwargs["bias"], add, bias)
+        return GROUP_NORM.run(backend, tensors, (args[0], kwargs["eps"], silu))
 
-def _kernel(
-    backend: str, x: Tensor, add: Any, channel_add: Any, silu: bool, num_groups: int, weight: Any, bias: Any, eps: float
-) -> Tensor:
-    return GROUP_NORM(backend, (x, weight, bias, add, channel_add), (num_groups, eps, silu))
+    def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if function is not functional.group_norm or torch.group_norm is not _TORCHS:
+            return None
+        tensors = (x, kwargs["weight"], kwargs["bias"], None, None)
+        return GROUP_NORM(self.terms[0], tensors, (args[0], kwargs["eps"], False))
+
+    def make_input(self) -> Tensor:
+        return _added(self.x, *self.terms[1:3])
 
 
 class _Rule(edits.Subclass):

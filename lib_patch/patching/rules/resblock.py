@@ -14,8 +14,9 @@ from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
 from . import epilogues, layers, time_embedding
-from .bias import without_bias
+from .bias import folds_biases, without_bias
 from .norm import is_silu, is_silu_function, norm_silu
+from .skipping import is_idle, steps_of
 
 UNET_FORMULAS = {
     "b337ea46e43f8f5e": "ldm",
@@ -35,19 +36,19 @@ _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims
 def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Callable[[Tensor], Any]) -> Tensor:
     """shortcut(x) + conv2(dropout(silu(norm2(h + embed(h))))), for h = conv1(silu(norm1(x)))."""
     norm1, conv1, norm2, dropout, conv2 = steps
-    folds = block.__dict__[edits.RECORD]["backend"] != "naive" and RESIDUAL.suits(x)
+    folds = folds_biases(block, x)
     h = norm_silu(norm1, x)
     h, bias = without_bias(conv1, h) if folds else (conv1(h), None)
     h = norm_silu(norm2, h, embed(h), bias)
-    if dropout.training or not (edits.is_plain(dropout, nn.Dropout) and known.is_torchs(functional.dropout, "dropout")):
+    if not is_idle(dropout):
         h = dropout(h)
-    if shortcut is not None and edits.is_plain(shortcut, nn.Identity):
+    if type(shortcut) is nn.Identity and torch_compat.is_unwatched(shortcut):
         shortcut = None
 
     if folds and h.is_contiguous(memory_format=torch.channels_last):
         h, bias = without_bias(conv2, h)
         x, shortcut_bias = (x, None) if shortcut is None else without_bias(shortcut, x)
-        return RESIDUAL("auto", (x, h, shortcut_bias, bias))
+        return RESIDUAL.run("auto", (x, h, shortcut_bias, bias))
     if shortcut is None:
         return epilogues.run(conv2, h, epilogues.add_to, x)
     if torch_compat.is_unwatched(conv2) and torch_compat.is_unwatched(shortcut):  # a hook could tell the order
@@ -59,18 +60,24 @@ def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Cal
 def _unet_block(block: Any, _: Any, x: Tensor, emb: Tensor, transformer_options: Any = ()) -> Any:
     """Through Forge's `transformer_options`, an extension may take over the norms."""
     parts = torch_compat.children(block)
-    first, second = _steps_of(parts["in_layers"]), _steps_of(parts["out_layers"])
-    is_usual = len(first) == 3 and len(second) == 4 and is_silu(first[1]) and is_silu(second[1]) and _is_usual(block)
-    if not (is_usual and edits.may_fuse(x)) or "group_norm_wrapper" in transformer_options:
+    first, second, third = parts["in_layers"], parts["out_layers"], parts["emb_layers"]
+    if not (edits.may_fuse(x) and _is_usual(block)) or "group_norm_wrapper" in transformer_options:
+        return NotImplemented
+    try:
+        norm1, silu1, conv1 = steps_of(first)
+        norm2, silu2, dropout, conv2 = steps_of(second)
+        silu3, linear = steps_of(third)
+    except ValueError:
+        return NotImplemented
+    are_silus = type(silu1) is type(silu2) is type(silu3) is nn.SiLU and not silu3.inplace
+    if not (are_silus and torch_compat.is_unwatched(first, second, third, silu1, silu2, silu3)):
         return NotImplemented
 
     def embed(h: Tensor) -> Tensor:
-        steps = _steps_of(parts["emb_layers"])
-        if len(steps) == 2 and is_silu(steps[0]) and not steps[0].inplace:
-            return steps[1](time_embedding.silu(emb)).type(h.dtype)
-        return parts["emb_layers"](emb).type(h.dtype)
+        add = linear(time_embedding.silu(emb))
+        return add if add.dtype is h.dtype else add.type(h.dtype)
 
-    return run(block, x, (first[0], first[2], second[0], *second[2:]), parts["skip_connection"], embed)
+    return run(block, x, (norm1, conv1, norm2, dropout, conv2), parts["skip_connection"], embed)
 
 
 def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
@@ -108,10 +115,6 @@ def _is_usual(block: Any) -> bool:
 def _is_usual_in_diffusers(block: Any) -> bool:
     kinds = ("default",) if block.time_emb_proj is not None else ("default", "group")
     return block.upsample is None and block.downsample is None and block.time_embedding_norm in kinds
-
-
-def _steps_of(sequence: Any) -> tuple[Any, ...]:
-    return tuple(torch_compat.children(sequence).values()) if edits.is_plain(sequence, nn.Sequential) else ()
 
 
 def _named_steps(parts: dict[str, Any]) -> tuple[Any, ...]:

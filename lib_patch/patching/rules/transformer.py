@@ -1,13 +1,13 @@
-"""SpatialTransformer with views where the stock one copies: channels-last pixels already are its tokens.
-
-A1111 replaces ldm's with one of its own that copies nothing either.
-"""
+"""SpatialTransformer with views where the stock one copies: channels-last pixels already are its tokens."""
 
 from typing import Any
 
 from torch import Tensor
 
+from ...ops.residual import RESIDUAL
+from ...runtime import torch_compat
 from .. import edits, known
+from .bias import folds_biases, without_bias
 
 FORMULAS = {
     "33a48e98e973bde5": "ldm",
@@ -18,20 +18,24 @@ FORMULAS = {
 
 
 def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
-    origin, blocks = FORMULAS[known.formula(stock) or ""], module.transformer_blocks
+    origin, parts = FORMULAS[known.formula(stock) or ""], torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]
     options = {} if transformer_options is None else transformer_options  # the forks tell patches where they are
     keywords = {} if origin in known.LIBRARIES else {"transformer_options": options}
     if origin == "reForge":
         options["activations_shape"] = list(x.shape)
 
-    h = module.norm(x)
-    h = module.proj_in(_to_tokens(h)) if module.use_linear else _to_tokens(module.proj_in(h))
-    for index, block in enumerate(blocks):
+    h = parts["norm"](x)
+    h = parts["proj_in"](_to_tokens(h)) if module.use_linear else _to_tokens(parts["proj_in"](h))
+    for index, block in enumerate(parts["transformer_blocks"]):
         options["block_index"] = index
         h = block(h, context=contexts[index if len(contexts) > 1 else 0], **keywords)
-    h = _to_image(module.proj_out(h), x) if module.use_linear else module.proj_out(_to_image(h, x))
-    return h + x
+    if module.use_linear:
+        return _to_image(parts["proj_out"](h), x) + x
+    if edits.may_fuse(x) and folds_biases(module, x):
+        h, bias = without_bias(parts["proj_out"], _to_image(h, x))
+        return RESIDUAL.run("auto", (h, x, bias, None))
+    return parts["proj_out"](_to_image(h, x)) + x
 
 
 def _to_tokens(image: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ def _to_tokens(image: Tensor) -> Tensor:
 
 
 def _to_image(tokens: Tensor, like: Tensor) -> Tensor:
-    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+    return tokens.reshape(like.shape[0], *like.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 RULES = (

@@ -7,11 +7,10 @@ from torch.nn import functional
 
 from ...ops.dispatch import is_recorded
 from ...ops.upsample import UPSAMPLE, double_and_convolve
-from ...runtime import layout, torch_compat
+from ...runtime import torch_compat
 from .. import edits, known
-from ..stand_in import Interception, StandIn
+from ..stand_in import Interception, Steps
 from . import layers
-from .bias import CONV2D
 
 FEW_PIXELS = 1024
 """With fewer in the batch, making the four filters moves more bytes than they save."""
@@ -29,18 +28,21 @@ _BORDERS = {(): 1, ((1, 1, 1, 1),): 0}  # what the convolution must pad by, afte
 
 def run(conv: Any, x: Tensor) -> Tensor:
     """`conv` of `x` doubled. That is built only if the convolution's forward wants more than to convolve it."""
+    return _Doubling.run(conv.forward, layers.enter(conv, x), None)[0]
 
-    def fused(function: Any, h: StandIn, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function is not CONV2D or len(args) != 6 or h.steps not in _BORDERS or is_recorded(*args[:2]):
+
+class _Doubling(Interception):
+    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
+        if function is not torch_compat.CONV2D or len(args) != 6 or steps not in _BORDERS or is_recorded(*args[:2]):
             return None
         weight, bias, *geometry = args
-        pairs, padding = [(n, n) if isinstance(n, int) else tuple(n) for n in geometry], _BORDERS[h.steps]
-        if weight.shape[1:] != (x.shape[1], 3, 3) or pairs != [(1, 1), (padding, padding), (1, 1), (1, 1)]:
+        pairs, padding = [(n, n) if isinstance(n, int) else tuple(n) for n in geometry], _BORDERS[steps]
+        if weight.shape[1:] != (self.x.shape[1], 3, 3) or pairs != [(1, 1), (padding, padding), (1, 1), (1, 1)]:
             return None
-        return double_and_convolve(x if padding else layout.wrap_around(x, h.steps[0]), weight, bias, padding)
+        return double_and_convolve(self.after(steps, self.x), weight, bias, padding)
 
-    x = layers.enter(conv, x)
-    return Interception(None, fused, True).run(conv.forward, x, lambda: functional.interpolate(x, scale_factor=2.0))[0]
+    def make_input(self) -> Tensor:
+        return functional.interpolate(self.x, scale_factor=2.0)
 
 
 def _try(conv: Any, stock: Any, x: Tensor, size: Any) -> Any:

@@ -1,5 +1,6 @@
 """A1111, and what its forks have in common with it."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +13,11 @@ from ...runtime.undo import UndoLog
 from .attention import Attention
 from .half_mode import HalfMode
 
-_WRAPPERS = "modules.sd_hijack_utils"
+_WRAPPED = (
+    *(f"ldm.{known.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
+    f"ldm.{known.UTIL}:GroupNorm32.forward",
+)
+_PARTS, _TRANSFORMER_FORMULA = ("orig", "sub", "cond"), "eaf9ef86d508bcba"
 
 
 class A1111:
@@ -53,15 +58,16 @@ class A1111:
         """The name of the UNet's attention."""
         return self._attention.name()
 
-    def drop_idle_wrappers(self, log: UndoLog) -> None:
-        """On a card the host wraps ldm's GEGLU for --upcast-sampling, which hides the formula even without that flag."""
-        cls = getattr(sys.modules.get(f"ldm.{known.ATTENTION}"), "GEGLU", None)
-        condition = getattr(sys.modules.get("modules.sd_hijack_unet"), "unet_needs_upcast", None)
-        if cls and condition and not shared.cmd_opts.upcast_sampling:
-            cells = getattr(cls.forward, "__closure__", None) or ()
-            wrapper = vars(cells[0].cell_contents) if len(cells) == 1 and cls.forward.__module__ == _WRAPPERS else {}
-            if wrapper.get("_CondFunc__cond_func") is condition:
-                log.replace(cls, "forward", wrapper["_CondFunc__orig_func"])
+    def vouch_for_wrappers(self) -> None:
+        """The host wraps three of ldm's forwards: two for --upcast-sampling, and one to save copies."""
+        for_upcasting = getattr(sys.modules.get("modules.sd_hijack_unet"), "unet_needs_upcast", None)
+        for cls, name in locate(_WRAPPED) if for_upcasting else ():
+            forward = getattr(cls, name)
+            wrapper = inspect.getclosurevars(forward).nonlocals.get("self") if inspect.isfunction(forward) else None
+            original, substitute, condition = (getattr(wrapper, f"_CondFunc__{part}_func", None) for part in _PARTS)
+            is_idle = condition is for_upcasting and not shared.cmd_opts.upcast_sampling
+            if is_idle or known.formula(substitute) == _TRANSFORMER_FORMULA:
+                known.vouch(forward, original)
 
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""

@@ -14,7 +14,7 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
-from ...patching import known
+from ...patching import known, shortcut
 from ...patching.edits import Options
 from ...patching.walk import patch, remove
 from ...runtime import notices
@@ -44,7 +44,8 @@ class HalfMode:
         for library in known.LIBRARIES:
             norm_class = getattr(sys.modules.get(f"{library}.{known.UTIL}"), "GroupNorm32", None)
             if norm_class and known.is_from_a_library(norm_class):
-                log.wrap(norm_class, "forward", _without_upcast)
+                # The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper would then reach every norm.
+                log.replace(norm_class, "forward", shortcut.without_upcast)
 
     def sync(self, sd_model: Any) -> None:
         """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
@@ -62,11 +63,6 @@ class HalfMode:
         self._entered, devices.force_fp16 = False, force_fp16
         while self._text_encoders:
             remove(self._text_encoders.pop())
-
-
-def _without_upcast(original: Callable[..., Tensor], norm: torch.nn.GroupNorm, x: Tensor) -> Tensor:
-    """The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper on it would then reach every norm."""
-    return torch.nn.GroupNorm.forward(norm, x)
 
 
 def cpu_has_half_operations() -> bool:

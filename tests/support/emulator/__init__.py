@@ -63,7 +63,7 @@ class Card:
         self.driver.reset()
         self.variable("card_arch").value = arch
         for module in KERNELS.values():
-            self.use(module.PROGRAM.source())
+            self.use(module.KERNELS.program.source())
         if source:
             self.use(source)
 

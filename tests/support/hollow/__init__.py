@@ -1,5 +1,6 @@
-"""A card that computes nothing. Its tensors really have the device "cuda", so autocast, torch's dispatcher and FastNorm's
-CUDA branch all run as on a real one. It takes over the process for good.
+"""A card that computes nothing, and takes over the process for good.
+
+Its tensors really have the device "cuda", so autocast, the dispatcher and FastNorm's CUDA branch run as on a real one.
 """
 
 import ctypes

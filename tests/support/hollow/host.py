@@ -1,14 +1,17 @@
 """Stable Diffusion's models at full size on the hollow card, under stand-ins for what A1111 puts in their path."""
 
 import contextlib
+import inspect
 import io
-from types import SimpleNamespace
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
 
 import torch
 from torch import nn
 
 import lib_patch
 from lib_patch.cli.bench import libraries, workloads
+from lib_patch.patching import shortcut
 from lib_patch.runtime.undo import UndoLog
 
 MODES = {  # autocast, FastNorm
@@ -17,20 +20,27 @@ MODES = {  # autocast, FastNorm
     "FastNorm": (True, True),
     "FastNorm half": (False, True),
 }
-_OPTIONS = SimpleNamespace(lora_functional=False)
-_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": lambda self, x: nn.GroupNorm.forward(self, x)})
+_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": shortcut.without_upcast})
+_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 
 
-def wrap_for_loras():
-    """With no LoRA loaded, each layer still looks for one."""
-    for cls in (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm):
+def wrap_for_loras(webui=None):
+    """With no LoRA loaded, each layer still looks for one: by that A1111's own code, or by code that nobody knows."""
+    shared = SimpleNamespace(opts=SimpleNamespace(lora_functional=False))
+    if webui:
+        file = Path(webui, "extensions-builtin/Lora/networks.py")
+        originals = SimpleNamespace(**{f"{cls.__name__}_forward": cls.forward for cls in _LAYERS})
+        scope = {"shared": shared, "originals": originals, "loaded_networks": []}
+        functions = filter(inspect.iscode, compile(file.read_text(), file, "exec").co_consts)
+        scope |= {code.co_name: FunctionType(code, scope) for code in functions}
+    for cls in _LAYERS:
 
         def forward(self, x, original=cls.forward):
-            if not _OPTIONS.lora_functional:
+            if not shared.opts.lora_functional:
                 _look_for_loras(self)
             return original(self, x)
 
-        cls.forward = forward
+        cls.forward = scope[f"network_{cls.__name__}_forward"] if webui else forward
 
 
 def _look_for_loras(layer):

@@ -1,0 +1,32 @@
+"""The real CUDA branch at full size, on the hollow card. It takes over its process, so it gets one of its own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import ROOT, emulator
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="the hollow card is written for torch 2.7 and later")
+
+
+def test_what_a_card_would_run(tmp_path):
+    emulator.stand_in()
+    options = ["--only", "sd15", "vae", "--rounds", "1", "--json", tmp_path / "counts.json"]
+    subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
+    step, decode = json.loads((tmp_path / "counts.json").read_text()).values()
+
+    for mode in ("FastNorm", "FastNorm half"):
+        ours = {name.removeprefix("FastNorm's "): n for name, n in step[mode]["calls"].items() if "FastNorm" in name}
+        assert ours == {"group_norm": 61, "residual": 22 + 16, "geglu": 16, "upsample": 1}
+        assert not {"native_group_norm", "gelu"} & {*step[mode]["calls"], *decode[mode]["calls"]}
+        assert not {"upsample_nearest2d", "silu"} & set(decode[mode]["calls"])
+        assert step[mode]["layout_copies"] == decode[mode]["layout_copies"] == 0
+    assert step["stock half"]["layout_copies"] > 50
+    assert step["FastNorm"]["launches"] <= 860
+    assert step["FastNorm half"]["launches"] <= 650
+    assert step["FastNorm half"]["bytes"] <= 6.1e9
+    assert decode["FastNorm half"]["bytes"] <= 7.2e9
+    assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
