@@ -25,7 +25,7 @@ def check_cards() -> None:
     """Build and check the CUDA kernels now, and not at the first picture. Later starts do not even import torch."""
     cache = runpy.run_path(str(ROOT / "lib_patch/runtime/cuda/cache.py"))
     stamp = cache["name"]("installed", sys.executable, metadata.version("torch"), cache["source_digest"]())
-    if cache["read"](stamp) or not cache["keeps"](stamp):  # done before, or its result would be lost
+    if cache["read"](stamp) or not cache["keeps"]("probe"):  # done before, or its result would be lost
         return
     sys.path.insert(0, str(ROOT))
     import torch
@@ -35,9 +35,11 @@ def check_cards() -> None:
     for index in range(torch.cuda.device_count()):
         for name, operation in OPERATIONS.items():
             reason = operation.obstacle(torch.device("cuda", index), torch.float16)
-            print(f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")
+            line = f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}."
+            print(line.encode("ascii", "replace").decode())  # the host reads this pipe as UTF-8, whatever its code page
+    cache["write"](stamp, b"done")  # only now, so that an interrupted check runs again
 
 
-if not launch.args.skip_install:
+if not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
     add_numba()
     check_cards()

@@ -9,7 +9,6 @@ def preload(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             "--force-fp16",
             action="store_true",
-            help="FastNorm: run in half precision with no casting, like --precision half, "
-            "but also with --no-half-vae and FP8 weights",
+            help="FastNorm: turn on its half mode, whatever that setting says",
         )
         parser.set_defaults(fastnorm_added_its_flag=True)  # a host that has the flag acts on it by itself

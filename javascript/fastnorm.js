@@ -1,21 +1,33 @@
-// Draws the panel in Settings > FastNorm from what lib_patch/webui/panel.py reports.
+// Draws the panel in Settings > FastNorm from what lib_patch/webui/panel/routes.py reports.
 // Everything from the server goes in as text nodes: a model's name or an error may look like HTML.
 (() => {
     "use strict";
 
     const POLL_MILLISECONDS = 700;
-    const HINT = "Measuring times one UNet step and one VAE decode, off and on. Your settings stay as they are.";
+    const HINT = "Measuring tries FastNorm's settings on your model, and recommends the fastest. It changes none by itself.";
     const BACKENDS = {
         cuda: "FastNorm's CUDA kernel",
         cpu: "FastNorm's CPU kernel",
         naive: "plain torch operations",
         torch: "torch's own kernel",
     };
-    const CHARTS = [
-        ["Time", "seconds", (s) => (s < 1 ? `${(s * 1e3).toPrecision(3)} ms` : `${s.toPrecision(3)} s`)],
-        ["Peak memory, besides weights", "peak_bytes", bytes],
-        ["Difference from off", "difference", (share) => (share === null ? "NaN" : percent(share))],
-    ];
+
+    // Each a heading, a row's key, and what shows its value. A sampler's steps are counted as the WebUI's console does.
+    function charts(title, device) {
+        return [
+            title === "UNet step" ? ["Speed", "rate", rate] : ["Time", "seconds", time],
+            [`Peak ${device === "cpu" ? "RAM" : "VRAM"}, besides weights`, "peak_bytes", bytes],
+            ["Difference from the first row", "difference", (share) => (share === null ? "NaN" : percent(share))],
+        ];
+    }
+
+    function rate(perSecond) {
+        return perSecond < 1 ? `${(1 / perSecond).toPrecision(3)} s/it` : `${perSecond.toPrecision(3)} it/s`;
+    }
+
+    function time(seconds) {
+        return seconds < 1 ? `${(seconds * 1e3).toPrecision(3)} ms` : `${seconds.toPrecision(3)} s`;
+    }
 
     function bytes(count) {
         return count < 999.5e6 ? `${(count / 1e6).toPrecision(3)} MB` : `${(count / 1e9).toPrecision(3)} GB`;
@@ -36,14 +48,14 @@
 
     async function ask(path, method = "GET") {
         const reply = await fetch(`./fastnorm/panel/${path}`, { method, cache: "no-store" });
-        if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
+        if (!reply.ok) throw new Error((await reply.json().catch(() => ({}))).detail ?? `HTTP ${reply.status}`);
         return reply.json();
     }
 
     function drawStatus(status, advice) {
         const swapped = status.norms.unet + status.norms.vae > 0;
         const idle = status.model ? "On, but nothing is swapped" : "On, waiting for a model";
-        const headline = swapped ? "On" : status.enabled ? idle : "Off";
+        const headline = swapped ? "On" : status.enabled && !status.pending ? idle : "Off";
         const part = (name) => `${status.norms[name]} norms swapped, ${status.dtypes[name] ?? "not loaded"}`;
         const facts = [
             ["Model", status.model ?? "none loaded"],
@@ -51,6 +63,8 @@
             ["VAE", part("vae")],
             ["Backend", `${BACKENDS[status.backend] ?? "the WebUI's own"}, on ${status.device}`],
             ["Layout", status.channels_last ? "channels-last" : "the WebUI's own"],
+            ["Attention", status.attention ?? "the WebUI's own"],
+            ["Half mode", status.half_mode ? "on" : "off"],
         ];
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
         return [
@@ -60,20 +74,39 @@
         ];
     }
 
-    function drawResult({ title, rows, verdict }) {
-        const head = make("tr", make("th", title), ...CHARTS.map(([name]) => make("th", name)));
-        const body = rows.map((row, index) => {
-            const cells = CHARTS.map(([, key, format]) => {
+    function drawResult(result, device) {
+        const columns = charts(result.title, device);
+        const rows = result.rows.map((row) => ({ ...row, rate: 1 / row.seconds }));
+        const head = make("tr", make("th", result.title), ...columns.map(([name]) => make("th", name)));
+        const body = rows.map((row) => {
+            const cells = columns.map(([name, key, format]) => {
                 // Differences are drawn against 1% at least, or the least rounding would fill the bar.
                 const full = Math.max(key === "difference" ? 0.01 : 0, ...rows.map((other) => other[key]));
-                const bar = make(index ? "span.bar" : "span.bar.stock");
+                const bar = make(row.name === "FastNorm off" ? "span.bar.stock" : "span.bar");
                 bar.style.width = `${full ? (100 * row[key]) / full : 0}%`;
-                return make("td", make("div.cell", make("span.track", bar), make("span.figure", format(row[key]))));
+                const figure = make("span.figure", format(row[key]));
+                return make("td", make("div.cell", make("span.label", name), make("span.track", bar), figure));
             });
             return make("tr", make("th", row.name), ...cells);
         });
-        const table = make("table.chart", make("thead", head), make("tbody", ...body));
-        return make("div.result", table, make("p.verdict", verdict));
+        return make("div.result", make("table.chart", make("thead", head), make("tbody", ...body)));
+    }
+
+    function describe({ phase, message, model, size, settings, is_current: isCurrent }) {
+        if (phase !== "done") return message;
+        const since = isCurrent ? "" : " Your settings have changed since.";
+        return `Measured on ${model} at ${size} × ${size}, with ${settings}.${since}`;
+    }
+
+    // Or the WebUI's own Apply settings would store the old values again.
+    function showInControls(values) {
+        for (const [key, value] of Object.entries(values)) {
+            if (window.opts) window.opts[key] = value;
+            for (const input of document.querySelectorAll(`#setting_${key} input`)) {
+                const differs = input.type === "checkbox" ? input.checked !== value : input.value === value && !input.checked;
+                if (differs) input.click();
+            }
+        }
     }
 
     class Panel {
@@ -92,14 +125,29 @@
             this.message = make("p.message", HINT);
             this.message.setAttribute("role", "status");
             this.results = make("div");
-            for (const element of [this.trouble, this.stop, this.report, this.progress]) element.hidden = true;
+            this.verdict = make("p.verdict");
+            this.apply = this.button("Apply the recommendation", () => ask("recommendation", "PUT").then(showInControls));
+            this.failure = make("p.advice");
+            const atFirst = [this.trouble, this.failure, this.stop, this.report, this.progress, this.apply];
+            for (const element of atFirst) element.hidden = true;
             this.start.disabled = this.size.disabled = true; // until the sizes are known
             const controls = make("div.controls", this.start, this.size, this.stop, this.copy);
-            root.append(this.trouble, this.status, controls, this.report, this.progress, this.message, this.results);
+            root.append(this.trouble, this.status, controls, this.failure, this.report, this.progress, this.message);
+            root.append(this.results, this.verdict, this.apply);
         }
 
+        // A failure stays until the next press.
         button(label, action) {
-            const onclick = () => action().then(() => this.refresh(), (error) => this.complain(error));
+            const onclick = async () => {
+                this.failure.hidden = true;
+                try {
+                    await action();
+                } catch (error) {
+                    this.failure.textContent = `“${label}” failed (${error.message}).`;
+                    this.failure.hidden = false;
+                }
+                await this.refresh();
+            };
             return Object.assign(make("button", label), { type: "button", onclick });
         }
 
@@ -126,17 +174,19 @@
             const phase = measurement?.phase;
             const busy = ["waiting", "running", "stopping"].includes(phase);
             this.trouble.hidden = true;
-            if (status) this.update(this.status, [status, advice], () => drawStatus(status, advice));
+            this.update(this.status, [status, advice], () => drawStatus(status, advice));
             this.update(this.size, sizes, () => sizes.map((n) => new Option(`${n} × ${n}`, n, false, n === usual)));
             this.start.disabled = this.size.disabled = busy;
             this.stop.hidden = this.progress.hidden = !busy;
-            if (!measurement) return;
+            this.apply.hidden = !measurement?.can_apply;
+            if (busy) this.size.value = measurement.size;
 
-            const { model, size, results } = measurement;
-            const message = phase === "done" ? `Measured on ${model} at ${size} × ${size}.` : measurement.message;
-            this.progress.value = measurement.progress;
+            const message = measurement ? describe(measurement) : HINT; // there is none after a restart
+            const { results = [], recommendation = null, progress = 0 } = measurement ?? {};
+            this.progress.value = progress;
             this.update(this.message, message, () => [message]);
-            this.update(this.results, results, () => results.map(drawResult));
+            this.update(this.results, results, () => results.map((result) => drawResult(result, status.device)));
+            this.update(this.verdict, recommendation, () => [recommendation ?? ""]);
         }
 
         async copyReport() {

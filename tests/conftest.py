@@ -20,7 +20,7 @@ THRESHOLDS = [
     (geglu, "SMALL"),
     (upsample, "FEW_PIXELS"),
     (response_norm, "SMALL"),
-    *((layers, n) for n in ("SMALL_LINEAR", "SMALL_CALL", "FEW_ROWS")),
+    *((layers, n) for n in ("SMALL_LINEAR", "SMALL_CONVOLUTION", "SMALL_CALL", "FEW_ROWS")),
 ]
 
 

@@ -1,6 +1,7 @@
 """Installed outside the checkout, the package has its kernel sources and runs its commands."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -34,8 +35,8 @@ def install(source, tmp_path):
     return site
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_commands(source, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git URL", marks=pytest.mark.full)])
+def test_commands(source, tmp_path, request):
     pytest.importorskip("setuptools", minversion="77", reason="building with no network needs setuptools 77")
     site = install(source, tmp_path)
 
@@ -45,8 +46,11 @@ def test_commands(source, tmp_path):
 
     assert str(site) in python("-c", "import importlib.util as u; print(u.find_spec('lib_patch').origin)")
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"lib_patch"}
+    assert runpy.run_path(str(site / "lib_patch/runtime/cuda/cache.py"))["source_digest"]() == cache.source_digest()
+    if not request.config.getoption("--full"):  # the rest builds every kernel afresh
+        return
     assert cache.source_digest()[:12] in python("-m", "lib_patch", "doctor")
-    if source == "wheel":  # it takes a minute, and the files are the same
+    if source == "wheel":
         assert "dB" in python("-m", "lib_patch", "demo", "--size", "16")
     try:
         nvrtc.load()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
+from .. import __version__
 from ..ops.registry import OPERATIONS
 from ..patching.rules import channels_last
 from ..runtime.cuda import cache, cards, driver, nvrtc
@@ -27,7 +28,7 @@ def cuda_devices() -> list[torch.device]:
 
 def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
     build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'absent'}"
-    yield "FastNorm", f"CUDA source {cache.source_digest()[:12]}"
+    yield "FastNorm", f"{__version__}, kernel source {cache.source_digest()[:12]}"
     yield "System", f"{platform.platform()}, Python {platform.python_version()}"
     yield "torch", f"{torch.__version__}, {build}"
     yield "Numba", machine.version_of("numba")
@@ -45,6 +46,8 @@ def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
 
 def _choices(device: torch.device) -> Iterator[tuple[str, str]]:
     for name, operation in OPERATIONS.items():
+        if device.type not in operation.kernels:
+            continue
         reason = operation.obstacle(device, torch.float16)
         yield f"  {name}", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
     convolution = nn.Conv2d(1, 1, 3, device="meta", dtype=torch.float16)

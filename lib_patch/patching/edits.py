@@ -28,6 +28,8 @@ class Options(NamedTuple):
     fuse: bool = False
     pack: bool = False
     on_cpu: bool = False
+    any_size: bool = False
+    """Small layers count too: the model is one whose calls are large, or the caller has asked."""
 
 
 @dataclass(eq=False)

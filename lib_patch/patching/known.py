@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch.nn import Dropout, Identity, Sequential, SiLU, functional
 
 LIBRARIES = ("ldm", "sgm")
@@ -19,6 +20,7 @@ FORK_OPERATIONS = ("backend.operations", "ldm_patched.modules.ops")
 
 _TORCH_PACKAGES = ("torch.nn", "torch.nn.modules")
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
+_IN_INFERENCE_MODE = torch.inference_mode()(lambda: None).__code__
 _verified: list[Any] = [None]
 _formulas: "weakref.WeakKeyDictionary[Any, tuple[CodeType, str | None]]" = weakref.WeakKeyDictionary()
 
@@ -26,13 +28,20 @@ _formulas: "weakref.WeakKeyDictionary[Any, tuple[CodeType, str | None]]" = weakr
 def formula(function: Any) -> str | None:
     """A digest of the function's syntax tree. Comments, layout and annotations do not change it; all else does.
 
-    A wrapper has its own, whatever `functools.wraps` says. None if the running code has no source.
+    A wrapper has its own, whatever `functools.wraps` says, unless it only turns gradients off.
+    None if the running code has no source.
     """
     if type(function) is not FunctionType:
         return None
     found = _formulas.get(function)
     if found is None or found[0] is not function.__code__:
-        found = _formulas[function] = function.__code__, _digest(function.__code__)
+        is_torchs_decorator = function.__code__ is _IN_INFERENCE_MODE  # as Forge Neo has on its VAE
+        mode = inspect.getclosurevars(function).nonlocals if is_torchs_decorator else {}
+        is_harmless = isinstance(
+            getattr(mode.get("ctx_factory"), "__self__", None), torch.inference_mode | torch.no_grad
+        )
+        digest = formula(mode["func"]) if is_harmless else _digest(function.__code__)
+        found = _formulas[function] = function.__code__, digest
     return found[1]
 
 
@@ -82,9 +91,14 @@ def is_torchs(function: Any, name: str) -> bool:
     return type(function) is BuiltinFunctionType and function.__name__ == name
 
 
+def globals_of(function: Any) -> dict[str, Any]:
+    """Of a function with a known formula, which may be inside a wrapper that has the same."""
+    return getattr(function, "__wrapped__", function).__globals__
+
+
 def uses_torchs(caller: Any, name: str) -> bool:
     """Whether `F.name`, as that function would look it up, is torch's."""
-    return caller.__globals__.get("F", functional) is functional and is_torchs(getattr(functional, name), name)
+    return globals_of(caller).get("F", functional) is functional and is_torchs(getattr(functional, name), name)
 
 
 def has_torchs_forward(cls: Any) -> bool:

@@ -75,7 +75,8 @@ def _drop_hooks(module: nn.Module) -> None:
 
 def register(bring: Callable[[nn.Module, edits.Options | None], None], **public: Any) -> None:
     def migrate(module: nn.Module) -> None:
-        bring(module, vars(module).get(_OPTIONS))
+        options = vars(module).get(_OPTIONS)
+        bring(module, options and options._replace(any_size=True))
 
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]

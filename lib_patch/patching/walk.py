@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from ..ops import checks
 from ..ops.convolution import packs
@@ -50,7 +50,7 @@ def apply(
     `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
-    of the weights, on the CPU only; None means that it does there.
+    of the weights, on the CPU only; None means that it does there, for layers that are large enough.
 
     Applying twice equals applying once, and new options replace the old. It also has every pack checked
     against its weight. If patching fails, the model is left stock and the error is raised.
@@ -63,7 +63,8 @@ def apply(
     with _lock:
         parts = [part for part in known_parts(model) if pays_for(part)] if channels_last is None else []
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-        patch(model, Options(backend, bool(channels_last), fuse, on_cpu and pack is not False, on_cpu), parts)
+        asked = bool(channels_last or pack)
+        patch(model, Options(backend, bool(channels_last), fuse, on_cpu and pack is not False, on_cpu, asked), parts)
         named = dict(model.named_modules())
         return Report(
             norms=count_norms(model),
@@ -82,8 +83,15 @@ def apply(
 
 def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> None:
     """`apply`, for a caller that knows better where the model will run."""
-    special = dict.fromkeys(_inside(channels_last_parts), options._replace(channels_last=True))
-    special |= dict.fromkeys(_inside(filter(layers.is_fused_by_torch, model.modules())), options._replace(on_cpu=False))
+    special: dict[int, Options] = {}
+    changes: Any
+    for parts, changes in (
+        (known_parts(model), {"any_size": True}),
+        ((module for module in model.modules() if isinstance(module, fx.GraphModule)), {"any_size": True}),
+        (channels_last_parts, {"channels_last": True}),
+        (filter(layers.is_fused_by_torch, model.modules()), {"on_cpu": False}),
+    ):
+        special |= {id(m): special.get(id(m), options)._replace(**changes) for part in parts for m in part.modules()}
     with _lock:
         try:
             for module in reversed(list(model.modules())):  # a rule may ask what its module's children got
@@ -128,10 +136,6 @@ def known_parts(model: nn.Module) -> list[nn.Module]:
 
 def count_norms(model: nn.Module) -> int:
     return sum(edits.BUILT in vars(m) or any(rule.is_on(m) for rule in NORMS) for m in model.modules())
-
-
-def _inside(parts: Any) -> list[int]:
-    return [id(module) for part in parts for module in part.modules()]
 
 
 def _as_module(model: Any) -> nn.Module:

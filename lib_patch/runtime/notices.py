@@ -1,6 +1,7 @@
 """One-line messages for the user, each logged once and kept for the status report."""
 
 import logging
+import sys
 
 _log = logging.getLogger("fastnorm")
 _standing: dict[str, str] = {}
@@ -17,6 +18,11 @@ def post(topic: str, message: str | None) -> None:
     elif _standing.get(topic) != message:
         _standing[topic] = message
         _log.warning("FastNorm: %s", message)
+
+
+def say(message: str) -> None:
+    """A line about what is happening now, which needs no remedy."""
+    print(f"FastNorm: {message}", file=sys.stderr, flush=True)
 
 
 def standing() -> dict[str, str]:

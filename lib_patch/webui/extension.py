@@ -4,14 +4,21 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from modules import script_callbacks, scripts
 
 from ..runtime import notices
 from . import settings
-from .session import Session
+from .session import UPDATE, Session
 
+
+def _last_change() -> float:
+    return max(file.stat().st_mtime for file in Path(__file__).parents[1].rglob("*.py"))
+
+
+_LOADED = _last_change()
 SESSION = Session()
 """Reload UI runs the scripts again but keeps this module, so there is only ever one."""
 
@@ -33,19 +40,32 @@ class FastNormScript(scripts.Script):
 
 def register() -> None:
     """Called each time that the host loads its scripts; it forgets the callbacks in between."""
-    callbacks = {  # all looked up first, so that a host which lacks one is left untouched
+    callbacks: dict[Any, Any] = {  # all looked up first, so that a host which lacks one is left untouched
         script_callbacks.on_ui_settings: _add_settings,
         script_callbacks.on_model_loaded: lambda model: SESSION.sync(),
         script_callbacks.on_app_started: _add_routes,
         script_callbacks.on_script_unloaded: SESSION.unload,
     }
+    optional = {"on_infotext_pasted": settings.complete_pasted, "on_before_ui": _add_axes}
+    callbacks |= {
+        getattr(script_callbacks, name): call for name, call in optional.items() if hasattr(script_callbacks, name)
+    }
     SESSION.load()
+    if _last_change() != _LOADED:
+        notices.post(UPDATE, "an update is installed, and Reload UI does not load it. Restart the WebUI.")
     # The host calls inspect.stack() for each, which searches every module for each importlib frame: 0.1 s a callback.
     # A fresh thread has no such frames.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: [subscribe(callback) for subscribe, callback in callbacks.items()]).result()
     with _if_the_host_allows("FIR upscalers"):
         importlib.import_module(".upscalers", __package__)  # defining the class is what lists them
+
+
+def _add_axes() -> None:
+    with _if_the_host_allows("X/Y/Z plot axes"):
+        for script in scripts.scripts_data:
+            if Path(script.path).name == "xyz_grid.py":
+                settings.add_axes(script.module)
 
 
 def _add_settings() -> None:

@@ -20,8 +20,10 @@ from ..runtime import notices
 from ..runtime.undo import UndoLog
 from . import fp16_sums, hosts, settings
 from .hosts import half_mode
-from .hosts.a1111 import locate
+from .hosts.places import locate
 from .settings import Settings
+
+BACKEND, UPDATE = "backend", "update"  # topics of notices
 
 
 class Session:
@@ -31,7 +33,8 @@ class Session:
         self.host = hosts.detect()
         self.lock = threading.RLock()
         """Held while the models change."""
-        self._host_patches, self._unet_hooks = UndoLog(), UndoLog()
+        self._host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
+        self._wants_half_mode = False
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
@@ -44,7 +47,6 @@ class Session:
         with self.lock:
             self.unload()
             self.host.vouch_for_wrappers()
-            self._obey_flag()
             if hasattr(modelloader, "load_spandrel_model"):
                 self._host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
             self.sync()  # after Reload UI there is a model already, and no callback for it
@@ -52,6 +54,8 @@ class Session:
     def unload(self) -> None:
         with self.lock:
             self._host_patches.undo()
+            self._half_mode.undo()
+            self._wants_half_mode = False
             self._return_to_stock()
 
     def sync(self) -> Settings:
@@ -60,6 +64,7 @@ class Session:
             self._tried = wanted = self._wanted()
             chosen = wanted[0]
             try:
+                self._choose_precision(chosen)
                 if wanted != self._synced:
                     self._restore()
                     if chosen.enabled:
@@ -74,14 +79,18 @@ class Session:
             except Exception as error:
                 self._return_to_stock()
                 _report_failure(error)
-                return dataclasses.replace(chosen, enabled=False)
+                return self._in_effect(dataclasses.replace(chosen, enabled=False))
             self._synced = wanted
             notices.post("patching", None)
-            return dataclasses.replace(chosen, fp16_sums=False) if fp16_sums.TOPIC in notices.standing() else chosen
+            return self._in_effect(chosen)
+
+    def is_behind(self) -> bool:
+        """Whether changed settings are waiting for the next generation."""
+        return self._wanted() != self._tried
 
     def sync_if_idle(self) -> None:
         """Catch up with changed settings, unless a job is running: the next generation does it then."""
-        if self._wanted() != self._tried and call_queue.queue_lock.acquire(blocking=False):
+        if self.is_behind() and call_queue.queue_lock.acquire(blocking=False):
             try:
                 self.sync()
             finally:
@@ -102,12 +111,30 @@ class Session:
             self._on_trial = None
             self.sync()
 
-    def _obey_flag(self) -> None:
-        if getattr(shared.cmd_opts, "fastnorm_added_its_flag", False) and shared.cmd_opts.force_fp16:
-            if other := self.host.full_precision_flag():
-                notices.post(half_mode.TOPIC, f"--force-fp16 conflicts with {other}, and is ignored.")
-            else:
-                self.host.enter_half_mode(self._host_patches)
+    def _choose_precision(self, chosen: Settings) -> None:
+        """Half mode does not depend on the toggle, so that on and off compare like with like."""
+        by_flag = half_mode.flag_is_given()
+        if (by_flag or chosen.half_mode) == self._wants_half_mode:
+            return
+        self._wants_half_mode = by_flag or chosen.half_mode
+        self._half_mode.undo()
+        notices.post(half_mode.TOPIC, None)
+        if self._wants_half_mode and (other := self.host.full_precision_flag()):
+            notices.post(half_mode.TOPIC, f"{half_mode.name()} conflicts with {other}, and is ignored.")
+        elif self._wants_half_mode:
+            self.host.enter_half_mode(self._half_mode)
+
+    def _in_effect(self, chosen: Settings) -> Settings:
+        """A named kernel only ever means the device's own."""
+        is_misnamed = chosen.enabled and chosen.backend not in ("auto", "naive", devices.device.type)
+        news = f"the backend {chosen.backend} cannot run on {devices.device}, so auto's choice does."
+        notices.post(BACKEND, news if is_misnamed else None)
+        return dataclasses.replace(
+            chosen,
+            backend="auto" if is_misnamed else chosen.backend,
+            fp16_sums=chosen.fp16_sums and fp16_sums.TOPIC not in notices.standing(),
+            half_mode=self._wants_half_mode and self.host.is_in_half_mode(),
+        )
 
     def _choose_sums(self, chosen: Settings) -> None:
         self._unet_hooks.undo()
@@ -152,10 +179,11 @@ class Session:
             self.host.follow(model)
 
     def _load_upscaler(self, load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Or a face restorer. Given no device, it is an ESRGAN that the host is about to move."""
+        """Or a face restorer. An ESRGAN comes with no device, or in some hosts with "cpu", and is then moved."""
         descriptor = load_model(*args, **kwargs)
         with self.lock:
-            device = torch.device(kwargs.get("device") or getattr(devices, "device_esrgan", devices.device))
+            given = None if known_parts(descriptor.model) else kwargs.get("device")
+            device = torch.device(given or getattr(devices, "device_esrgan", devices.device))
             self._upscalers[descriptor.model] = device
             if self._synced and self._synced[0].enabled:  # not `sync`, since a generation may be under way
                 try:
@@ -184,6 +212,7 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
         fuse=fuse,
         pack=on_cpu and chosen.pack and not getattr(devices, "fp8", False),  # FP8 is chosen to save memory
         on_cpu=on_cpu,
+        any_size=True,
     )
 
 

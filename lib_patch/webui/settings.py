@@ -1,11 +1,12 @@
 """FastNorm's section in Settings, and its entries in the infotext."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import gradio as gr
-from modules import shared
+from modules import devices, shared
 
 from ..ops.dispatch import BACKENDS
 
@@ -21,12 +22,13 @@ class Settings:
     pack: bool = True
     attention: bool = True
     fp16_sums: bool = False
+    half_mode: bool = False
 
 
 _DEFAULTS = asdict(Settings())
 _CHOICES = {"backend": BACKENDS, "channels_last": ("auto", "on", "off")}
 _TEXTS = {  # infotext key, label, hint
-    "enabled": ("FastNorm", "Use FastNorm", "swaps the model's group norms for fused kernels"),
+    "enabled": ("FastNorm", "Use FastNorm", "the same picture sooner, through fused kernels"),
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
     "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
     "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for CPUs and tensor cores"),
@@ -40,6 +42,11 @@ _TEXTS = {  # infotext key, label, hint
         "Use scaled dot-product attention",
         "faster, in less memory; only where Cross attention optimization is Automatic, so your own choice wins",
     ),
+    "half_mode": (
+        "FastNorm half mode",
+        "Half mode",
+        "faster on NVIDIA cards: the model runs in half precision with no casting, as with --force-fp16",
+    ),
     "fp16_sums": (
         "FastNorm fp16 sums",
         "Faster, less exact sums",
@@ -47,6 +54,9 @@ _TEXTS = {  # infotext key, label, hint
         "picture change; needs torch 2.7 and a GeForce RTX card",
     ),
 }
+_PERSONAL = ("backend", "pack")  # they suit a machine, not a picture
+# The host's search hides each row of Settings whose text lacks the words.
+_PANEL = '<span hidden>FastNorm</span><div id="fastnorm-panel"></div>'
 _SECTION = ("fastnorm", "FastNorm")
 
 
@@ -55,8 +65,9 @@ def register(on_change: Callable[[], None]) -> None:
         component = (gr.Radio, {"choices": list(_CHOICES[field])}) if field in _CHOICES else ()
         option = shared.OptionInfo(_DEFAULTS[field], label, *component, onchange=on_change, section=_SECTION)
         option.infotext = infotext_key  # makes pasting restore it
-        shared.opts.add_option(f"fastnorm_{field}", option.info(hint))
-    panel = shared.OptionInfo('<div id="fastnorm-panel"></div>', "", gr.HTML, section=_SECTION)
+        shared.opts.data.setdefault(f"fastnorm_{field}", _DEFAULTS[field])  # or the host would never end an override
+        shared.opts.add_option(f"fastnorm_{field}", option.info(hint if field == "enabled" else f"FastNorm: {hint}"))
+    panel = shared.OptionInfo(_PANEL, "", gr.HTML, section=_SECTION)
     panel.do_not_save = True  # not a setting, just a place for javascript/fastnorm.js to draw in
     shared.opts.add_option("fastnorm_panel", panel)
 
@@ -70,10 +81,42 @@ def read() -> Settings:
     return Settings(**values)
 
 
+def describe(chosen: Settings) -> str:
+    """As the infotext would."""
+    return ", ".join(f"{key}: {value}" for key, value in infotext(chosen).items() if value is not None)
+
+
+def store(chosen: Settings) -> None:
+    for field, value in asdict(chosen).items():
+        shared.opts.data[f"fastnorm_{field}"] = value
+    shared.opts.save(shared.config_filename)
+
+
 def infotext(settings: Settings) -> dict[str, Any]:
-    """The toggle, and while it is on, whatever differs from the defaults. The host leaves out a None."""
-    shown = {
-        field: value for field, value in asdict(settings).items() if settings.enabled and value != _DEFAULTS[field]
-    }
+    """The toggle, and whatever else is in effect and differs from the defaults. The host leaves out a None."""
+    shown = {field: value for field, value in asdict(settings).items() if value != _DEFAULTS[field]}
+    shown = {field: value for field, value in shown.items() if settings.enabled or field == "half_mode"}
     shown["enabled"] = settings.enabled
     return {texts[0]: shown.get(field) for field, texts in _TEXTS.items()}
+
+
+def complete_pasted(_: str, parameters: dict[str, Any]) -> None:
+    """What a picture's infotext leaves out was at its default."""
+    is_on = parameters.get("FastNorm") == "True"
+    for field, (key, *_texts) in _TEXTS.items():
+        if field in _PERSONAL or (field == "half_mode" and devices.device.type == "cpu"):  # its only way to run fp16
+            parameters.pop(key, None)
+        elif is_on or (field == "half_mode" and "FastNorm" in parameters):
+            parameters.setdefault(key, str(_DEFAULTS[field]))
+
+
+def add_axes(xyz_grid: Any) -> None:
+    """To the host's X/Y/Z plot, whose module is loaded afresh with each Reload UI."""
+    for field, (key, *_) in _TEXTS.items():
+        choices = list(_CHOICES.get(field, ("True", "False")))
+        apply = functools.partial(_override, field)
+        xyz_grid.axis_options.append(xyz_grid.AxisOption(key, str, apply, choices=choices.copy))
+
+
+def _override(field: str, request: Any, value: str, _: Any) -> None:
+    request.override_settings[f"fastnorm_{field}"] = value if field in _CHOICES else value.lower() == "true"

@@ -12,7 +12,6 @@ from ..ops.group_norm import GROUP_NORM
 from ..patching.walk import count_norms
 from ..runtime import notices
 from . import settings
-from .hosts import A1111
 from .session import Session, current_model, uses_channels_last
 
 
@@ -20,9 +19,9 @@ def report(session: Session) -> dict[str, Any]:
     session.sync_if_idle()  # the host takes `override_settings` back with no callback
     with session.lock:
         try:
-            return _read(session.host, current_model())
+            return _read(session, current_model())
         except RuntimeError:  # an extension added a layer just then, in its own thread
-            return _read(session.host, current_model())
+            return _read(session, current_model())
 
 
 def model_name(sd_model: Any) -> str | None:
@@ -30,7 +29,8 @@ def model_name(sd_model: Any) -> str | None:
     return file and PurePath(file).name
 
 
-def _read(host: A1111, sd_model: Any) -> dict[str, Any]:
+def _read(session: Session, sd_model: Any) -> dict[str, Any]:
+    host = session.host
     chosen, parts = settings.read(), host.parts(sd_model)
     norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
     backend, fallback = _backend(chosen.backend) if any(norms.values()) else (None, None)
@@ -48,6 +48,7 @@ def _read(host: A1111, sd_model: Any) -> dict[str, Any]:
         ),
         "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
+        "pending": session.is_behind(),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),
     }

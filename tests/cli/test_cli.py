@@ -11,7 +11,7 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from lib_patch.cli import demo, demo_pictures, main
+from lib_patch.cli import compile_kernels, demo, demo_pictures, main
 from lib_patch.cli.bench import group_norm as bench_norm
 from lib_patch.cli.bench import models as bench_models
 from lib_patch.cli.bench import workloads
@@ -21,6 +21,13 @@ from support import ROOT, emulator, models
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def small_kernels_only(monkeypatch):
+    monkeypatch.setattr(
+        compile_kernels, "OPERATIONS", {name: emulator.OPERATIONS[name] for name in ("geglu", "residual")}
+    )
 
 
 def test_demo_on_a_model_folder(capsys):
@@ -147,6 +154,7 @@ def test_the_gpu_command_rehearsed_on_the_cpu(tmp_path):
     assert "models" in json.loads((tmp_path / "logs/bench.json").read_text())
 
 
+@pytest.mark.usefixtures("small_kernels_only")
 def test_compile(capsys, tmp_path):
     emulator.compiler()
     with pytest.raises(SystemExit, match="2"):
@@ -156,7 +164,9 @@ def test_compile(capsys, tmp_path):
     assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"] * len(
         emulator.KERNELS
     )
-    kernels = [kernel for operation in emulator.KERNELS.values() for kernel in operation.KERNELS.program.kernels]
+    kernels = [
+        kernel for operation in compile_kernels.OPERATIONS.values() for kernel in operation.on_cards.program.kernels
+    ]
     rows = [line.split() for line in printed.out.splitlines() if line[-1].isdigit()]
     assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(kernels, "0")
 

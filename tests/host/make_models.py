@@ -60,6 +60,30 @@ def sd1_config(clip, path="configs/v1-inference.yaml"):
     return config
 
 
+def sd2_config(clip):
+    config = sd1_config(clip, "repositories/stable-diffusion-stability-ai/configs/stable-diffusion/v2-inference-v.yaml")
+    config.model.params.unet_config.params.use_checkpoint = False
+    config.model.params.cond_stage_config.params = {
+        "arch": "small-clip",
+        "version": None,
+        "device": "cpu",
+        "layer": "penultimate",
+    }
+    return config
+
+
+def write_hypernetwork():
+    def layers():
+        stack = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Linear(width, width))
+        return {f"linear.{key}": 4 * value for key, value in stack.state_dict().items()}
+
+    stored = {"name": "seeded", "layer_structure": [1, 1, 1], "activation_func": "linear", "activate_output": False}
+    for width in (WIDTH, 2 * WIDTH):
+        stored[width] = layers(), layers()
+    (models / "hypernetworks").mkdir()
+    torch.save(stored, models / "hypernetworks/seeded.pt", _use_new_zipfile_serialization=False)
+
+
 def sdxl_config(clip):
     config = shrunk("repositories/generative-models/configs/inference/sd_xl_base.yaml")
     network = config.model.params.network_config.params
@@ -129,6 +153,9 @@ config = sd1_config(clip, "configs/v1-inpainting-inference.yaml")
 model = seeded(config, 3)
 write_checkpoint("sd1-inpainting", config, model)
 save(model.first_stage_model.state_dict(), "VAE", "other")
+
+write_checkpoint("sd2", config := sd2_config(clip), seeded(config, 4))
+write_hypernetwork()
 
 esrgan = RRDBNet(num_filters=32, num_blocks=2)
 for layer in esrgan.modules():

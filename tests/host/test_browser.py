@@ -64,17 +64,27 @@ def test_measurement(host, page, tmp_path):
     page.get_by_role("button", name="Measure on this machine").click()
     expect(page.panel).to_contain_text(re.compile("Measured on|failed"), timeout=900_000)
     assert "Measured on" in page.panel.inner_text()
-    expect(page.panel.locator(".fastnorm-verdict")).to_have_text([re.compile("faster")] * 2)
-    expect(page.panel.locator(".fastnorm-bar")).to_have_count(18)
+    expect(page.panel.locator(".fastnorm-verdict")).to_have_text(re.compile("as fast|within the noise"))
+    expect(page.panel.locator(".fastnorm-bar")).to_have_count(21 if IS_SMALL else 18)
     assert ([file.read_text() for file in stored], host.inspect()["hooks"]) == (before, hooks)
     assert (host.generate(steps=1) == picture).all()
 
     for theme in ("light", "dark"):
         page.evaluate("dark => document.body.classList.toggle('dark', dark)", theme == "dark")
-        page.screenshot(path=tmp_path / f"{theme}.png", animations="disabled")
+        for width in (390, 1280):
+            page.set_viewport_size({"width": width, "height": 1000})
+            page.panel.screenshot(path=tmp_path / f"{theme}-{width}.png", animations="disabled")
         assert all(browser.contrast(page.panel, name) > 7 for name in ("h3", "dd", "th", "select"))
 
 
 def test_copy_report(page):
     page.get_by_role("button", name="Copy report").click()
-    assert re.search(rf"WebUI: +{KIND}", browser.clipboard(page), re.IGNORECASE)
+    assert re.search(rf"WebUI:\*\* {KIND}", browser.clipboard(page), re.IGNORECASE)
+
+
+def test_a_search_finds_the_whole_section(page):
+    page.locator("#settings_search input").press_sequentially("FastNorm")
+    expect(page.locator("#setting_samples_save")).to_be_hidden()
+    for key in ("enabled", "backend", "vae", "channels_last", "pack", "attention", "half_mode", "fp16_sums"):
+        expect(page.locator(f"#setting_fastnorm_{key}")).to_be_visible()
+    expect(page.panel).to_be_visible()

@@ -36,6 +36,13 @@ def test_upcast_sampling(data, on_and_off):
         on_and_off(host, prompt="a red fox<lora:sd1-norm:1>")
 
 
+def test_lowvram(data, on_and_off):
+    with running(data, "--lowvram", "--no-half") as host:
+        for checkpoint in ("sd1", "sdxl"):
+            host.select(checkpoint)
+            on_and_off(host, prompt=f"a red fox<lora:{checkpoint}-conv:1>")
+
+
 def test_no_half_wins(data, on_and_off):
     with running(data, "--force-fp16", "--no-half") as host:
         for checkpoint in ("sd1", "sdxl"):

@@ -1,5 +1,7 @@
 """With --force-fp16, each feature of a real WebUI gives the same picture with FastNorm on and off."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -177,3 +179,54 @@ def test_failure_leaves_the_model_stock(host):
     assert sum("planted fault" in line for line in host.lines_of_ours()) == 1
     host.generate()
     assert "planted fault" not in str(host.status())
+
+
+def test_attention(host, family, on_and_off):
+    on_and_off(host)
+    assert host.status()["attention"] == "sdp"
+    assert host.inspect()["rules"].keys() >= {"GEGLU", "spatial transformer", "VAE decoder", "UNet block", "upsampler"}
+    for options in ({"fastnorm_enabled": False}, {"fastnorm_attention": False}):
+        with host.options(**options):
+            assert host.status()["attention"] in ("InvokeAI", "Doggettx")
+    with host.options(cross_attention_optimization="sub-quadratic"):
+        on_and_off(host)
+        assert host.status()["attention"] == "sub-quadratic"
+
+
+def test_token_merging(host, on_and_off):
+    host.select("sd1")
+    plain = host.generate()
+    with host.options(token_merging_ratio=0.3):
+        host.call("POST", "/probe/seed")
+        assert not np.array_equal(host.generate(), plain)
+    assert np.array_equal(on_and_off(host), plain)
+
+
+def test_pasting_restores_defaults_and_leaves_the_backend(host):
+    host.generate()
+    infotext = f"{host.infotext}, FastNorm backend: naive"
+    with host.options(fastnorm_vae=False):
+        assert host.call("GET", "/probe/paste", params={"infotext": infotext}) == {"fastnorm_vae": True}
+
+
+def test_xyz_plot(host):
+    axis = host.call("GET", "/probe/axes").index("FastNorm")
+    arguments = [
+        axis,
+        "",
+        ["True", "False"],
+        *[0, "", []] * 2,
+        False,
+        True,
+        False,
+        False,
+        False,
+        False,
+        False,
+        0,
+        False,
+    ]
+    request = {"steps": 1, "width": 64, "height": 64, "script_name": "x/y/z plot", "script_args": arguments}
+    infotexts = json.loads(host.call("POST", "/sdapi/v1/txt2img", json=request)["info"])["infotexts"]
+    assert ["FastNorm: True" in text for text in infotexts[-2:]] == [True, False]
+    assert host.status()["enabled"]

@@ -74,7 +74,7 @@ class WebUI:
         return self.log_file.read_text(errors="replace")
 
     def lines_of_ours(self):
-        return [line for line in self.log().splitlines() if "FastNorm: " in line]
+        return [line for line in self.log().splitlines() if "FastNorm: " in line and "FastNorm: building" not in line]
 
     def call(self, method, path, **kwargs):
         response = self.client.request(method, path, **kwargs)
@@ -135,7 +135,7 @@ def make_small_models(data):
     subprocess.run([python(), HERE / "make_models.py", data], cwd=INSTALL, env=ENVIRONMENT, check=True)
 
 
-def install(data, checkpoint="sd1", neighbours=()):
+def install(data, checkpoint="sd1", neighbours=(), options=()):
     """The extension is installed as a copy, as a user's would be. `neighbours` come from the WebUI's extensions."""
     shutil.rmtree(data / "extensions", ignore_errors=True)
     shutil.copytree(HERE / "probe", data / "extensions/probe")
@@ -144,7 +144,7 @@ def install(data, checkpoint="sd1", neighbours=()):
         shutil.copytree(source, data / "extensions" / name, ignore=skipped)
     usual = {"live_previews_enable": False, "auto_launch_browser": "Disable"}
     usual["sd_model_checkpoint"] = f"{checkpoint}.safetensors"
-    (data / "config.json").write_text(json.dumps(usual))
+    (data / "config.json").write_text(json.dumps(usual | dict(options)))
 
 
 def running(data, *flags, **choices):

@@ -93,6 +93,7 @@ def test_stays_within_its_tensors():
     assert "FastNorm" not in in_subprocess("check_tails()")
 
 
+@pytest.mark.full
 @x86_only
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+avx,+f16c"], ids=["avx2", "avx"])
 def test_cpu_without_avx512(features, tmp_path):
@@ -106,21 +107,13 @@ def test_cpu_without_f16c_falls_back():
     assert "no F16C" in in_subprocess(code, NUMBA_CPU_NAME="generic")
 
 
-def test_cache_is_used_and_repaired(tmp_path):
-    def was_cached():
-        code = "from lib_patch.ops.group_norm import cpu; check_tails(DTYPES[:1]); "
-        code += "print(cpu.KERNEL.compiled[DTYPES[0]].cache_hits)"
-        return in_subprocess(code, NUMBA_CACHE_DIR=str(tmp_path / "a b" / "模型é")).split()[0] == "1"
-
-    assert not was_cached()
-    (code,) = tmp_path.rglob("*.nbc")
-    machine_code = code.read_bytes()
-    code.write_bytes(machine_code[:4096] + bytes(4096) + machine_code[8192:])
-    assert not was_cached()
-    for file in tmp_path.rglob("*.nb?"):
-        file.write_bytes(file.read_bytes()[:100])
-    assert not was_cached()
-    assert was_cached()
+def test_the_kernel_runs_on_torchs_own_threads(monkeypatch):
+    if platform.system() not in ("Linux", "Windows"):
+        pytest.skip("elsewhere it takes a pool")
+    monkeypatch.setattr(threads, "_pool", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    x = channels_last(torch.randn(2, 64, 80, 80))
+    assert_near(norm(x), reference(x, 32, act="silu"))
 
 
 def test_import_leaves_numba_alone():

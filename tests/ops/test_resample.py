@@ -177,3 +177,12 @@ def test_a_huge_picture_is_refused_at_once():
 def test_bad_input_is_named(name, value, error):
     with pytest.raises(error, match=rf"^{name}\b"):
         ops.resample(**{"x": torch.ones(1, 1, 4, 4), "scale": 2, name: value})
+
+
+def test_what_is_transparent_keeps_its_colour():
+    image = Image.new("P", (16, 16), 0)
+    image.putpalette([255, 255, 255, 200, 10, 50])
+    image.paste(1, (6, 6, 10, 10))
+    image.info["transparency"] = 0
+    result = pictures.resize(image, (32, 32), "lanczos3", torch.device("cpu"))
+    assert (result.getpixel((1, 1)), result.getpixel((16, 16))) == ((255, 255, 255, 0), (200, 10, 50, 255))

@@ -237,11 +237,11 @@ def test_small_layers_stay_stock(engine_calls, kernel_calls):
     apply(mlp)
     assert snapshot(mlp) == stock
 
-    wide = nn.Sequential(nn.Linear(768, 768), nn.ReLU())
+    wide = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU())
     patched, stock, inputs = twins()
     apply(wide)
-    wide(torch.randn(2, 768))
+    wide(torch.randn(2, 1024))
     assert torch.equal(patched(*inputs), stock(*inputs))
     assert engine_calls == kernel_calls == []
-    wide(torch.randn(256, 768))
+    wide(torch.randn(256, 1024))
     assert [call.fused for call in engine_calls] == [["relu"]]

@@ -193,6 +193,7 @@ FAILURES = {  # what happens in the subprocess, what the user is told, and wheth
     ),
     "illegal address": ("card.driver.plant_error(b'cuLaunchKernel', 700)", "CUDA_ERROR_ILLEGAL_ADDRESS", True),
     "full card": ("card.driver.plant_error(b'cuModuleLoadData', 2)", "CUDA_ERROR_OUT_OF_MEMORY", False),
+    "paging file": ("raise OSError('[WinError 1455] Die Auslagerungsdatei ist zu klein')", "1455", False),
     "killed": ("import os; os.kill(os.getpid(), 9)", "killed", False),
     "hang": ("import time; time.sleep(99)", "no answer in 1 s", False),
 }

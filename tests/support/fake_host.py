@@ -49,19 +49,20 @@ class Host:
         self.queue_lock = threading.Lock()
         self.shared = SimpleNamespace(
             cmd_opts=self.flags,
-            opts=SimpleNamespace(data=self.options, add_option=self.labels.__setitem__),
+            opts=SimpleNamespace(data=self.options, add_option=self.labels.__setitem__, save=mock.Mock()),
+            config_filename="config.json",
             OptionInfo=OptionInfo,
             state=State(),
             total_tqdm=mock.Mock(),
             sd_model=None,
         )
-        events = ("ui_settings", "model_loaded", "app_started", "script_unloaded")
+        events = ("ui_settings", "model_loaded", "app_started", "script_unloaded", "infotext_pasted", "before_ui")
         self.modules = SimpleNamespace(
             script_callbacks=SimpleNamespace(**{f"on_{event}": self.callbacks[event].append for event in events}),
-            scripts=SimpleNamespace(Script=object, AlwaysVisible=object(), ScriptRunner=object),
+            scripts=SimpleNamespace(Script=object, AlwaysVisible=object(), ScriptRunner=object, scripts_data=[]),
             shared=self.shared,
             devices=self.devices,
-            sd_models=SimpleNamespace(model_data=self.model_data),
+            sd_models=SimpleNamespace(model_data=self.model_data, reload_model_weights=mock.Mock()),
             modelloader=SimpleNamespace(load_spandrel_model=lambda model, device: SimpleNamespace(model=model)),
             call_queue=SimpleNamespace(queue_lock=self.queue_lock),
             initialize_util=SimpleNamespace(get_gradio_auth_creds=list),
@@ -77,6 +78,7 @@ class Host:
             callbacks.clear()
         script = runpy.run_path(str(ROOT / "scripts/fastnorm.py")).get("FastNormScript")
         self.script, app = script and script(), FastAPI()
+        self.fire("before_ui")
         self.fire("ui_settings")
         self.fire("app_started", "the UI", app)
         self.client = TestClient(app)

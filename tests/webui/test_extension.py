@@ -1,12 +1,8 @@
 """The WebUI layer on real ldm models and a stand-in for the host. tests/host runs it in a real one."""
 
-import argparse
-import runpy
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -17,8 +13,8 @@ from lib_patch.cli.bench import libraries
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.patching import known
 from lib_patch.patching.rules import layers, norm
-from support import emulator, models
-from support.fake_host import ROOT, STATUS
+from support import models
+from support.fake_host import STATUS
 
 
 def ldm_namespaces():
@@ -57,6 +53,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "packed_bytes": 0,
         "attention": None,
         "half_mode": False,
+        "pending": False,
         "fallback": None,
         "notices": [],
     }
@@ -74,6 +71,7 @@ def test_a_running_job_is_left_alone(host):
     host.options["fastnorm_enabled"] = False
     with host.modules.call_queue.queue_lock:
         assert host.status()["norms"]["unet"] > 0
+        assert [item["remedy"] for item in host.panel()["advice"]] == ["It applies from the next generation."]
     assert host.status()["norms"]["unet"] == 0
 
 
@@ -88,6 +86,8 @@ def test_another_device_gets_torchs_kernel_and_keeps_its_layout(host):
     host.devices.device, host.options["fastnorm_backend"] = torch.device("mps"), "cpu"
     host.load_scripts()
     host.load_model()  # on the CPU for now, as under --medvram
+    assert host.generate() == {"FastNorm": True}, "the infotext names what ran"
+    assert ["backend cpu cannot run on mps" in item["text"] for item in host.panel()["advice"]] == [False, True]
     status = host.status()
     assert (status["backend"], status["channels_last"]) == ("torch", False)
     assert "mps" in status["fallback"]
@@ -200,7 +200,7 @@ def test_host_with_no_ldm_and_a_broken_basicsr(host, monkeypatch, tmp_path, capl
     monkeypatch.syspath_prepend(tmp_path)
     host.flags.force_fp16 = True
     host.load_scripts()
-    assert host.generate() == {"FastNorm": True}
+    assert host.generate() == {"FastNorm": True, "FastNorm half mode": True}
     assert caplog.messages == []
 
 
@@ -271,42 +271,6 @@ def test_api_auth(host):
     assert [host.client.get(STATUS, auth=auth).status_code for auth in attempts] == [401, 401, 401, 200]
 
 
-@pytest.mark.parametrize("host_has_it", [False, True])
-def test_preload(host_has_it):
-    parser = argparse.ArgumentParser()
-    if host_has_it:
-        parser.add_argument("--force-fp16", action="store_true")
-    for _ in range(2):
-        runpy.run_path(str(ROOT / "preload.py"))["preload"](parser)
-    assert parser.parse_args(["--force-fp16"]).force_fp16
-    assert not parser.parse_args([]).force_fp16
-    assert hasattr(parser.parse_args([]), "fastnorm_added_its_flag") != host_has_it
-
-
-@pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])
-def test_install(monkeypatch, capsys, installed, skip):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    pip = mock.Mock(side_effect=RuntimeError("no network"))
-    launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
-    monkeypatch.setitem(sys.modules, "launch", launch)
-    runpy.run_path(str(ROOT / "install.py"))
-    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
-    assert [call.args[0] for call in pip.call_args_list] == expected
-    assert len(capsys.readouterr().out.splitlines()) == len(expected)
-
-
-def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
-    launch = SimpleNamespace(args=SimpleNamespace(skip_install=False), is_installed=lambda name: True)
-    monkeypatch.setitem(sys.modules, "launch", launch)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(sys, "executable", str(tmp_path))  # another WebUI, with the same kernels in its cache
-    runpy.run_path(str(ROOT / "install.py"))
-    assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(emulator.KERNELS)
-    monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start
-    runpy.run_path(str(ROOT / "install.py"))
-    assert capsys.readouterr().out == ""
-
-
 def test_status_on_a_card(card, host):
     host.devices.device = torch.device("cuda")
     host.load_scripts()
@@ -319,3 +283,18 @@ def test_status_on_a_card(card, host):
     host.generate()
     assert [host.status()[key] for key in ("backend", "channels_last")] == ["torch", False]
     assert "LAUNCH_OUT_OF_RESOURCES" in host.status()["fallback"]
+
+
+def test_an_esrgan_loaded_on_the_cpu_is_patched_for_where_it_will_run(host):
+    host.devices.device_esrgan, model = torch.device("mps"), libraries.esrgan()(num_blocks=1)
+    stock = models.snapshot(model)
+    host.load_scripts()
+    host.modules.modelloader.load_spandrel_model(model, device="cpu")
+    assert models.snapshot(model) == stock
+
+
+def test_an_update_under_reload_ui_says_to_restart(host, caplog, monkeypatch):
+    host.load_scripts()
+    monkeypatch.setattr(sys.modules["lib_patch.webui.extension"], "_last_change", lambda: 2e9)
+    host.load_scripts()
+    assert ["Restart the WebUI" in line for line in caplog.messages] == [True]

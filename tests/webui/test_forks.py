@@ -60,7 +60,7 @@ def test_res_block_with_cast_weights_and_an_online_lora(fork, kernel_calls):
     expected = block(*inputs), block(*inputs, wrapping)
     assert lib_patch.apply(block).norms == 2
     models.assert_same((block(*inputs), block(*inputs, wrapping)), expected)
-    assert [call.silu for call in kernel_calls] == [True, True, False, True]
+    assert [call.silu for call in kernel_calls] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Tanh])
@@ -134,6 +134,30 @@ def test_control_net_built_while_torchs_classes_are_rebound(host, fork, monkeypa
     assert isinstance(control.norm, CLGroupNorm)
     host.fire("script_unloaded")
     assert type(control.norm) is fork.ops.GroupNorm
+
+
+@pytest.mark.parametrize(("name", "arch"), [("GeForce GTX 1660", 75), ("GeForce GTX 1080", 61)])
+def test_half_mode_leaves_the_forks_guards_for_gtx_cards(card, host, fork, caplog, name, arch):
+    card.name, card.variable("card_arch").value = name, arch
+    host.flags.force_fp16, host.devices.device = True, torch.device("cuda")
+    host.load_scripts()
+    assert not fork.manager.args.all_in_fp16
+    assert [name in line for line in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("fork", ["forge"], indirect=True)
+def test_neo_has_other_flags_and_a_vae_in_inference_mode(host, fork, kernel_calls):
+    fork.manager.args = SimpleNamespace(force_fp16=True, force_fp32=False)
+    host.load_scripts()
+    assert host.status()["half_mode"]
+    assert "Forge Neo" in host.client.get("/fastnorm/panel/report").json()
+
+    fork.vae.ResnetBlock.forward = torch.inference_mode()(fork.vae.ResnetBlock.forward)
+    block, inputs = models.resnet_block()
+    in_the_forks_classes(fork, block, fork.vae.ResnetBlock).swish = nn.SiLU()
+    assert lib_patch.apply(block).fused_blocks == 1
+    models.assert_as_stock(block, inputs)
+    assert [call.silu for call in kernel_calls] == [True] * 4
 
 
 @pytest.mark.parametrize("in_fp32", [False, True])

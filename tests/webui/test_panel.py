@@ -1,5 +1,6 @@
 """The panel's routes, its advice and the measurement, on a stand-in for the host."""
 
+import dataclasses
 import importlib
 import threading
 from unittest import mock
@@ -7,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
+import lib_patch
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
-from lib_patch.patching.rules import norm
+from lib_patch.patching.rules import norm, widening
 from lib_patch.runtime.cuda import cards
 from support import models
 from support.fake_host import PANEL
@@ -48,11 +50,12 @@ def test_measurement(loaded, kernel_calls, options):
     measurement = loaded.wait_for(*OVER)
     assert (measurement["phase"], measurement["model"], measurement["size"]) == ("done", "model.safetensors", 128)
     assert (models.snapshot(loaded.unet), models.snapshot(loaded.vae), loaded.options, vars(loaded.flags)) == before
+    assert loaded.modules.sd_models.reload_model_weights.called, "a refiner may have been left loaded"
     assert (loaded.queue_lock.locked(), loaded.shared.state.job) == (False, "")
 
     assert [result["title"] for result in measurement["results"]] == ["UNet step", "VAE decode"]
     for off, on, other in (result["rows"] for result in measurement["results"]):
-        assert other["name"] == f"FastNorm on, channels-last {'on' if options else 'off'}"
+        assert other["name"] == f"On, channels-last {'on' if options else 'off'}"
         assert off["difference"] == 0 < min(on["difference"], other["difference"]) < 1e-4
         assert all(row["seconds"] > 0 < row["peak_bytes"] for row in (off, on, other))
     assert {call.x.is_contiguous() for call in kernel_calls} == {True, False}
@@ -101,11 +104,15 @@ def test_a_setting_applied_meanwhile_holds_afterwards(loaded):
     loaded.unet.time_embed.register_forward_hook(lambda *_: applied.wait() and None)
     start(loaded)
     loaded.wait_for("running")
+    assert loaded.panel()["status"]["norms"]["unet"] == 24, "the user's own state, not a trial's"
+    assert "'unet': 24" in loaded.client.get(f"{PANEL}/report").json()
     loaded.options["fastnorm_enabled"] = False
     loaded.labels["fastnorm_enabled"].onchange()
     applied.set()
     assert loaded.wait_for(*OVER)["phase"] == "done"
     assert loaded.status()["norms"] == {"unet": 0, "vae": 0}
+    assert [loaded.panel()["measurement"][key] for key in ("settings", "is_current")] == ["FastNorm: True", False]
+    assert loaded.client.put(f"{PANEL}/recommendation").status_code == 409
 
 
 def test_no_model_and_a_bad_size(host):
@@ -115,23 +122,52 @@ def test_no_model_and_a_bad_size(host):
     assert host.wait_for(*OVER)["message"] == "The measurement failed (no model is loaded)."
 
 
+OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums")
+
+
 @pytest.mark.parametrize(
-    ("off", "on", "other", "differences", "words"),
+    ("times", "differences", "words", "changes"),
     [
-        ([2, 2.1], [1, 1.1], [1, 1.05], (0, 0.001), "FastNorm on is faster: 1.95x"),
-        ([2, 2], [1.5, 1.5], [1, 1], (0, 0.001), "other is faster: 2.00x"),
-        ([1, 1], [2, 2], [3, 3], (0, 0.001), "FastNorm off is faster: 2.00x"),
-        ([1, 3, 3], [2, 2, 2], [2, 2, 2], (0, 0.001), "within the noise"),
-        ([1.01], [1], [1], (0, 0.001), "within the noise"),
-        ([2], [1], [1], (0, 0.2), "Turn FastNorm off"),
-        ([2], [1], [1], (0, None), "Turn FastNorm off"),
-        ([2], [1], [1], (None, None), "NaNs even with FastNorm off"),
+        (
+            [[2, 2.1], [1, 1.1], [1, 1.05], [1, 1.2], [0.1]],
+            {},
+            "Keep your settings: a picture of 20 steps is 2.00x",
+            None,
+        ),
+        (
+            [[2], [1.5], [1], [1.2], [0.1]],
+            {},
+            "with channels-last off, with half mode on",
+            {"channels_last": "off", "half_mode": True},
+        ),
+        ([[2], [1.5], [2], [1], [0.1]], {3: None}, "Keep your settings: a picture", None),
+        ([[1], [2], [3], [3], [0.1]], {}, "Turn FastNorm off: a picture is 2.00x", {"enabled": False}),
+        ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "within the noise", None),
+        ([[1.01], [1], [1], [1], [1]], {}, "within the noise", None),
+        ([[2], [1], [1], [1], [1]], {1: 0.2}, "please report this", {"enabled": False}),
+        ([[2], [1], [1], [1], [1]], {1: None}, "please report this", {"enabled": False}),
+        ([[2], [1], [1], [1], [1]], {0: None}, "NaNs even with FastNorm off", None),
     ],
 )
-def test_verdict(host, off, on, other, differences, words):
-    contest = importlib.import_module("lib_patch.webui.panel.comparison")
-    rows = zip((contest.OFF, contest.ON, "other"), (off, on, other), (*differences, differences[0]), strict=True)
-    assert words in contest.verdict(*(contest.Entry(name, times, 0, difference) for name, times, difference in rows))
+def test_recommendation(card, host, times, differences, words, changes):
+    host.devices.device = torch.device("cuda")
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    chosen = choice.Settings()
+    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    assert list(tried) == [choice.OFF, choice.ON, *OTHERS][: 4 if torch.__version__ < "2.7" else 5]
+    steps = [choice.Entry(name, times[n], 0, differences.get(n, 0.001)) for n, name in enumerate(tried)]
+    text, settings = choice.recommend(chosen, tried, steps, [])
+    assert words in text
+    assert settings == (changes and dataclasses.replace(chosen, **changes))
+
+
+def test_on_a_cpu_stock_half_precision_is_not_timed(loaded, monkeypatch):
+    monkeypatch.setattr(widening, "is_needed", lambda _: True)
+    start(loaded)
+    measurement = loaded.wait_for(*OVER)
+    assert [row["name"] for row in measurement["results"][0]["rows"]] == ["FastNorm on", "On, channels-last off"]
+    assert "takes hours" in measurement["recommendation"]
+    assert "| FastNorm on | " in loaded.client.get(f"{PANEL}/report").json()
 
 
 def test_peak_counts_what_is_alive_at_once():
@@ -177,7 +213,8 @@ def test_advice_on_a_card(card, loaded, monkeypatch, name, warned):
 
 def test_report_is_doctors_with_no_model_name(loaded):
     report = loaded.client.get(f"{PANEL}/report").json()
-    assert all(words in report for words in (torch.__version__, "A1111", "{'unet': 24, 'vae': 14}"))
+    assert all(words in report for words in (torch.__version__, "**WebUI:** A1111", "{'unet': 24, 'vae': 14}"))
+    assert f"**FastNorm:** {lib_patch.__version__}" in report
     assert "safetensors" not in report
 
 

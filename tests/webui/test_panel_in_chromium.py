@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import re
 import threading
 
 import pytest
+from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 from support import browser
@@ -26,7 +28,10 @@ def page(host):
     importlib.import_module("lib_patch.webui.panel.comparison")._TURN_SECONDS = 1e-9
     with gr.Blocks(analytics_enabled=False) as demo:
         with gr.Tab("Settings"):
-            toggle, place = gr.Checkbox(True, label="Use FastNorm"), host.labels["fastnorm_panel"]
+            toggle, place = (
+                gr.Checkbox(True, label="Use FastNorm", elem_id="setting_fastnorm_enabled"),
+                host.labels["fastnorm_panel"],
+            )
             gr.Button("Apply settings").click(apply_settings, toggle)
             place.component(label=place.label, value=place.default)
         with gr.Tab("Elsewhere"):
@@ -34,15 +39,20 @@ def page(host):
     app, url, _ = demo.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
     try:
         host.fire("app_started", demo, app)
+        host.client = TestClient(app)
         with browser.page_at(url) as opened:
-            opened.add_style_tag(path=ROOT / "style.css")
-            opened.add_script_tag(path=ROOT / "javascript/fastnorm.js")
+            add_our_files(opened)
             opened.panel = opened.locator("#fastnorm-panel")
             expect(opened.panel).to_contain_text("24 norms swapped, float32")
             yield opened
             assert browser.errors_of_ours(opened) == []
     finally:
         demo.close()
+
+
+def add_our_files(page):
+    page.add_style_tag(path=ROOT / "style.css")
+    page.add_script_tag(path=ROOT / "javascript/fastnorm.js")
 
 
 def press(page, name):
@@ -69,11 +79,52 @@ def test_measuring_waits_then_draws_a_chart(host, page):
         expect(page.get_by_role("button", name="Measure")).to_be_disabled()
     expect(page.panel).to_contain_text("Measured on model.safetensors at 128")
     results = host.panel()["measurement"]["results"]
-    expect(page.panel.locator(".fastnorm-verdict")).to_have_text([result["verdict"] for result in results])
+    expect(page.panel.locator(".fastnorm-verdict")).to_have_text(host.panel()["measurement"]["recommendation"])
+    expect(page.panel).to_contain_text(re.compile("it/s|s/it"))
     widths = page.panel.locator("td:nth-child(2) .fastnorm-bar").evaluate_all("bars => bars.map(b => b.offsetWidth)")
-    seconds = [row["seconds"] for row in results[0]["rows"]]
-    assert widths[:3] == pytest.approx([max(widths) * time / max(seconds) for time in seconds], abs=2)
+    rates = [1 / row["seconds"] for row in results[0]["rows"]]
+    assert widths[:3] == pytest.approx([max(widths) * rate / max(rates) for rate in rates], abs=2)
     assert (len(widths), max(widths) > 50) == (6, True)
+
+    for width in (390, 600, 800):
+        page.set_viewport_size({"width": width, "height": 800})
+        edges = page.panel.locator(".fastnorm-figure").evaluate_all(
+            "all => all.map(f => f.getBoundingClientRect().right)"
+        )
+        assert 0 < min(edges) <= max(edges) <= width
+
+
+def test_applying_the_recommendation(host, page, monkeypatch):
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    monkeypatch.setattr(choice, "recommend", lambda *_: choice.Recommendation("Off", choice.Settings(enabled=False)))
+    page.get_by_label("Picture size to measure").select_option("128")
+    press(page, "Measure on this machine")
+    press(page, "Apply the recommendation")
+    expect(page.panel.locator("h3")).to_have_text("Off")
+    expect(page.get_by_label("Use FastNorm")).not_to_be_checked()
+    expect(page.panel).to_contain_text("with FastNorm: True. Your settings have changed since.")
+    assert host.shared.opts.save.called
+
+
+def test_a_reload_a_failed_request_and_a_restart_during_a_measurement(host, page):
+    page.route("**/panel/report", lambda route: route.abort())
+    page.get_by_label("Picture size to measure").select_option("128")
+    with host.queue_lock:
+        press(page, "Measure on this machine")
+        expect(page.panel).to_contain_text("Waiting for the WebUI")
+        page.reload()
+        add_our_files(page)
+        expect(page.panel).to_contain_text("24 norms swapped")
+        expect(page.get_by_label("Picture size to measure")).to_have_value("128")
+
+        press(page, "Copy report")
+        restarted = host.panel() | {"measurement": None}
+        page.route("**/panel/state", lambda route: route.fulfill(json=restarted))
+        expect(page.panel.locator("progress")).to_be_hidden()
+        expect(page.panel).not_to_contain_text("Waiting")
+        expect(page.panel.get_by_text("“Copy report” failed")).to_be_visible()
+        host.client.delete("/fastnorm/panel/measurement")
+    page.errors.clear()
 
 
 def test_stop(host, page):

@@ -14,6 +14,7 @@ from ...runtime import torch_compat
 from .call import Activation, Call, Epilogue
 
 _MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
+_USUAL_ROWS = 256  # a linear layer's pack for this many is as fast for any other number
 
 
 def is_on() -> bool:
@@ -38,14 +39,14 @@ def can_finish(call: Call, epilogue: Epilogue) -> bool:
 
 
 def purpose(call: Call) -> Hashable:
-    """A pack made for another input size gives the right result, but can take 75 times as long."""
-    return call.kind, call.x.shape, call[4:], torch.get_num_threads()
+    """A convolution's pack made for another input size gives the right result, but can take 75 times as long."""
+    return call.kind, call.kind == "linear" or call.x.shape, call[4:], torch.get_num_threads()
 
 
 def pack(call: Call) -> Tensor:
     reorder, weight = _operator(call, 0), call.weight.float()
     if call.kind == "linear":
-        return reorder(weight.contiguous(), call.reuse())
+        return reorder(weight.contiguous(), _USUAL_ROWS)
     if call.kind == "conv2d":
         return reorder(weight, *_geometry(call), call.x.shape)
     return reorder(weight.contiguous(), *_geometry(call), call.x.shape)

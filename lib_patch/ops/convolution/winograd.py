@@ -80,8 +80,8 @@ def _plan(x: torch.Size, y: torch.Size, max_threads: int) -> tuple[Job, int]:
     job.product_step = job.block * PANEL + _LINE
     job.inputs = POINTS**2 * 2 * _LINE * 4  # after room for one tile's vectors, and its pixels' addresses
     job.filters = job.inputs + POINTS**2 * job.input_step * 4
-    job.products = job.filters + POINTS * job.filter_step * 4
-    job.scratch_bytes = job.products + POINTS**2 * job.product_step * 4
+    job.products = job.filters + 2 * POINTS * job.filter_step * 4  # room for two panels at once
+    job.scratch_bytes = job.products + 2 * POINTS**2 * job.product_step * 4
     return job, min(max_threads, job.blocks * job.parts)
 
 

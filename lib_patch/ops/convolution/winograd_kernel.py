@@ -25,6 +25,7 @@ from .winograd_job import BAND, PANEL, POINTS, TILE, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
+AT_ONCE = 2 if simd.HAS_AVX512 else 1  # panels
 A, B = 0.625, 1.5
 AA, BB = A * A, B * B
 # The filter's value at each point, over the product of that point's distances from the other finite ones.
@@ -157,9 +158,28 @@ def _multiply_band(to: int, inputs: int, step: int, filters: int, channels: int)
 
 
 @inlined
-def _write_tile(job: Any, kind: int, scratch: int, tile: int, slot: int, panel: int) -> None:
+def _multiply_two_panels(
+    to: int, gap: int, inputs: int, step: int, filters: int, next_filters: int, channels: int
+) -> None:
+    """AVX-512 has registers for twelve sums, which halves the loads. The second panel's go `gap` bytes after."""
+    x = float32s(inputs)
+    a = b = c = d = e = f = a2 = b2 = c2 = d2 = e2 = f2 = splat(0.0)
+    for i in range(channels):
+        w, w2 = _get(filters, i * PANEL), _get(next_filters, i * PANEL)
+        a, a2 = _plus(a, x[i], w), _plus(a2, x[i], w2)
+        b, b2 = _plus(b, x[i + step], w), _plus(b2, x[i + step], w2)
+        c, c2 = _plus(c, x[i + 2 * step], w), _plus(c2, x[i + 2 * step], w2)
+        d, d2 = _plus(d, x[i + 3 * step], w), _plus(d2, x[i + 3 * step], w2)
+        e, e2 = _plus(e, x[i + 4 * step], w), _plus(e2, x[i + 4 * step], w2)
+        f, f2 = _plus(f, x[i + 5 * step], w), _plus(f2, x[i + 5 * step], w2)
+    _put_six(to, 0, PANEL, (a, b, c, d, e, f))
+    _put_six(to + gap, 0, PANEL, (a2, b2, c2, d2, e2, f2))
+
+
+@inlined
+def _write_tile(job: Any, kind: int, scratch: int, products: int, tile: int, slot: int, panel: int) -> None:
     sample, top, left = _corner(job, tile)
-    products, step, bias = scratch + job.products, job.product_step, load(job.bias, kind, panel * PANEL, LANES)
+    step, bias = job.product_step, load(job.bias, kind, panel * PANEL, LANES)
     for j in range(POINTS):
         column = _pixels(_get_six(products, j * step + slot * PANEL, POINTS * step))
         for i in range(TILE):
@@ -173,6 +193,26 @@ def _write_tile(job: Any, kind: int, scratch: int, tile: int, slot: int, panel: 
                 if job.other:
                     value = _plus(value, job.sign, load(job.other, kind, at, LANES))
                 store(job.y, kind, at, LANES, simd.leak(value, splat(job.slope)) if job.leaky else value)
+
+
+@inlined
+def _run_panels(job: Any, kind: int, scratch: int, first: int, tiles: int, panel: int, count: int) -> None:
+    """Steps 2 and 3, for `count` panels from `panel` on."""
+    filter_gap, gap = POINTS * job.filter_step * 4, POINTS * POINTS * job.product_step * 4
+    for point in range(POINTS * POINTS):
+        for n in range(0 if point % POINTS else count):
+            _transform_filters(job, kind, scratch + job.filters + n * filter_gap, panel + n, point // POINTS)
+        filters = scratch + job.filters + point % POINTS * job.filter_step * 4
+        for slot in range(0, tiles, BAND):
+            inputs = scratch + job.inputs + (point * job.input_step + slot * job.tile_step) * 4
+            products = scratch + job.products + (point * job.product_step + slot * PANEL) * 4
+            if AT_ONCE > 1 and count > 1:
+                _multiply_two_panels(products, gap, inputs, job.tile_step, filters, filters + filter_gap, job.channels)
+            else:
+                _multiply_band(products, inputs, job.tile_step, filters, job.channels)
+    for slot in range(tiles):
+        for n in range(count):
+            _write_tile(job, kind, scratch, scratch + job.products + n * gap, first + slot, slot, panel + n)
 
 
 def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
@@ -190,16 +230,8 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
             tiles = min(job.block, job.tiles - first)
             for slot in range((tiles + BAND - 1) // BAND * BAND):
                 _transform_input(job, kind, scratch, first + slot, slot)
-            for panel in range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
-                for point in range(POINTS * POINTS):
-                    if point % POINTS == 0:
-                        _transform_filters(job, kind, scratch + job.filters, panel, point // POINTS)
-                    filters = scratch + job.filters + point % POINTS * job.filter_step * 4
-                    for slot in range(0, tiles, BAND):
-                        inputs = scratch + job.inputs + (point * job.input_step + slot * job.tile_step) * 4
-                        products = scratch + job.products + (point * job.product_step + slot * PANEL) * 4
-                        _multiply_band(products, inputs, job.tile_step, filters, job.channels)
-                for slot in range(tiles):
-                    _write_tile(job, kind, scratch, first + slot, slot, panel)
+            end = (part + 1) * job.panels // job.parts
+            for panel in range(part * job.panels // job.parts, end, AT_ONCE):
+                _run_panels(job, kind, scratch, first, tiles, panel, min(AT_ONCE, end - panel))
 
     return worker

@@ -66,9 +66,12 @@ def _resize_strip(h: Tensor, mode: str, across: Resizer, down: Resizer, outputs:
         return h.to(torch.int16).clamp_(0, 255).to(torch.uint8)
     has_alpha = mode.endswith("A")
     if has_alpha:  # weighted by its alpha, a hidden colour cannot bleed into its neighbours
+        hidden = h[:, :-1].clone()
         h[:, :-1] *= h[:, -1:]
+        h = torch.cat([h, hidden], 1)
     h = both_ways(h, across, down, outputs)
-    if has_alpha:
-        h[:, :-1] *= torch.where(h[:, -1:] > 0.5, 1 / h[:, -1:], 0)
+    if has_alpha:  # what stays invisible keeps its colour, which shows once the host drops the alpha for a JPEG
+        colours, alpha, hidden = h.split([hidden.shape[1], 1, hidden.shape[1]], 1)
+        h = torch.cat([torch.where(alpha > 0.5, colours / alpha, hidden), alpha], 1)
         return h.clamp_(0, 255).round_().to(torch.uint8)
     return h if mode == "F" else h.round_().clamp_(0, 65535) if mode == "I;16" else h.round_()

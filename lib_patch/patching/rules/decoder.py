@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import edits
+from .. import edits, known
 from .norm import is_silu_function, norm_silu
 
 FORMULAS = {"7748fa768bcfb91d": "ldm", "4647ad0460efca58": "sgm", "b7391b94e944456b": "forks"}
@@ -15,7 +15,7 @@ def _forward(decoder: Any, stock: Any, z: Tensor, **kwargs: Any) -> Any:
     if (
         kwargs
         or decoder.give_pre_end
-        or not (edits.may_fuse(z) and is_silu_function(stock.__globals__["nonlinearity"]))
+        or not (edits.may_fuse(z) and is_silu_function(known.globals_of(stock)["nonlinearity"]))
     ):
         return NotImplemented
     twin: Any = object.__new__(type(decoder))  # a live preview may be in the decoder itself, on another thread

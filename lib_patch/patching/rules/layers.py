@@ -15,10 +15,10 @@ from ..stand_in import Interception, StandIn, Steps
 from . import channels_last, widening
 
 TYPES = (Conv2d, ConvTranspose2d, Linear)
-SMALL_LINEAR = 1 << 16
-"""A linear layer with fewer float32 weights stays stock."""
+SMALL_LINEAR, SMALL_CONVOLUTION = 1 << 20, 1 << 15
+"""A float32 layer with fewer weights stays stock, unless `any_size` is set: the hook costs a small call too much."""
 SMALL_CALL = 1 << 24
-"""And so does a float32 call with fewer multiplications."""
+"""A float32 call with fewer multiplications is left to torch."""
 FEW_ROWS = 32
 """Or one that reads each weight less often than this: it waits for memory, whatever the engine."""
 
@@ -54,12 +54,16 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     record = layer.__dict__.get(edits.RECORD)
     if not (record and args and type(args[0]) in (Tensor, widening.Widening)):
         return None
-    x = enter(layer, args[0])
+    x = args[0]
+    if record["channels_last"]:
+        x = enter(layer, x)
+    elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
+        return None
     if _suits_engines(layer, record, x):
         x = _OnEngines.alias(x, (layer, None))
     elif record["channels_last"] and layer.__dict__.get("padding_mode") == "circular":
         x = Interception.alias(x, None)
-    return x, *args[1:]
+    return None if x is args[0] else (x, *args[1:])
 
 
 def enter(layer: Any, x: Tensor) -> Tensor:
@@ -78,8 +82,12 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
     weight = torch_compat.parameters(layer).get("weight")
     if weight is None or x.is_nested or not weight.numel():
         return False
-    rows = x.numel() // layer.__dict__.get("in_channels", weight.shape[-1])
-    return rows >= FEW_ROWS and rows * weight.numel() >= SMALL_CALL and not torch_compat.cpu_is_autocasting()
+    return x.numel() >= _least_input(layer, weight) and not torch_compat.cpu_is_autocasting()
+
+
+def _least_input(layer: Any, weight: Tensor) -> int:
+    """The elements of the smallest float32 input that gains."""
+    return max(FEW_ROWS, SMALL_CALL // weight.numel()) * layer.__dict__.get("in_channels", weight.shape[-1])
 
 
 class _OnEngines(Interception):
@@ -133,15 +141,19 @@ def _applies(layer: Any, options: edits.Options) -> bool:
     if not (options.on_cpu and isinstance(layer, TYPES) and (cls in TYPES or cls.__module__ in known.FORK_OPERATIONS)):
         return False
     weight = torch_compat.parameters(layer).get("weight")
-    if weight is None or weight.element_size() < 4:  # Forge's come later
+    if options.any_size or weight is None or weight.element_size() < 4:  # Forge's weights come later
         return True
-    return weight.numel() >= SMALL_LINEAR if isinstance(layer, Linear) else layer.groups == 1
+    if isinstance(layer, Linear):
+        return weight.numel() >= SMALL_LINEAR
+    return weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1 and layer.kernel_size != (1, 1)
 
 
 class _Rule(edits.Hook):
     def make(self, module: Any) -> None:
         super().make(module)
-        if not vars(module)[edits.RECORD]["pack"]:
+        record, weight = vars(module)[edits.RECORD], torch_compat.parameters(module).get("weight")
+        record["least"] = 0 if weight is None or not weight.numel() else _least_input(module, weight)
+        if not record["pack"]:
             packs.drop(module)
 
     def undo(self, module: Any) -> None:

@@ -14,8 +14,8 @@ from .. import edits, known, shortcut
 from ..stand_in import Interception, Steps
 from .widening import Widening
 
-SMALL = 1 << 17
-"""With fewer float32 elements, torch's CPU kernel is done before ours has started."""
+SMALL = 1 << 19
+"""Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
 _TORCHS, _UPCAST_AT_MOST = torch_compat.GROUP_NORM, ((), (torch.float32,))
 _X_SIGMOID_X = "0f442ffe91cc9a1c"
 
@@ -105,7 +105,7 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     if record is None or x.is_nested:
         return None
     backend, on_cpu = record["backend"], x.is_cpu
-    is_small = on_cpu and x.dtype == torch.float32 and x.numel() < SMALL
+    is_small = on_cpu and x.dtype is torch.float32 and x.numel() < (SMALL if x.is_contiguous() else SMALL >> 4)
     if backend == "auto" and (is_small or not GROUP_NORM.suits(x)):
         return None
     if not (record["channels_last"] or x.is_contiguous()):

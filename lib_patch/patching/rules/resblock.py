@@ -82,7 +82,7 @@ def _unet_block(block: Any, _: Any, x: Tensor, emb: Tensor, transformer_options:
 
 def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
     parts, in_a_fork = torch_compat.children(block), VAE_FORMULAS[known.formula(stock) or ""] == "forks"
-    has_silu = is_silu(parts["swish"]) if in_a_fork else is_silu_function(stock.__globals__["nonlinearity"])
+    has_silu = is_silu(parts["swish"]) if in_a_fork else is_silu_function(known.globals_of(stock)["nonlinearity"])
     if not (has_silu and edits.may_fuse(x)):
         return NotImplemented
 

@@ -35,8 +35,8 @@ def _fusions(sequence: Any) -> list[str]:
 def _applies(module: Any, options: edits.Options) -> bool:
     if not (options.fuse and edits.stock_class(module) is nn.Sequential):
         return False
-    pairs = pairwise(module)
-    return any(isinstance(a, norm.CLGroupNorm) and type(b) is nn.SiLU for a, b in pairs) or bool(_fusions(module))
+    has_norm_silu = any(isinstance(a, norm.CLGroupNorm) and type(b) is nn.SiLU for a, b in pairwise(module))
+    return (has_norm_silu and options.any_size) or bool(_fusions(module))
 
 
 RULE = edits.Override(

@@ -59,6 +59,8 @@ def _leave(module: nn.Module, args: Any, output: Any) -> Any:
 
 def _applies(module: Any, options: edits.Options) -> bool:
     """A module that is wrongly taken for attention loses nothing."""
+    if type(module) is nn.MultiheadAttention and module.out_proj.weight.dtype != torch.float16:
+        return False  # it is in many small models
     named = options.on_cpu and re.search("Attention|Attn", type(module).__name__)
     return bool(named) and not isinstance(module, torch.jit.ScriptModule)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..notices import one_line
+from .. import notices
 from ..operands import ALL_KINDS
 
 _compiling = threading.Lock()
@@ -34,7 +34,7 @@ class Kernel:
                     worker = source.worker_for(ALL_KINDS[dtype], _source_digest(Path(source.__file__)))
                     self.compiled[dtype] = compile_c_function(worker, source.SIGNATURE)
                 except Exception as error:
-                    self.failures[dtype] = f"the Numba kernel is unavailable ({one_line(error)})"
+                    self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
 
 
@@ -47,10 +47,25 @@ def _source_digest(kernel: Path) -> str:
 def compile_c_function(function: Callable[..., Any], signature: Any) -> Any:
     """Return Numba's C callback for `function`. It must be kept alive while its address is used."""
     import numba
+    from numba.core import event
     from numba.core.caching import FunctionCache
 
+    class Announcer(event.Listener):
+        """Numba tells it of no kernel that it finds in its cache."""
+
+        is_said = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.is_said:
+                self.is_said = True
+                notices.say(f"building the CPU's {function.__module__.split('.')[-2]} kernel, once.")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
     def build(cache: bool) -> Any:
-        return numba.cfunc(signature, cache=cache, error_model="numpy")(function)
+        with event.install_listener("numba:run_pass", Announcer()):
+            return numba.cfunc(signature, cache=cache, error_model="numpy")(function)
 
     def build_with_cache() -> Any:
         """Numba would run damaged machine code, so each of its files gets a checksum beside it."""

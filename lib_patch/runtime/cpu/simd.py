@@ -28,7 +28,7 @@ OPTIONS: Any = {
 inlined = njit(**OPTIONS)
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-_HAS_AVX512 = "+avx512dq" in _FEATURES
+HAS_AVX512 = "+avx512dq" in _FEATURES
 if platform.machine().lower() in ("x86_64", "amd64") and "+f16c" not in _FEATURES:
     # LLVM would call conversion helpers that the process may lack, and abort.
     raise ImportError("this CPU has no F16C instructions")
@@ -229,7 +229,7 @@ def _avx512(builder: Any, name: str, *operands: Any) -> Any:
 @_instruction(_vector(_vector))
 def fraction(builder: Any, t: Any) -> Any:
     """t - floor(t), for an exponent t."""
-    if _HAS_AVX512:
+    if HAS_AVX512:
         return _avx512(builder, "reduce", t, _I32(9))  # round down, raising no exception
     t = _as_exponent(builder, t)
     return builder.fsub(t, _floor(builder, t))
@@ -238,7 +238,7 @@ def fraction(builder: Any, t: Any) -> Any:
 @_instruction(_vector(_vector, _vector))
 def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
     """value * 2^floor(t), for a value in [1, 2) and an exponent t."""
-    if _HAS_AVX512:
+    if HAS_AVX512:
         return _avx512(builder, "scalef", value, t)
     exponent = builder.shl(builder.fptosi(_floor(builder, _as_exponent(builder, t)), _WORDS), _words(23))
     return builder.bitcast(builder.add(builder.bitcast(value, _WORDS), exponent), _FLOATS)

@@ -6,21 +6,35 @@ would fight them for the cores; handing them the work instead costs a few micros
 
 import ctypes
 import os
+import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+
+import torch
 
 from .. import torch_compat
 
 
-def _find_openmp() -> Any:
-    """GOMP_parallel from the runtime that torch is linked to. Windows builds do not export it."""
+def _find_openmp() -> Callable[[int, int, int], None] | None:
+    """A function like `run` on the runtime that torch is linked to."""
     try:
-        parallel = ctypes.CDLL(torch_compat.NATIVE_LIBRARY).GOMP_parallel
+        if sys.platform == "win32":  # Intel's runtime, through the entry points that it has for Microsoft's compiler
+            runtime = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libiomp5md.dll"))
+            set_threads, fork = runtime["_vcomp_set_num_threads"], runtime["_vcomp_fork"]
+        else:
+            parallel = ctypes.CDLL(torch_compat.NATIVE_LIBRARY).GOMP_parallel
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    parallel.restype = None
-    return parallel
+
+    def run_in_parallel(function: int, argument: int, threads: int) -> None:
+        if sys.platform == "win32":
+            set_threads(threads)  # for the next fork only
+            fork(1, 1, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+        else:
+            parallel(ctypes.c_void_p(function), ctypes.c_void_p(argument), threads, 0)
+
+    return run_in_parallel
 
 
 _openmp = _find_openmp()
@@ -33,7 +47,7 @@ def run(function: int, argument: int, threads: int) -> None:
     The calls must share the work among themselves, so that any one of them would finish it.
     """
     if threads > 1 and _openmp:
-        _openmp(function, argument, threads, 0)
+        _openmp(function, argument, threads)
         return
     call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
     helpers = [_pool.submit(call, argument) for _ in range(threads - 1)]

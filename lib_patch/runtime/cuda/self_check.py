@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .. import notices
 from . import cache, driver, nvrtc
 from .cards import Card
 from .errors import CudaError
@@ -15,7 +16,11 @@ TIME_LIMIT = 300
 
 _KILLED = (-2, -9, -15, 0xC000013A)  # Ctrl+C, the out-of-memory killer, a shutdown; Ctrl+C on Windows
 # Verdicts that are not kept: a machine that is full or busy may be free at the next start.
-_PASSING_TROUBLES = ("out of memory", "memoryerror", "paging file", "unavailable", "no answer", "killed")
+# Windows words its errors in the user's language, so those go by number: out of memory, or the paging file too small.
+_PASSING_TROUBLES = (
+    *("out of memory", "memoryerror", "unavailable", "no answer", "killed"),
+    *(f"[winerror {number}]" for number in (8, 14, 1450, 1455)),
+)
 
 # The search path goes by argument, as the embedded Python of one-click installs ignores PYTHONPATH.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
@@ -37,7 +42,7 @@ def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
 
 
 def _try_in_subprocess(card: Card, operation: str) -> str:
-    print(f"FastNorm: building and checking {operation} for the {card.name}, once.", file=sys.stderr, flush=True)
+    notices.say(f"building and checking {operation} for the {card.name}, once.")
     search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
     command = [sys.executable, "-c", f"{_BOOT}; {_MAIN}", json.dumps(search_path), str(card.index), operation]
     try:

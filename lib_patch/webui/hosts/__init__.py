@@ -4,6 +4,7 @@ import sys
 
 from .a1111 import A1111
 from .forge import Forge
+from .neo import Neo
 from .reforge import ReForge
 
 
@@ -11,5 +12,6 @@ def detect() -> A1111:
     if "modules_forge" not in sys.modules:  # an extension may bring a `backend` or an `ldm_patched` of its own
         return A1111()
     if "backend.operations" in sys.modules:
-        return Forge()
+        flags = getattr(sys.modules.get("backend.memory_management"), "args", None)
+        return Neo() if hasattr(flags, "force_fp32") else Forge()
     return ReForge() if "ldm_patched.modules.ops" in sys.modules else A1111()

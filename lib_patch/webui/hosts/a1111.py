@@ -2,16 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from modules import devices, shared
+from modules import devices, sd_models, shared
 from torch import nn
 
 from ...patching import known
 from ...runtime.undo import UndoLog
 from .attention import Attention
-from .half_mode import HalfMode
+from .half_mode import HalfMode, flag_is_given
+from .places import locate, module_at
 
 _WRAPPED = (
     *(f"ldm.{known.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
@@ -37,6 +37,7 @@ class A1111:
 
     def load_model(self) -> Any:
         """The model that the next picture would use."""
+        sd_models.reload_model_weights()  # a refiner or a hires checkpoint may still be loaded
         return shared.sd_model
 
     def full_precision_flag(self) -> str | None:
@@ -48,11 +49,23 @@ class A1111:
     def enter_half_mode(self, log: UndoLog) -> None:
         self._half_mode.enter(log)
 
+    def can_try_half_mode(self) -> bool:
+        """Whether it can be switched under a loaded model, to compare. A CPU has no other way to run fp16."""
+        is_fixed = flag_is_given() or self.full_precision_flag() or getattr(shared.cmd_opts, "precision", "") == "half"
+        return devices.device.type != "cpu" and hasattr(devices, "force_fp16") and not (is_fixed or devices.fp8)
+
+    def casting(self) -> Any:
+        """The context that the host calls its UNet in."""
+        return devices.autocast()
+
     def is_in_half_mode(self) -> bool:
         return bool(getattr(devices, "force_fp16", False))
 
     def choose_attention(self, fastest: bool) -> None:
         self._attention.sync(fastest)
+
+    def can_choose_attention(self) -> bool:
+        return self._attention.has_a_choice()
 
     def attention(self) -> str | None:
         """The name of the UNet's attention."""
@@ -72,23 +85,3 @@ class A1111:
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""
         self._half_mode.sync(sd_model)
-
-
-def module_at(root: Any, *paths: str) -> nn.Module | None:
-    """The module at the first of these dotted paths that leads to one."""
-    return next((found for path in paths if isinstance(found := _walk(root, path.split(".")), nn.Module)), None)
-
-
-def locate(names: Iterable[str]) -> Iterator[tuple[Any, str]]:
-    """The owner and the last name of each "module:dotted.name" that this version of the host has imported."""
-    for name in names:
-        module, _, path = name.partition(":")
-        *steps, last = path.split(".")
-        if hasattr(owner := _walk(sys.modules.get(module), steps), last):
-            yield owner, last
-
-
-def _walk(root: Any, steps: Iterable[str]) -> Any:
-    for step in steps:
-        root = getattr(root, step, None)
-    return root

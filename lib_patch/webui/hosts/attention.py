@@ -38,6 +38,9 @@ class Attention:
                 cls.forward = slow
         self._replaced = current if wanted and any(cls.forward is sdp for cls in classes) else None
 
+    def has_a_choice(self) -> bool:
+        return (devices.device.type, getattr(_optimizer(), "name", "")) in _SLOW and _is_left_to_the_host()
+
     def name(self) -> str | None:
         current = _optimizer()
         return current and ("sdp" if current is self._replaced else current.name)

@@ -7,8 +7,12 @@ from modules import devices, sd_models, shared
 from torch import nn
 
 from ...patching.rules import channels_last
+from ...runtime import notices
+from ...runtime.cuda import cards
 from ...runtime.undo import UndoLog
-from .a1111 import A1111, locate, module_at
+from . import half_mode
+from .a1111 import A1111
+from .places import locate, module_at
 
 
 class Forge(A1111):
@@ -27,19 +31,31 @@ class Forge(A1111):
         """Forge puts that off until a picture is asked for. reForge does not."""
         if hasattr(sd_models, "forge_model_reload"):
             sd_models.forge_model_reload()
-        return shared.sd_model
+            return shared.sd_model
+        return super().load_model()
 
     def full_precision_flag(self) -> str | None:
         """It accepts A1111's flags, and ignores them."""
         return "--all-in-fp32" if self._has_flag("all_in_fp32") else None
 
     def enter_half_mode(self, log: UndoLog) -> None:
-        """What its own --all-in-fp16 does. It builds the model after loading the scripts."""
-        manager = sys.modules[self._manager]
+        """What its own --all-in-fp16 does. It holds from the next model that is loaded."""
+        manager, card = sys.modules[self._manager], cards.nvidia(devices.device)
+        if card and not card.has_tensor_cores:  # fp16 is very slow on a GTX 10, and gives black pictures on a GTX 16
+            notices.post(
+                half_mode.TOPIC, f"{half_mode.name()} is ignored, as this WebUI knows what suits the {card.name}."
+            )
+            return
         log.replace(manager.args, "all_in_fp16", True)
         log.replace(manager, "FORCE_FP16", True)
         for name in ("dtype", "dtype_unet", "dtype_inference"):
             log.replace(devices, name, manager.unet_dtype())
+
+    def can_try_half_mode(self) -> bool:
+        return False
+
+    def can_choose_attention(self) -> bool:
+        return False
 
     def is_in_half_mode(self) -> bool:
         return self._has_flag("all_in_fp16")

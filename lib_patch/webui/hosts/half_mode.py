@@ -1,13 +1,11 @@
-"""--force-fp16 on A1111: its `--precision half`, entered after the check that refuses --no-half-vae.
-
-It does not depend on FastNorm's toggle, so on and off compare like with like.
-"""
+"""Half mode on A1111: its `--precision half`, but live, and with casting wherever the host counts on that."""
 
 import contextlib
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,25 +17,52 @@ from ...patching.edits import Options
 from ...patching.walk import patch, remove
 from ...runtime import notices
 from ...runtime.undo import UndoLog
+from .places import locate, module_at
 
 TOPIC = "--force-fp16"
+_FED_FLOAT32 = (
+    "modules.sd_models_config:is_using_v_parameterization_for_sd2",
+    "modules.processing:StableDiffusionProcessing.depth2img_image_conditioning",
+    "modules.processing:StableDiffusionProcessing.unclip_image_conditioning",
+    "modules.interrogate:InterrogateModels.interrogate",
+    "modules.deepbooru:DeepDanbooru.tag_multi",
+)
+_casting = ContextVar("casting", default=False)
+
+
+def flag_is_given() -> bool:
+    """A host that has its own --force-fp16 acts on it by itself."""
+    return getattr(shared.cmd_opts, "fastnorm_added_its_flag", False) and shared.cmd_opts.force_fp16
+
+
+def name() -> str:
+    return "--force-fp16" if flag_is_given() else "half mode"
 
 
 class HalfMode:
     def __init__(self) -> None:
         self._entered = False
         self._text_encoders: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._unets: weakref.WeakKeyDictionary[torch.nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
 
     def enter(self, log: UndoLog) -> None:
         if not hasattr(devices, "force_fp16"):
-            notices.post(TOPIC, "--force-fp16 is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
+            notices.post(TOPIC, f"{name()} is ignored, as this WebUI has no half mode (A1111 has from 1.10).")
             return
         if devices.device.type == "cpu" and not cpu_has_half_operations():
-            _enter_float32(log)
+            if flag_is_given():
+                _enter_float32(log)
+            else:  # the model is loaded already
+                notices.post(
+                    TOPIC, f"{name()} is ignored, as torch {torch.__version__} lacks half operations on the CPU."
+                )
             return
 
         log.record(functools.partial(self._leave, devices.force_fp16))
-        log.replace(shared.cmd_opts, "precision", "half")
+        for owner, function in locate(_FED_FLOAT32):
+            log.wrap(owner, function, _with_casting)
+        for owner, function in locate(["modules.hypernetworks.hypernetwork:HypernetworkModule.forward"]):
+            log.wrap(owner, function, _in_its_own_dtype)
         log.wrap(devices, "autocast", _autocast)
         log.wrap(devices, "cond_cast_unet", _cast_for_unet)
         devices.force_fp16 = self._entered = True
@@ -51,18 +76,25 @@ class HalfMode:
         """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
         if self._entered:
             devices.force_fp16 = not _needs_casting()
-            news = "--force-fp16 with FP8 weights needs casting, so casting stays on."
+            news = f"{name()} with FP8 weights needs casting, so casting stays on."
             notices.post(TOPIC, news if devices.fp8 else None)
             # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
             encoder = getattr(sd_model, "cond_stage_model", None)
             if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
                 self._text_encoders.add(encoder)
                 patch(encoder, Options(on_cpu=True))
+            unet = module_at(sd_model, "model.diffusion_model")
+            if unet is not None and unet not in self._unets and "dtype" in vars(unet):
+                self._unets[unet] = vars(unet)["dtype"]
+                vars(unet)["dtype"] = torch.float16  # ldm casts its input to this
 
     def _leave(self, force_fp16: bool) -> None:
         self._entered, devices.force_fp16 = False, force_fp16
         while self._text_encoders:
             remove(self._text_encoders.pop())
+        while self._unets:
+            unet, dtype = self._unets.popitem()
+            vars(unet)["dtype"] = dtype
 
 
 def cpu_has_half_operations() -> bool:
@@ -84,6 +116,21 @@ def _enter_float32(log: UndoLog) -> None:
     notices.post(TOPIC, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
 
 
+def _with_casting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _casting.set(True)
+    try:
+        with devices.autocast():
+            return original(*args, **kwargs)
+    finally:
+        _casting.reset(token)
+        devices.force_fp16 = not _needs_casting()
+
+
+def _in_its_own_dtype(original: Callable[..., Tensor], module: torch.nn.Module, x: Tensor) -> Tensor:
+    """A hypernetwork keeps float32 weights."""
+    return original(module, x if _needs_casting() else x.to(next(module.parameters()).dtype))
+
+
 def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
     """On a CPU the host would cast to bfloat16, or ask for CUDA. Its layer-by-layer casting works there."""
     devices.force_fp16 = not _needs_casting()
@@ -100,7 +147,7 @@ def _cast_on_the_cpu() -> Iterator[None]:
 
 
 def _needs_casting() -> bool:
-    return devices.fp8 or _is_training()
+    return devices.fp8 or _is_training() or _casting.get()
 
 
 def _is_training() -> bool:

@@ -9,8 +9,10 @@ from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums
 from ..hosts import A1111, half_mode
+from ..session import BACKEND, UPDATE
 
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
+_REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", BACKEND: "Set Backend to auto.", UPDATE: ""}
 
 
 class Advice(NamedTuple):
@@ -24,6 +26,8 @@ def on(status: dict[str, Any], host: A1111) -> list[Advice]:
 
 
 def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
+    if status["pending"]:
+        yield Advice("A setting was changed while the WebUI was busy.", "It applies from the next generation.")
     if status["backend"] == "torch":
         if devices.device.type == "cpu":
             remedy = "Install or repair Numba in the WebUI's Python, then restart."
@@ -34,7 +38,12 @@ def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
         yield Advice(f"torch's own group norm is running, as {status['fallback']}.", remedy)
     if status["backend"] == "naive":
         yield Advice("The naive backend is slower than no FastNorm at all.", "Set Backend to auto.")
-    if status["enabled"] and status["dtypes"]["unet"] and not status["norms"]["unet"] and not status["fallback"]:
+    if (
+        status["enabled"]
+        and status["dtypes"]["unet"]
+        and not status["norms"]["unet"]
+        and not (status["fallback"] or status["pending"])
+    ):
         text = "This model's denoiser has no group norms that FastNorm can swap. Flux and SD3 have none."
         yield Advice(text, "Nothing is wrong, but only the VAE can gain.")
 
@@ -50,7 +59,7 @@ def _on_precision(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
         cost = "" if on_cpu else " and is slower on most cards"
         yield Advice(
             f"{flag} keeps the model in float32, which takes twice the memory{cost}.",
-            f"Unless you need it against black pictures, start the WebUI with --force-fp16 and without {flag}.",
+            f"Unless you need it against black pictures, start the WebUI without {flag}, and turn on Half mode.",
         )
 
 
@@ -59,7 +68,7 @@ def _on_the_card() -> Iterator[Advice]:
         yield Advice(
             f"The {card.name} has no tensor cores, so it gains less. In half precision, GTX 16 series cards can give "
             "black or green pictures.",
-            "Leave Channels-last layout on auto. If you get such pictures, remove --force-fp16, and on A1111 add "
+            "Leave Channels-last layout on auto. If you get such pictures, turn Half mode off, and on A1111 add "
             "--upcast-sampling --no-half-vae.",
         )
 
@@ -68,8 +77,7 @@ def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
     """Those that the advice above has not covered."""
     for topic, message in notices.standing().items():
         if topic == half_mode.TOPIC:
-            yield Advice(message, "No harm is done. To end this message, start the WebUI without --force-fp16.")
-        elif topic == fp16_sums.TOPIC:
-            yield Advice(message, "Turn that setting off.")
+            remedy = "start the WebUI without --force-fp16" if half_mode.flag_is_given() else "turn Half mode off"
+            yield Advice(f"FastNorm: {message}", f"No harm is done. To end this message, {remedy}.")
         elif topic != status["fallback"]:
-            yield Advice(f"FastNorm: {message}", _REPORT_IT)
+            yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT))

@@ -5,19 +5,23 @@ on every host the model is loaded, placed, cast and fed just as for a real pictu
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from modules import call_queue, devices, processing, scripts, shared
 from torch import Tensor, nn
 
+from ...patching.rules import widening
 from ...runtime import notices
 from ...runtime.undo import UndoLog
 from .. import settings, status
-from ..hosts.a1111 import module_at
+from ..hosts.places import module_at
 from ..session import Session, uses_channels_last
-from . import comparison
+from ..settings import Settings
+from . import choice, comparison
 
 SIZES = (128, 256, 512, 768, 1024)
 _TITLES = ("UNet step", "VAE decode")
@@ -33,7 +37,11 @@ class Measurement:
         self._phase, self._message, self._progress = "waiting", "Waiting for the WebUI to finish its job", 0.0
         self._lock = threading.Lock()
         self._model: str | None = None
-        self._results: list[dict[str, Any]] = []
+        self._chosen = settings.read()
+        self._tried: dict[str, Settings] = {}
+        self._entries: dict[str, list[comparison.Entry]] = {}
+        self.recommendation: choice.Recommendation | None = None
+        self.status_before = status.report(session)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -42,6 +50,10 @@ class Measurement:
 
     def is_over(self) -> bool:
         return self._phase in ("done", "stopped", "failed")
+
+    def is_current(self) -> bool:
+        """Whether the settings are still those that it was made with."""
+        return settings.read() == self._chosen
 
     def stop(self) -> None:
         """One that is still waiting cannot leave the host's queue, but gives up its turn."""
@@ -58,7 +70,11 @@ class Measurement:
             "progress": self._progress,
             "model": self._model,
             "size": self._size,
-            "results": list(self._results),
+            "results": [comparison.summary(*result) for result in list(self._entries.items())],
+            "settings": settings.describe(self._chosen),
+            "is_current": self.is_current(),
+            "recommendation": self.recommendation and self.recommendation.text,
+            "can_apply": bool(self.recommendation and self.recommendation.settings) and self.is_current(),
         }
 
     def _work(self) -> None:
@@ -69,6 +85,10 @@ class Measurement:
                 self._phase, self._message = "running", "Getting the model ready"
             try:
                 self._generate()
+                steps, decodes = (self._entries.get(title, []) for title in _TITLES)
+                if not steps:
+                    raise notices.Explained("the WebUI did not call the UNet")
+                self.recommendation = choice.recommend(self._chosen, self._tried, steps, decodes)
                 ending = "done", "Done"
             except _Stopped:
                 ending = "stopped", "Stopped"
@@ -91,6 +111,7 @@ class Measurement:
             if parts["unet"] is None:
                 raise notices.Explained("no model is loaded")
             self._model = status.model_name(sd_model)
+            self._chosen = settings.read()
             self._session.sync()
             decoder = module_at(parts["vae"], "decoder")
             for title, model in zip(_TITLES, (parts["unet"], decoder), strict=True):
@@ -112,7 +133,7 @@ class Measurement:
         def compare(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
             if threading.current_thread() is self._thread:  # a live preview decodes in another
                 hook.remove()
-                self._compare(title, model, lambda: model(*args, **kwargs))
+                self._compare(title, model, functools.partial(self._call, title, model, args, kwargs))
 
         hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
         for block in model.modules():  # on a CPU, one call can take minutes
@@ -126,11 +147,20 @@ class Measurement:
                 self._message = f"{title}: {contender}"
                 self._progress = (_TITLES.index(title) + share) / len(_TITLES)
 
-        chosen = settings.read()
-        contenders = comparison.contenders(chosen, uses_channels_last(chosen, model, devices.device))
+        is_channels_last = uses_channels_last(self._chosen, model, devices.device)
+        has_off = not (devices.device.type == "cpu" and widening.is_needed(next(model.parameters())))
+        tried = choice.contenders(self._chosen, self._session.host, is_channels_last, has_off)
+        self._tried = self._tried or tried
         with self._session.trials() as switch_to:
-            entries = comparison.run(model, call, devices.device, contenders, switch_to, on_progress)
-        self._results.append(comparison.summary(title, entries))
+            tried = tried if title == _TITLES[0] else choice.for_the_vae(tried)
+            self._entries[title] = comparison.run(model, call, devices.device, tried, switch_to, on_progress)
+
+    def _call(self, title: str, model: nn.Module, args: Any, kwargs: Any) -> Tensor:
+        """Half mode decides the casting, and the host has entered that for the user's own settings."""
+        if title != _TITLES[0] or not self._session.host.can_try_half_mode():
+            return model(*args, **kwargs)
+        with torch.autocast("cuda", enabled=False), self._session.host.casting():
+            return model(*args, **kwargs)
 
     def _check(self, *_: Any) -> None:
         """The host's own Interrupt, and its Reload UI, stop it too."""

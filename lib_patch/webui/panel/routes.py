@@ -4,12 +4,11 @@ import threading
 from typing import Any
 
 from fastapi import APIRouter, HTTPException
-from modules import devices
+from modules import devices, shared
 
-from ...measure import diagnosis
-from .. import status
+from .. import settings, status
 from ..session import Session
-from . import advice
+from . import advice, report
 from .measurement import SIZES, Measurement
 
 
@@ -22,26 +21,23 @@ class Panel:
             ("GET", "/state", self.state),
             ("GET", "/report", self.bug_report),
             ("PUT", "/measurement", self.start),  # not POST, which a page of any other site could send
+            ("PUT", "/recommendation", self.apply),
             ("DELETE", "/measurement", self.stop),
         ):
             self.router.add_api_route(path, endpoint, methods=[method], response_model=None)
 
     def state(self) -> dict[str, Any]:
-        """With no status during a measurement, which keeps switching the model."""
-        latest = self._latest
-        report = None if latest and latest.is_running() else status.report(self._session)
+        latest, now = self._latest, self._status()
         return {
-            "status": report,
-            "advice": report and [item._asdict() for item in advice.on(report, self._session.host)],
+            "status": now,
+            "advice": [item._asdict() for item in advice.on(now, self._session.host)],
             "sizes": SIZES,
             "usual_size": 256 if devices.device.type == "cpu" else 512,
             "measurement": latest and latest.report(),
         }
 
     def bug_report(self) -> str:
-        """`doctor`'s, and the status without the model's name, which is the user's own business."""
-        facts = [(f"  {key}", str(value)) for key, value in status.report(self._session).items() if key != "model"]
-        return "\n".join(diagnosis.lines([("WebUI", self._session.host.name), *facts]))
+        return report.markdown(self._session.host, self._status(), self._latest.report() if self._latest else None)
 
     def start(self, size: int) -> None:
         if size not in SIZES:
@@ -49,6 +45,23 @@ class Panel:
         with self._lock:
             if self._latest is None or self._latest.is_over():
                 self._latest = Measurement(self._session, size)
+
+    def apply(self) -> dict[str, Any]:
+        """Returns the new values, for the page's own controls."""
+        latest = self._latest
+        wanted = latest and latest.is_current() and latest.recommendation and latest.recommendation.settings
+        if not wanted:
+            raise HTTPException(409, "the settings have changed since the measurement")
+        if getattr(shared.cmd_opts, "freeze_settings", False):
+            raise HTTPException(403, "this WebUI's settings are frozen")
+        settings.store(wanted)
+        self._session.sync_if_idle()
+        return {f"fastnorm_{field}": value for field, value in vars(wanted).items()}
+
+    def _status(self) -> dict[str, Any]:
+        """A measurement keeps switching the model, so meanwhile this is the state from before it."""
+        latest = self._latest
+        return latest.status_before if latest and latest.is_running() else status.report(self._session)
 
     def stop(self) -> None:
         if self._latest:

@@ -42,7 +42,7 @@ def test_variants_stay_unfused(variant, kernel_calls):
     block, inputs = models.res_block(**{variant: True})
     assert apply(block).fused_blocks == 0
     assert_as_stock(block, inputs)
-    assert [call.add for call in kernel_calls] == [None] * 4
+    assert [call.silu for call in kernel_calls] == [False] * 4
 
 
 CHAINS = {

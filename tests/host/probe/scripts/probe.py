@@ -5,11 +5,12 @@ import gc
 import os
 import random
 import sys
+from unittest import mock
 
 import open_clip
 import psutil
 import torch
-from modules import modelloader, paths, script_callbacks, sd_models, sd_models_config, shared
+from modules import infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, sd_models_config, shared
 
 IS_FORK = "modules_forge" in sys.modules
 if not IS_FORK:
@@ -55,6 +56,9 @@ def inspect():
         "hooks": sum(map(hooks, everything)),
         "ours": sum(map(is_ours, everything)),
         "channels_last": sum(not layer.weight.is_contiguous() for layer in layers),
+        "rules": collections.Counter(
+            name for m in everything for name in vars(m).get("_fastnorm", {}).get("rules", ())
+        ),
         "fused_blocks": sum(rule.is_on(layer) for layer in everything for rule in ours("patching.rules").BLOCKS),
     }
 
@@ -117,7 +121,44 @@ def set_storage(choice: str):
 def lower_thresholds():
     """The tests' pictures are tiny, and most of their layers would stay stock."""
     if "FULL_SIZE_PICTURES" not in os.environ and "lib_patch" in sys.modules:
-        ours("patching.rules.norm").SMALL = ours("patching.rules.layers").SMALL_CALL = 0
+        ours("patching.rules.norm").SMALL = ours("patching.rules.geglu").SMALL = ours(
+            "patching.rules.layers"
+        ).SMALL_CALL = 0
+
+
+def keep_casting(kept: bool):
+    """As on a card without half mode. The stock host cannot run fp16 on a CPU."""
+    half_mode = ours("webui.hosts.half_mode")
+    stock = vars(half_mode).setdefault("stock_needs_casting", half_mode._needs_casting)
+    half_mode._needs_casting = (lambda: True) if kept else stock
+
+
+def probe_sd2():
+    """What the host does for an SD2 checkpoint with no yaml, here on a narrower UNet."""
+    library = sys.modules["ldm.modules.diffusionmodules.openaimodel"]
+    stock, built = library.UNetModel, []
+
+    def narrow(**sizes):
+        built.append(stock(**sizes | {"model_channels": 64, "channel_mult": [1], "num_res_blocks": 1}))
+        for parameter in built[0].parameters():
+            parameter.data.copy_(torch.randn_like(parameter) / 20)
+        built[0].load_state_dict = lambda *_, **__: None
+        return built[0]
+
+    with mock.patch.object(library, "UNetModel", narrow):
+        return sd_models_config.is_using_v_parameterization_for_sd2({})
+
+
+def paste(infotext: str):
+    """The overrides that the paste button would set."""
+    parameters = infotext_utils.parse_generation_parameters(infotext)
+    script_callbacks.infotext_pasted_callback(infotext, parameters)
+    return {key: value for _, key, value in infotext_utils.get_override_settings(parameters) if "fastnorm" in key}
+
+
+def axes():
+    (grid,) = (script.module for script in scripts.scripts_data if script.path.endswith("xyz_grid.py"))
+    return [option.label for option in grid.axis_options if not getattr(option, "is_img2img", False)]
 
 
 def seed():
@@ -136,6 +177,10 @@ def add_routes(demo, app):
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
     app.post("/probe/storage")(set_storage)
+    app.post("/probe/keep-casting")(keep_casting)
+    app.get("/probe/sd2")(probe_sd2)
+    app.get("/probe/paste")(paste)
+    app.get("/probe/axes")(axes)
     app.post("/probe/seed")(seed)
     app.post("/probe/break-patching")(break_patching)
     app.post("/probe/reload-ui")(lambda: shared.state.request_restart())

@@ -1,0 +1,55 @@
+"""What "Copy report" copies. It leaves out the model's name and every path, which are the user's own business."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from modules import devices, shared
+
+from ... import __version__
+from ...measure import diagnosis, machine
+from ...runtime.cuda import cards
+from .. import settings
+from ..hosts import A1111
+
+_TELLING_FLAGS = re.compile("half|fp8|fp16|fp32|bf16|upcast|attention|xformers|vram|channelslast")
+
+
+def markdown(host: A1111, status: dict[str, Any], measurement: dict[str, Any] | None) -> str:
+    card = cards.nvidia(devices.device)
+    flags = [name for name, value in vars(shared.cmd_opts).items() if value is True and _TELLING_FLAGS.search(name)]
+    flags += [
+        f"precision {precision}" for precision in {getattr(shared.cmd_opts, "precision", "autocast")} - {"autocast"}
+    ]
+    facts = {
+        "FastNorm": __version__,
+        "WebUI": f"{host.name} {_host_version()}",
+        "Device": card.name if card else f"{devices.device}, {machine.cpu_name()}",
+        "Flags": " ".join(f"--{name.replace('_', '-')}" for name in flags) or "none for precision, attention or memory",
+        "Precision": ", ".join(f"{part} {dtype}" for part, dtype in status["dtypes"].items()),
+        "Attention": status["attention"],
+        "Settings": settings.describe(settings.read()),
+    }
+    lines = [f"- **{name}:** {fact}" for name, fact in facts.items()]
+    if measurement and measurement["results"]:
+        lines += _measured(measurement)
+    details = diagnosis.lines([(f"  {key}", str(value)) for key, value in status.items() if key != "model"])
+    return "\n".join([*lines, "", "<details><summary>Details</summary>", "", "```", *details, "```", "", "</details>"])
+
+
+def _host_version() -> str:
+    git_tag = getattr(sys.modules.get("launch") or sys.modules.get("modules.launch_utils"), "git_tag", None)
+    return git_tag() if git_tag else "of unknown version"
+
+
+def _measured(measurement: dict[str, Any]) -> Iterator[str]:
+    yield f"\nMeasured at {measurement['size']} x {measurement['size']}, with {measurement['settings']}."
+    for result in measurement["results"]:
+        yield f"\n| {result['title']} | it/s | s/it | Peak MB, besides weights | Difference |\n|---|---|---|---|---|"
+        for row in result["rows"]:
+            difference = "NaN" if row["difference"] is None else f"{row['difference']:.3%}"
+            speed = f"{1 / row['seconds']:.3g} | {row['seconds']:.3g}"
+            yield f"| {row['name']} | {speed} | {row['peak_bytes'] / 1e6:.0f} | {difference} |"
+    if measurement["recommendation"]:
+        yield f"\n{measurement['recommendation']}"

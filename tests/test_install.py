@@ -1,0 +1,65 @@
+"""preload.py and install.py, which the host runs before the extension itself."""
+
+import argparse
+import io
+import runpy
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from lib_patch.ops.dispatch import Operation
+from support import ROOT, emulator
+
+
+@pytest.mark.parametrize("host_has_it", [False, True])
+def test_preload(host_has_it):
+    parser = argparse.ArgumentParser()
+    if host_has_it:
+        parser.add_argument("--force-fp16", action="store_true")
+    for _ in range(2):
+        runpy.run_path(str(ROOT / "preload.py"))["preload"](parser)
+    assert parser.parse_args(["--force-fp16"]).force_fp16
+    assert not parser.parse_args([]).force_fp16
+    assert hasattr(parser.parse_args([]), "fastnorm_added_its_flag") != host_has_it
+
+
+@pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])
+def test_install(monkeypatch, capsys, installed, skip):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    pip = mock.Mock(side_effect=RuntimeError("no network"))
+    launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
+    monkeypatch.setitem(sys.modules, "launch", launch)
+    runpy.run_path(str(ROOT / "install.py"))
+    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
+    assert [call.args[0] for call in pip.call_args_list] == expected
+    assert len(capsys.readouterr().out.splitlines()) == len(expected)
+
+
+def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
+    launch = SimpleNamespace(args=SimpleNamespace(skip_install=False), is_installed=lambda name: True)
+    monkeypatch.setitem(sys.modules, "launch", launch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(sys, "executable", str(tmp_path))  # another WebUI, with the same kernels in its cache
+    runpy.run_path(str(ROOT / "install.py"))
+    assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(emulator.KERNELS)
+    monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start
+    runpy.run_path(str(ROOT / "install.py"))
+    assert capsys.readouterr().out == ""
+
+
+def test_an_interrupted_check_runs_again_and_any_console_can_print_it(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "launch", SimpleNamespace(args=None, is_installed=lambda name: True))  # SD.Next's
+    monkeypatch.setenv("FASTNORM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(Operation, "obstacle", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        runpy.run_path(str(ROOT / "install.py"))
+
+    monkeypatch.setattr(Operation, "obstacle", lambda *_: "no file in 模型")
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    runpy.run_path(str(ROOT / "install.py"))
+    assert console.buffer.getvalue().count(b"no file in ??.") == len(emulator.KERNELS)
