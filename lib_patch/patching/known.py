@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch.nn import Dropout, Identity, Sequential, SiLU, functional
+
+from ..runtime import torch_compat
 
 LIBRARIES = ("ldm", "sgm")
 UNET, VAE = "modules.diffusionmodules.openaimodel", "modules.diffusionmodules.model"
@@ -20,7 +21,6 @@ FORK_OPERATIONS = ("backend.operations", "ldm_patched.modules.ops")
 
 _TORCH_PACKAGES = ("torch.nn", "torch.nn.modules")
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
-_IN_INFERENCE_MODE = torch.inference_mode()(lambda: None).__code__
 _verified: list[Any] = [None]
 _formulas: "weakref.WeakKeyDictionary[Any, tuple[CodeType, str | None]]" = weakref.WeakKeyDictionary()
 
@@ -35,12 +35,8 @@ def formula(function: Any) -> str | None:
         return None
     found = _formulas.get(function)
     if found is None or found[0] is not function.__code__:
-        is_torchs_decorator = function.__code__ is _IN_INFERENCE_MODE  # as Forge Neo has on its VAE
-        mode = inspect.getclosurevars(function).nonlocals if is_torchs_decorator else {}
-        is_harmless = isinstance(
-            getattr(mode.get("ctx_factory"), "__self__", None), torch.inference_mode | torch.no_grad
-        )
-        digest = formula(mode["func"]) if is_harmless else _digest(function.__code__)
+        inner = torch_compat.under_inference_mode(function)  # as in Forge Neo's VAE
+        digest = formula(inner) if inner else _digest(function.__code__)
         found = _formulas[function] = function.__code__, digest
     return found[1]
 

@@ -1,6 +1,7 @@
 """Every private name of torch's that FastNorm uses, so that a new torch can break only this file."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,13 @@ def is_unwatched(*modules: nn.Module) -> bool:
         if "forward" in own or "_compiled_call_impl" in own:
             return False
     return True
+
+
+def under_inference_mode(function: Any) -> Any:
+    """What `@torch.inference_mode()` made this function from, or None."""
+    inside = inspect.getclosurevars(function).nonlocals if function.__globals__ is vars(torch.utils._contextlib) else {}
+    context = getattr(inside.get("ctx_factory"), "__self__", None)
+    return inside["func"] if type(context) is torch.inference_mode and context.mode else None
 
 
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:

@@ -118,10 +118,11 @@ class Session:
             return
         self._wants_half_mode = by_flag or chosen.half_mode
         self._half_mode.undo()
-        notices.post(half_mode.TOPIC, None)
-        if self._wants_half_mode and (other := self.host.full_precision_flag()):
+        if not self._wants_half_mode:
+            notices.post(half_mode.TOPIC, None)
+        elif other := self.host.full_precision_flag():
             notices.post(half_mode.TOPIC, f"{half_mode.name()} conflicts with {other}, and is ignored.")
-        elif self._wants_half_mode:
+        else:
             self.host.enter_half_mode(self._half_mode)
 
     def _in_effect(self, chosen: Settings) -> Settings:

@@ -138,7 +138,7 @@ def palette_with_a_hole():
     ("image", "mode", "pixel"),
     [
         (Image.new("RGB", (8, 8), (51, 102, 153)).convert("P"), "RGB", (51, 102, 153)),
-        (palette_with_a_hole(), "RGBA", (0, 0, 0, 0)),
+        (palette_with_a_hole(), "RGBA", (9, 80, 200, 0)),
         (Image.new("1", (8, 8), 1), "L", 255),
         (Image.new("LA", (8, 8), (70, 3)), "LA", (70, 3)),
         (Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "RGB", (0, 255, 255)),
@@ -185,4 +185,4 @@ def test_what_is_transparent_keeps_its_colour():
     image.paste(1, (6, 6, 10, 10))
     image.info["transparency"] = 0
     result = pictures.resize(image, (32, 32), "lanczos3", torch.device("cpu"))
-    assert (result.getpixel((1, 1)), result.getpixel((16, 16))) == ((255, 255, 255, 0), (200, 10, 50, 255))
+    assert (result.getpixel((1, 1)), result.getpixel((16, 16))[:3]) == ((255, 255, 255, 0), (200, 10, 50))

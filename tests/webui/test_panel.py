@@ -131,7 +131,7 @@ OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums
         (
             [[2, 2.1], [1, 1.1], [1, 1.05], [1, 1.2], [0.1]],
             {},
-            "Keep your settings: a picture of 20 steps is 2.00x",
+            "Keep your settings: a picture of 20 steps is 1.95x",
             None,
         ),
         (

@@ -15,6 +15,7 @@ DEFAULTS = {
 
 
 def test_half_mode_comes_and_goes(host):
+    host.devices.dtype_unet = torch.float16
     host.load_scripts()
     host.load_model()
     stock = dict(vars(host.devices)), dict(vars(host.flags)), host.unet.dtype

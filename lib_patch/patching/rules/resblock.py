@@ -28,7 +28,7 @@ VAE_FORMULAS = {"0ee86772eec65933": "ldm and sgm", "ba5f0e0e8bdc5516": "forks"}
 DIFFUSERS_FORMULAS = {
     "23341ea614ffe121": "0.27 to 0.32",
     "15851d2b6fe2eafe": "0.33 to 0.36",
-    "90f2ae454ba16725": "0.43",
+    "90f2ae454ba16725": "0.37 to 0.43",
 }
 _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims")
 

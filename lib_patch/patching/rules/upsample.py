@@ -21,7 +21,7 @@ FORMULAS = {
 }
 DIFFUSERS_FORMULAS = {
     **{"24a7b9f90d097f14": "0.27 to 0.30", "8d326fb4c661a5ec": "0.31"},
-    **{"7bc04856df04fb57": "0.32 to 0.36", "c1f11aed76c565c3": "0.43"},
+    **{"7bc04856df04fb57": "0.32 to 0.42", "c1f11aed76c565c3": "0.43"},
 }
 _BORDERS = {(): 1, ((1, 1, 1, 1),): 0}  # what the convolution must pad by, after these steps of its forward
 

@@ -84,7 +84,8 @@ class HalfMode:
                 self._text_encoders.add(encoder)
                 patch(encoder, Options(on_cpu=True))
             unet = module_at(sd_model, "model.diffusion_model")
-            if unet is not None and unet not in self._unets and "dtype" in vars(unet):
+            is_half = getattr(devices, "dtype_unet", None) is torch.float16
+            if is_half and unet is not None and unet not in self._unets and "dtype" in vars(unet):
                 self._unets[unet] = vars(unet)["dtype"]
                 vars(unet)["dtype"] = torch.float16  # ldm casts its input to this
 
