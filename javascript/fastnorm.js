@@ -95,7 +95,7 @@
     function describe({ phase, message, model, size, settings, is_current: isCurrent }) {
         if (phase !== "done") return message;
         const since = isCurrent ? "" : " Your settings have changed since.";
-        return `Measured on ${model} at ${size} × ${size}, with ${settings}.${since}`;
+        return `Measured on ${model} at ${size} × ${size}, with the settings “${settings}”.${since}`;
     }
 
     // Or the WebUI's own Apply settings would store the old values again.

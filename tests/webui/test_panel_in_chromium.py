@@ -102,7 +102,7 @@ def test_applying_the_recommendation(host, page, monkeypatch):
     press(page, "Apply the recommendation")
     expect(page.panel.locator("h3")).to_have_text("Off")
     expect(page.get_by_label("Use FastNorm")).not_to_be_checked()
-    expect(page.panel).to_contain_text("with FastNorm: True. Your settings have changed since.")
+    expect(page.panel).to_contain_text("“FastNorm: True”. Your settings have changed since.")
     assert host.shared.opts.save.called
 
 

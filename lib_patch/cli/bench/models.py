@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...measure.timing import race
+from ...ops.registry import OPERATIONS
 from ...patching.walk import apply, remove
 from ...runtime.notices import one_line
 from ...runtime.undo import UndoLog
@@ -18,6 +19,8 @@ class Mode(NamedTuple):
     autocast: bool
     channels_last: bool = False
     fastnorm: bool = False
+    without: str | None = None
+    """The operation of a rewrite that is left out, to show what that gains."""
 
 
 OURS = "FastNorm, --force-fp16"
@@ -28,6 +31,7 @@ MODES = {
     "both flags": Mode(autocast=False, channels_last=True),
     "FastNorm": Mode(autocast=True, fastnorm=True),
     OURS: Mode(autocast=False, fastnorm=True),
+    **{f"  without {name}": Mode(False, fastnorm=True, without=name) for name in ("residual", "upsample", "geglu")},
 }
 
 
@@ -61,8 +65,14 @@ class _Runner:
         x = self.inputs[0]
         # The WebUI decodes with no autocast, whatever its flags.
         casts = mode.autocast and bool(self.upcasting) and x.dtype != torch.float32
-        with torch.autocast(x.device.type, x.dtype if casts else None, enabled=casts):
-            return self.model(*self.inputs)
+        log = UndoLog()
+        if mode.without:
+            log.replace(OPERATIONS[mode.without], "suits", lambda _: False)
+        try:
+            with torch.autocast(x.device.type, x.dtype if casts else None, enabled=casts):
+                return self.model(*self.inputs)
+        finally:
+            log.undo()
 
     def _switch(self, mode: Mode) -> None:
         remove(self.model)
