@@ -7,6 +7,7 @@ from skimage import data as photos
 
 from . import webui
 
+pytestmark = webui.only_on("a1111")
 NAMES = ["FIR Kaiser", "FIR Lanczos", "FIR Mitchell"]
 PHOTO = photos.astronaut()[30:130, 170:280]
 

@@ -20,7 +20,7 @@ SMALL_LINEAR, SMALL_CONVOLUTION = 1 << 20, 1 << 15
 SMALL_CALL = 1 << 24
 """A float32 call with fewer multiplications is left to torch."""
 FEW_ROWS = 32
-"""Or one that reads each weight less often than this: it waits for memory, whatever the engine."""
+"""So is a linear layer's with fewer rows: it waits for memory, whatever the engine."""
 
 _SIGNATURES: dict[Any, tuple[str, tuple[str, ...]]] = {  # the arguments after x, weight and bias
     torch_compat.LINEAR: ("linear", ()),
@@ -87,7 +87,8 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
 
 def _least_input(layer: Any, weight: Tensor) -> int:
     """The elements of the smallest float32 input that gains."""
-    return max(FEW_ROWS, SMALL_CALL // weight.numel()) * layer.__dict__.get("in_channels", weight.shape[-1])
+    rows = SMALL_CALL // weight.numel()
+    return max(FEW_ROWS, rows) * weight.shape[-1] if isinstance(layer, Linear) else rows * layer.in_channels
 
 
 class _OnEngines(Interception):
@@ -145,7 +146,7 @@ def _applies(layer: Any, options: edits.Options) -> bool:
         return True
     if isinstance(layer, Linear):
         return weight.numel() >= SMALL_LINEAR
-    return weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1 and layer.kernel_size != (1, 1)
+    return weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1
 
 
 class _Rule(edits.Hook):
