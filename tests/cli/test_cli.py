@@ -161,9 +161,7 @@ def test_compile(capsys, tmp_path):
         main(["compile", "--arch", "sm_10", "sm_80", "--out", "a b/模型é"])
     printed = capsys.readouterr()
     assert "has no sm_10" in printed.err
-    assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"] * len(
-        emulator.KERNELS
-    )
+    assert [file.read_bytes()[:4] for file in tmp_path.glob("a b/模型é/*.sm_80.cubin")] == [b"\x7fELF"] * 2
     kernels = [
         kernel for operation in compile_kernels.OPERATIONS.values() for kernel in operation.on_cards.program.kernels
     ]

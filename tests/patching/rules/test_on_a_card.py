@@ -1,6 +1,7 @@
 """The rewrites that only a card gets, on the emulated one."""
 
 import collections
+from unittest import mock
 
 import pytest
 import torch
@@ -131,15 +132,15 @@ def test_a1111s_lora_wrapper_is_followed_without_being_called(monkeypatch, funct
 
 
 @pytest.mark.parametrize("name", ["residual", "upsample", "geglu"])
-def test_a_rewrite_that_fails_its_self_check_is_switched_off_alone(card, name, monkeypatch, caplog):
+def test_a_rewrite_that_fails_its_self_check_is_switched_off_alone(card, name, caplog):
     def require_pass(_, operation):
         if operation == name:
             raise CudaError(f"the self-check of {operation} failed: planted fault")
 
-    monkeypatch.setattr(self_check, "require_pass", require_pass)
     model, inputs = models.unet()
     apply(model)
-    assert_as_stock(model, inputs)
+    with mock.patch.object(self_check, "require_pass", require_pass):  # `monkeypatch` would outlast the card
+        assert_as_stock(model, inputs)
     assert set(kernels(card)) == {"whole", "residual", "upsample", "geglu"} - {name}
     assert [f"{name} failed: planted fault" in line for line in caplog.messages] == [True]
 
