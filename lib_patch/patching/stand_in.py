@@ -197,7 +197,7 @@ class StandIn(Tensor):
 
 
 def _stand_in(call: Interception, steps: Steps, backing: Tensor = _NOTHING) -> StandIn:
-    stand_in: Any = backing.as_subclass(StandIn)
+    stand_in: Any = torch_compat.as_subclass(backing, StandIn)
     stand_in.call, stand_in.steps = call, steps
     return stand_in
 

@@ -70,6 +70,12 @@ def is_unwatched(*modules: nn.Module) -> bool:
     return True
 
 
+def as_subclass(x: Tensor, cls: Any) -> Any:
+    """Under a dispatch mode, as while peak memory is measured, torch 2.1 would refuse."""
+    with torch._C._DisableTorchDispatch():
+        return x.as_subclass(cls)
+
+
 def under_inference_mode(function: Any) -> Any:
     """What `@torch.inference_mode()` made this function from, or None."""
     inside = inspect.getclosurevars(function).nonlocals if function.__globals__ is vars(torch.utils._contextlib) else {}
@@ -105,8 +111,9 @@ class EditsWhatItLoads(nn.Module):
         raise NotImplementedError
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.edit_entries(*args[:2])
-        super()._load_from_state_dict(*args, **kwargs)
+        """Through a hook, as A1111's wrapper on this method puts the real entries in only as it goes."""
+        with self._register_load_state_dict_pre_hook(lambda entries, prefix, *_: self.edit_entries(entries, prefix)):
+            super()._load_from_state_dict(*args, **kwargs)
 
 
 def shares_memory(tensor: Tensor) -> bool:

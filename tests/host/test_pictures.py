@@ -117,6 +117,7 @@ def test_checkpoint_with_4d_norm_parameters(host):
     host.select("sd1")
     expected = host.generate()
     host.select("sd1-4d-norms")
+    assert host.status()["model"] == "sd1-4d-norms.safetensors"
     assert np.array_equal(host.generate(), expected)
 
 

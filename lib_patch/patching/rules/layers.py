@@ -104,7 +104,7 @@ class _OnEngines(Interception):
             return None
         y = None if kwargs else _on_engine(self.terms[0], function, x.as_subclass(Tensor), args, Epilogue())
         if y is not None:
-            return y if type(x) is Tensor else y.as_subclass(type(x))
+            return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
         return (
             widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else function(x, *args, **kwargs)
         )

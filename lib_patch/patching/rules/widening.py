@@ -45,7 +45,11 @@ def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """One stand-in for each tensor, as torch's own attention asks whether its three inputs are the same."""
-    found = {id(x): x.as_subclass(Widening) for x in (*args, *kwargs.values()) if type(x) is Tensor and is_needed(x)}
+    found = {
+        id(x): torch_compat.as_subclass(x, Widening)
+        for x in (*args, *kwargs.values())
+        if type(x) is Tensor and is_needed(x)
+    }
     if not found:
         return None
     return tuple(found.get(id(x), x) for x in args), {name: found.get(id(x), x) for name, x in kwargs.items()}
