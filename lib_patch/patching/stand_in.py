@@ -25,6 +25,7 @@ Steps = tuple[Any, ...]
 """What the forward has done to a stand-in so far. Each is a dtype that it cast to, or a circular padding's sizes."""
 _RESULT = "result"  # the first step of those that stand for the result
 _NOTHING = torch.empty(0, device="cpu")  # backs a stand-in, so that native code cannot read a wrong value from it
+_CIRCULAR = ({"mode": "circular", "value": None}, {"mode": "circular"})  # the second is torch 2.1's
 _FUNCTIONALS = dict(vars(functional))
 
 
@@ -189,7 +190,7 @@ class StandIn(Tensor):
             if answer is not None and call.is_open:
                 call.answer, call.request = answer, (function, x.steps, rest, kwargs)
                 return call.result
-        if function is functional.pad and kwargs == {"mode": "circular", "value": None} and len(rest[0]) == 4:
+        if function is functional.pad and kwargs in _CIRCULAR and len(rest[0]) == 4:
             if call.is_open and call.answer is None:
                 return x._derive(tuple(rest[0]))
             return call.alias(call.pad(x.touch(), rest[0]), call.terms)

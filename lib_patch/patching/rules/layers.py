@@ -102,7 +102,11 @@ class _OnEngines(Interception):
     def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if function not in _SIGNATURES or any(isinstance(value, StandIn) for value in (*args, *kwargs.values())):
             return None
-        y = None if kwargs else _on_engine(self.terms[0], function, x.as_subclass(Tensor), args, Epilogue())
+        y = (
+            None
+            if kwargs
+            else _on_engine(self.terms[0], function, torch_compat.as_subclass(x, Tensor), args, Epilogue())
+        )
         if y is not None:
             return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
         return (

@@ -48,7 +48,7 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         if torch_compat.is_recording():
             return super().forward(x)
         if type(x) is Widening:
-            return torch_compat.as_subclass(CLGroupNorm.forward(self, x.as_subclass(Tensor)), Widening)
+            return torch_compat.as_subclass(CLGroupNorm.forward(self, torch_compat.as_subclass(x, Tensor)), Widening)
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)

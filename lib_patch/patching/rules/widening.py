@@ -58,7 +58,7 @@ def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _leave(module: nn.Module, args: Any, output: Any) -> Any:
     if type(output) is Tensor or not any(type(y) is Widening for y in torch_compat.tree_flatten(output)[0]):
         return None
-    return torch_compat.tree_map_only(Widening, lambda y: y.as_subclass(Tensor), output)
+    return torch_compat.tree_map_only(Widening, lambda y: torch_compat.as_subclass(y, Tensor), output)
 
 
 def _applies(module: Any, options: edits.Options) -> bool:
