@@ -117,8 +117,8 @@ class EditsWhatItLoads(nn.Module):
 
 
 def shares_memory(tensor: Tensor) -> bool:
-    """Whether another tensor is alive on this one's storage."""
-    return _users(tensor) > _users(torch.empty(1, device="cpu"))
+    """Whether another tensor is alive on this one's storage. A torch 2.1 built without CUDA cannot tell, so yes."""
+    return not hasattr(torch._C, "_storage_Use_Count") or _users(tensor) > _users(torch.empty(1, device="cpu"))
 
 
 def _users(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -127,7 +128,8 @@ def test_tracing_and_compiling():
     apply(block)
     if hasattr(torch.jit, "trace"):
         assert_same(torch.jit.trace(block, [torch.randn_like(t) for t in inputs])(*inputs), expected)
-    assert_same(torch.compile(block, backend="eager")(*inputs), expected)
+    if sys.platform != "win32":  # where torch 2.1 has no compiler
+        assert_same(torch.compile(block, backend="eager")(*inputs), expected)
 
 
 def test_failure_leaves_the_model_stock(monkeypatch):
