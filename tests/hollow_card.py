@@ -49,19 +49,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument(
-        "--unknown-wrappers", action="store_true", help="not the LoRA code of the A1111 in SD_WEBUI_DIR"
-    )
+    parser.add_argument("--unknown-wrappers", action="store_true", help="not the code of the A1111 in SD_WEBUI_DIR")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     launches, report = hollow.install(), {}
     host.wrap_for_loras(webui := not arguments.unknown_wrappers and os.environ.get("SD_WEBUI_DIR"))
     print(f"Counts, not speed: no GPU runs anything. torch {torch.__version__}, SDP attention.")
-    print("Each layer's forward is wrapped by", "A1111's LoRA code." if webui else "code that FastNorm does not know.")
+    print("The attention and each layer's LoRA wrapper are", "A1111's." if webui else "unknown to FastNorm.")
     for name in arguments.only:
         try:
-            calls = {mode: host.build(WORKLOADS[name], mode) for mode in host.MODES}
+            calls = {mode: host.build(WORKLOADS[name], mode, webui) for mode in host.MODES}
         except ImportError as error:
             print(f"\n{WORKLOADS[name]} is skipped: {error}")
             continue

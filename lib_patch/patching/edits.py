@@ -114,6 +114,7 @@ class Override(Subclass):
     run: Callable[..., Any]
     is_known: Callable[[Any], bool]
     """Asked of the stock method at each call, as extensions replace methods at any time."""
+    _methods: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
         name, run, is_known = self.method, self.run, self.is_known
@@ -126,7 +127,15 @@ class Override(Subclass):
             y = run(self, own, *args, **kwargs) if is_ours else NotImplemented
             return own(self, *args, **kwargs) if y is NotImplemented else y
 
+        self._methods[stock] = method
         return (stock,), {name: method}
+
+    def would_run(self, module: Any) -> Any:
+        """The stock method, if the module's class would now answer a call with `run`; or else None."""
+        cls = type(module)
+        stock = getattr(cls, STOCK, None)
+        is_ours = RECORD in module.__dict__ and getattr(cls, self.method) is self._methods.get(stock)
+        return own if is_ours and self.is_known(own := getattr(stock, self.method)) else None
 
 
 def override(

@@ -22,7 +22,7 @@ FORK_OPERATIONS = ("backend.operations", "ldm_patched.modules.ops")
 _TORCH_PACKAGES = ("torch.nn", "torch.nn.modules")
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
 _verified: list[Any] = [None]
-_formulas: "weakref.WeakKeyDictionary[Any, tuple[CodeType, str | None]]" = weakref.WeakKeyDictionary()
+_formulas: dict[int, tuple[CodeType, str | None]] = {}  # by id, as a weak dictionary costs a Python call
 
 
 def formula(function: Any) -> str | None:
@@ -31,19 +31,24 @@ def formula(function: Any) -> str | None:
     A wrapper has its own, whatever `functools.wraps` says, unless it only turns gradients off.
     None if the running code has no source.
     """
+    found = _formulas.get(id(function))
+    if found is not None and found[0] is function.__code__:
+        return found[1]
     if type(function) is not FunctionType:
         return None
-    found = _formulas.get(function)
-    if found is None or found[0] is not function.__code__:
-        inner = torch_compat.under_inference_mode(function)  # as in Forge Neo's VAE
-        digest = formula(inner) if inner else _digest(function.__code__)
-        found = _formulas[function] = function.__code__, digest
-    return found[1]
+    inner = torch_compat.under_inference_mode(function)  # as in Forge Neo's VAE
+    return _remember(function, formula(inner) if inner else _digest(function.__code__))
 
 
 def vouch(wrapper: Any, original: Any) -> None:
     """A host's adapter knows that this wrapper computes just what the original does."""
-    _formulas[wrapper] = wrapper.__code__, formula(original)
+    _remember(wrapper, formula(original))
+
+
+def _remember(function: Any, digest: str | None) -> str | None:
+    weakref.finalize(function, _formulas.pop, id(function), None)
+    _formulas[id(function)] = function.__code__, digest
+    return digest
 
 
 def _digest(code: CodeType) -> str | None:

@@ -70,6 +70,15 @@ def is_unwatched(*modules: nn.Module) -> bool:
     return True
 
 
+def parameters_if_bare(layer: Any) -> dict[str, Any] | None:
+    """Of a layer that is unwatched, lacks even our hook, and has its weight and bias among them."""
+    own = layer.__dict__
+    if own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own or "_compiled_call_impl" in own:
+        return None
+    found = own["_parameters"]
+    return found if "weight" in found and "bias" in found else None
+
+
 def as_subclass(x: Tensor, cls: Any) -> Any:
     """Under a dispatch mode, as while peak memory is measured, torch 2.1 would refuse."""
     with torch._C._DisableTorchDispatch():

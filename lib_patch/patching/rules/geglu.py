@@ -8,6 +8,7 @@ from torch import Tensor
 from ...ops.geglu import GEGLU
 from ...runtime import torch_compat
 from .. import edits, known
+from ..shortcut import Calls
 from .skipping import is_idle, steps_of
 
 SMALL = 1 << 13
@@ -19,12 +20,14 @@ FEED_FORWARD_FORMULAS = ("d4e4d495cc35b14f",)
 _DIFFUSERS_GELUS = ("8c65f5fc8805a84a", "9526f9e80642fa47", "bec66476b526f389")
 
 
-def _forward(module: Any, stock: Any, x: Tensor) -> Any:
+def _suits(stock: Any, x: Tensor) -> bool:
     if type(x) is not Tensor or torch.is_grad_enabled() or x.is_nested or (x.is_cpu and x.numel() < SMALL):
-        return NotImplemented
-    if not (known.uses_torchs(stock, "gelu") and GEGLU.suits(x)):
-        return NotImplemented
-    return GEGLU.run("auto", (torch_compat.children(module)["proj"](x),))
+        return False
+    return known.uses_torchs(stock, "gelu") and GEGLU.suits(x)
+
+
+def _forward(module: Any, stock: Any, x: Tensor) -> Any:
+    return GEGLU.run("auto", (torch_compat.children(module)["proj"](x),)) if _suits(stock, x) else NotImplemented
 
 
 def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -36,19 +39,37 @@ def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, *
 
 def _feed_forward(module: Any, _: Any, x: Tensor) -> Any:
     """Two of its four calls do nothing, and a fast card waits for them."""
+    steps = _two_steps(module) if edits.may_fuse(x) else None
+    return steps[1](steps[0](x)) if steps else NotImplemented
+
+
+def feed_forward(module: Any, x: Tensor, calls: Calls) -> Any:
+    """`module(x)`, with no call of any module if it can be helped."""
+    if (
+        _FEED_FORWARD.would_run(module)
+        and (steps := _two_steps(module))
+        and torch_compat.is_unwatched(module, steps[0])
+    ):
+        gate, last = steps
+        if (stock := _GEGLU.would_run(gate)) and _suits(stock, x):
+            return calls.linear(last, GEGLU.run("auto", (calls.linear(torch_compat.children(gate)["proj"], x),)))
+    return module(x)
+
+
+def _two_steps(module: Any) -> tuple[Any, Any] | None:
     net = torch_compat.children(module)["net"]
     steps = tuple(steps_of(net))
-    if not (len(steps) == 3 and edits.may_fuse(x) and is_idle(steps[1]) and torch_compat.is_unwatched(net)):
-        return NotImplemented
-    return steps[2](steps[0](x))
+    return (steps[0], steps[2]) if len(steps) == 3 and is_idle(steps[1]) and torch_compat.is_unwatched(net) else None
 
 
 def _wanted(_: Any, options: edits.Options) -> bool:
     return options.fuse and options.backend != "naive"
 
 
+_FEED_FORWARD = edits.override("feed-forward", "FeedForward.forward", FEED_FORWARD_FORMULAS, _feed_forward, _wanted)
+_GEGLU = edits.override("GEGLU", "GEGLU.forward", FORMULAS, _forward, _wanted)
 RULES = (
-    edits.override("feed-forward", "FeedForward.forward", FEED_FORWARD_FORMULAS, _feed_forward, _wanted),
-    edits.override("GEGLU", "GEGLU.forward", FORMULAS, _forward, _wanted),
+    _FEED_FORWARD,
+    _GEGLU,
     edits.override("diffusers GEGLU", "GEGLU.forward", DIFFUSERS_FORMULAS, _diffusers_forward, _wanted),
 )

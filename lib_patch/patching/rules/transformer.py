@@ -7,6 +7,8 @@ from torch import Tensor
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
+from ..shortcut import Calls
+from . import transformer_block
 from .bias import folds_biases, without_bias
 
 FORMULAS = {
@@ -25,14 +27,17 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     if origin == "reForge":
         options["activations_shape"] = list(x.shape)
 
+    may_fuse = module.__dict__[edits.RECORD]["fuse"] and edits.may_fuse(x)
+    calls = Calls() if may_fuse and not keywords else None
     h = parts["norm"](x)
     h = parts["proj_in"](_to_tokens(h)) if module.use_linear else _to_tokens(parts["proj_in"](h))
     for index, block in enumerate(parts["transformer_blocks"]):
         options["block_index"] = index
-        h = block(h, context=contexts[index if len(contexts) > 1 else 0], **keywords)
+        given = contexts[index if len(contexts) > 1 else 0]
+        h = transformer_block.run(block, h, given, calls) if calls else block(h, context=given, **keywords)
     if module.use_linear:
         return _to_image(parts["proj_out"](h), x) + x
-    if edits.may_fuse(x) and folds_biases(module, x):
+    if may_fuse and folds_biases(module, x):
         h, bias = without_bias(parts["proj_out"], _to_image(h, x))
         return RESIDUAL.run("auto", (h, x, bias, None))
     return parts["proj_out"](_to_image(h, x)) + x

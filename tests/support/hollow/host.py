@@ -1,10 +1,8 @@
 """Stable Diffusion's models at full size on the hollow card, under stand-ins for what A1111 puts in their path."""
 
 import contextlib
-import inspect
 import io
-from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -14,6 +12,8 @@ from lib_patch.cli.bench import libraries, workloads
 from lib_patch.patching import shortcut
 from lib_patch.runtime.undo import UndoLog
 
+from .. import a1111_code
+
 MODES = {  # autocast, FastNorm
     "stock": (True, False),
     "stock half": (False, False),
@@ -21,19 +21,13 @@ MODES = {  # autocast, FastNorm
     "FastNorm half": (False, True),
 }
 _HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": shortcut.without_upcast})
-_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 
 
 def wrap_for_loras(webui=None):
     """With no LoRA loaded, each layer still looks for one: by that A1111's own code, or by code that nobody knows."""
     shared = SimpleNamespace(opts=SimpleNamespace(lora_functional=False))
-    if webui:
-        file = Path(webui, "extensions-builtin/Lora/networks.py")
-        originals = SimpleNamespace(**{f"{cls.__name__}_forward": cls.forward for cls in _LAYERS})
-        scope = {"shared": shared, "originals": originals, "loaded_networks": []}
-        functions = filter(inspect.iscode, compile(file.read_text(), file, "exec").co_consts)
-        scope |= {code.co_name: FunctionType(code, scope) for code in functions}
-    for cls in _LAYERS:
+    scope = webui and a1111_code.loras(webui)
+    for cls in a1111_code.LAYERS:
 
         def forward(self, x, original=cls.forward):
             if not shared.opts.lora_functional:
@@ -59,7 +53,7 @@ def _attention(self, x, context=None, **_):
     return workloads.cross_attention(self, x, context)
 
 
-def build(name, mode):
+def build(name, mode, webui=None):
     """Return a function that makes one call of the workload."""
     autocast, patched = MODES[mode]
     with torch.device("meta"), contextlib.redirect_stdout(io.StringIO()):
@@ -68,7 +62,7 @@ def build(name, mode):
     inputs = [torch.empty(x.shape, dtype=torch.float16, device="cuda") for x in inputs]
     library = type(model).__module__.partition(".")[0]
     workloads.speed_up_ldm(UndoLog())
-    libraries.load(library, "attention").CrossAttention.forward = _attention
+    libraries.load(library, "attention").CrossAttention.forward = a1111_code.sdp(webui) if webui else _attention
     libraries.load(library, "diffusionmodules.openaimodel").timestep_embedding = _timestep_embedding
 
     is_unet = hasattr(model, "time_embed")

@@ -1,0 +1,38 @@
+"""Functions from a real A1111's files, which cannot be imported without starting it."""
+
+import inspect
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+
+import torch
+from torch import nn
+
+LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
+
+
+def _functions_in(file, **scope):
+    """Every default is None, as in those that we call."""
+    for code in filter(inspect.iscode, compile(file.read_text(encoding="utf-8"), file, "exec").co_consts):
+        scope[code.co_name] = FunctionType(code, scope, argdefs=(None,) * code.co_argcount)
+    return scope
+
+
+def loras(webui):
+    """The names in networks.py, with no LoRA loaded."""
+    return _functions_in(
+        Path(webui, "extensions-builtin/Lora/networks.py"),
+        shared=SimpleNamespace(opts=SimpleNamespace(lora_functional=False)),
+        originals=SimpleNamespace(**{f"{cls.__name__}_forward": cls.forward for cls in LAYERS}),
+        loaded_networks=[],
+    )
+
+
+def sdp(webui):
+    """The forward of its scaled dot-product attention, with no hypernetwork loaded."""
+    return _functions_in(
+        Path(webui, "modules/sd_hijack_optimizations.py"),
+        torch=torch,
+        default=lambda value, other: other if value is None else value,
+        shared=SimpleNamespace(opts=SimpleNamespace(upcast_attn=False), loaded_hypernetworks=[]),
+        hypernetwork=SimpleNamespace(**_functions_in(Path(webui, "modules/hypernetworks/hypernetwork.py"))),
+    )["scaled_dot_product_attention_forward"]
