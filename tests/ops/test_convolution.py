@@ -75,16 +75,16 @@ def test_any_linear(rows, features, biased, pack):
     assert_near(model(*inputs), expected)
 
 
-def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None):
+def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):
     assert winograd.KERNEL.prepare(x.device, x.dtype) is None
-    call = Call("conv2d", x, weight, bias, (1, 1), padding, (1, 1))
+    call = Call("conv2d", x, weight, bias, (1, 1), padding, (1, 1), doubled=doubled)
     return winograd.run(call, winograd.pack(call), epilogue or Epilogue())
 
 
 @settings(max_examples=120)
 @given(
     st.integers(1, 3),
-    pairs(1, 4),
+    pairs(1, 9),
     pairs(3, 37),
     pairs(0, 2),
     st.sampled_from([torch.float32, torch.float16]),
@@ -104,8 +104,35 @@ def test_winograd(samples, panels, sides, padding, dtype, memory_format, biased,
     assert_near(convolve(x, conv.weight, conv.bias, padding, Epilogue(join, other, activation)), expected)
 
 
+@settings(max_examples=40)
+@given(st.integers(1, 3), pairs(2, 13), pairs(0, 2), LAYOUTS)
+def test_winograd_reads_a_small_picture_as_the_doubled_one(samples, sides, padding, memory_format):
+    x, weight = torch.randn(samples, 32, *sides).to(memory_format=memory_format), torch.randn(16, 32, 3, 3)
+    expected = convolve(functional.interpolate(x, scale_factor=2.0), weight, padding=padding)
+    assert torch.equal(convolve(x, weight, padding=padding, doubled=True), expected)
+
+
+UPSAMPLERS = {  # what the convolution's forward does, and whether that needs the doubled picture
+    "as it is": (lambda stock, conv, x: stock(conv, x), False),
+    "a wrapper that uses the input": (lambda stock, conv, x: stock(conv, x) + x, True),
+    "a weight for this call": (lambda _, conv, x: conv._conv_forward(x, 2 * conv.weight, None), True),
+    "tiling": (lambda stock, conv, x: setattr(conv, "padding_mode", "circular") or stock(conv, x), True),
+}
+
+
+@pytest.mark.parametrize(("forward", "builds"), UPSAMPLERS.values(), ids=UPSAMPLERS)
+def test_an_upsampler_builds_the_doubled_picture_only_if_it_must(forward, builds, monkeypatch):
+    stock, model = nn.Conv2d.forward, models.library("ldm", "diffusionmodules.model").Upsample(64, True)
+    monkeypatch.setattr(nn.Conv2d, "forward", lambda conv, x: forward(stock, conv, x))
+    apply(model, channels_last=True)
+    with torch.profiler.profile() as profile:
+        model(x := torch.randn(2, 64, 13, 10))
+    assert any("upsample" in event.name for event in profile.events()) == builds
+    models.assert_as_stock(model, [x])
+
+
 def test_winograds_bits_depend_on_neither_threads_nor_batch():
-    x, weight, threads = torch.randn(3, 32, 30, 41), torch.randn(48, 32, 3, 3), torch.get_num_threads()
+    x, weight, threads = torch.randn(3, 80, 30, 41), torch.randn(112, 80, 3, 3), torch.get_num_threads()
     expected = convolve(x, weight)
     try:
         for count in (1, 3, 7):

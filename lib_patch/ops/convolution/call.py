@@ -32,10 +32,16 @@ class Call(NamedTuple):
     dilation: tuple[int, ...] = ()
     groups: int = 1
     output_padding: tuple[int, ...] = ()
+    doubled: bool = False
+    """Each pixel of `x` stands for 2 x 2 of the layer's input. Only the Winograd kernel takes that."""
+
+    def input_shape(self) -> tuple[int, ...]:
+        shape = self.x.shape
+        return (*shape[:2], *(2 * side for side in shape[2:])) if self.doubled else shape
 
     def output_shape(self) -> tuple[int, ...] | None:
         """None for sizes that torch should handle, or refuse in its own words."""
-        x, weight = self.x.shape, self.weight.shape
+        x, weight = self.input_shape(), self.weight.shape
         if self.kind == "linear":
             fits = len(x) > 1 and len(weight) == 2 and x[-1] == weight[1]
             shape, channels = (*x[:-1], weight[0]), weight[0]
@@ -59,4 +65,6 @@ class Call(NamedTuple):
 
     def reuse(self) -> int:
         """About how many times the call reads each weight."""
-        return self.x.numel() // self.x.shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)
+        return (
+            math.prod(self.input_shape()) // self.x.shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)
+        )

@@ -40,6 +40,8 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     finishes = epilogue.join is not None or epilogue.activation != Activation()
 
     engine: Any = winograd if owner is not None and winograd.suits(call, epilogue) else onednn
+    if call.doubled and engine is not winograd:
+        return None
     packed = None
     if owner is not None and (engine is winograd or onednn.packing_pays(call)):
         packed = packs.get(owner, weight, engine.purpose(call), functools.partial(engine.pack, call))

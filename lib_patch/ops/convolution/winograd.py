@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ...runtime.cpu import jit, memory, threads
 from .call import Call, Epilogue
-from .winograd_job import BAND, PANEL, POINTS, TILE, Job
+from .winograd_job import BAND, FILTER_STEP, LINE, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
 
 _BLOCK = 48
 _MIN_TILES = 8  # with fewer, transforming the filters costs what the products save
 _MIN_WORK = 1 << 22  # pixels x channels in x channels out; a smaller layer does not repay a compile
-_LINE = 16  # floats. Steps get one to spare, or they would all fall on the same cache sets.
 
 KERNEL = jit.Kernel(__package__, "winograd_kernel")
 
@@ -25,7 +24,7 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
         (call.kind, taps, call.stride, call.dilation, call.groups) == ("conv2d", [3, 3], (1, 1), (1, 1), 1)
         and outputs % PANEL == channels % PANEL == 0
         and epilogue.activation.name in ("none", "relu", "leaky_relu")
-        and min(call.x.shape[2:]) >= TILE
+        and min(call.input_shape()[2:]) >= TILE
         and call.reuse() >= max(_MIN_TILES * TILE**2, _MIN_WORK // (outputs * channels))
         and KERNEL.prepare(call.x.device, call.x.dtype) is None
     )
@@ -47,12 +46,13 @@ def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
     x = call.x.contiguous(memory_format=torch.channels_last)
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     memory.prefer_huge_pages(y)
-    job, workers = _plan(x.shape, y.shape, torch.get_num_threads())
-    job.pad_y, job.pad_x = call.padding
+    job, workers = _plan(call.input_shape(), y.shape, torch.get_num_threads())
+    (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
 
     zeros = x.new_zeros(max(x.shape[1], y.shape[1]))
     bias = zeros if call.bias is None else call.bias.contiguous()
     scratch = x.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
+    memory.prefer_huge_pages(scratch)
     job.x, job.y, job.weights, job.bias, job.zeros, job.scratch = map(
         Tensor.data_ptr, (x, y, packed, bias, zeros, scratch)
     )
@@ -66,7 +66,7 @@ def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
     return y
 
 
-def _plan(x: torch.Size, y: torch.Size, max_threads: int) -> tuple[Job, int]:
+def _plan(x: tuple[int, ...], y: torch.Size, max_threads: int) -> tuple[Job, int]:
     job = Job(channels=x[1], height=x[2], width=x[3], panels=y[1] // PANEL, out_height=y[2], out_width=y[3])
     job.tiles_y, job.tiles_x = _pieces(y[2], TILE), _pieces(y[3], TILE)
     job.tiles = y[0] * job.tiles_y * job.tiles_x
@@ -74,14 +74,11 @@ def _plan(x: torch.Size, y: torch.Size, max_threads: int) -> tuple[Job, int]:
     job.blocks = _pieces(job.tiles, job.block)
     job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
 
-    job.tile_step = job.channels + _LINE
-    job.input_step = job.block * job.tile_step + _LINE
-    job.filter_step = job.channels * PANEL + _LINE
-    job.product_step = job.block * PANEL + _LINE
-    job.inputs = POINTS**2 * 2 * _LINE * 4  # after room for one tile's vectors, and its pixels' addresses
-    job.filters = job.inputs + POINTS**2 * job.input_step * 4
-    job.products = job.filters + 2 * POINTS * job.filter_step * 4  # room for two panels at once
-    job.scratch_bytes = job.products + 2 * POINTS**2 * job.product_step * 4
+    job.input_step, job.product_step = job.block * SLICE + LINE, job.block * MOST_PANELS * PANEL + LINE
+    job.inputs = POINTS**2 * 2 * LINE * 4  # after room for one tile's vectors, and its pixels' addresses
+    job.filters = job.inputs + _pieces(job.channels, SLICE) * POINTS**2 * job.input_step * 4
+    job.products = job.filters + POINTS * FILTER_STEP * 4
+    job.scratch_bytes = job.products + POINTS**2 * job.product_step * 4
     return job, min(max_threads, job.blocks * job.parts)
 
 

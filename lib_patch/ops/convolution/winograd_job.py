@@ -6,13 +6,17 @@ TILE = 4  # outputs along a tile's side
 POINTS = 6  # inputs along it
 PANEL = 16  # output channels at a time
 BAND = 6  # tiles at a time
+SLICE = 64  # input channels at a time
+MOST_PANELS = 4  # at a time
+LINE = 16  # floats. Steps get one to spare, or they would all fall on the same cache sets.
+FILTER_STEP = SLICE * MOST_PANELS * PANEL + LINE
 
 _FIELDS = (
-    *("x", "y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky"),
+    *("x", "y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled"),
     *("channels", "panels", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
     *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
     *("scratch_bytes", "inputs", "filters", "products"),  # a thread's, and offsets into it
-    *("tile_step", "input_step", "filter_step", "product_step"),  # in floats
+    *("input_step", "product_step"),  # in floats
 )
 
 

@@ -5,8 +5,9 @@ Layout. Images are channels-last. A *tile* is 4 x 4 output pixels and the 6 x 6 
 
 One thread takes a *block* of tiles, and all the panels or one of their `parts`:
 1. It transforms each tile's input to 36 *points*.
-2. For each panel it transforms the filters likewise, one row of points at a time, so that they stay in the cache and
-   are never stored. At each point it multiplies (tiles x channels) by (channels x 16), a *band* of 6 tiles at a time.
+2. It takes up to four panels, and the input channels a *slice* of 64 at a time. It transforms those filters likewise,
+   one row of points at a time, so that they stay in the cache and are never stored. At each point it multiplies
+   (tiles x slice) by (slice x panels), a *band* of 6 tiles at a time, and adds that to the products so far.
 3. It transforms each tile's 36 products back to 16 pixels, and finishes them with bias, `other` and activation.
 
 The transforms interpolate at 0, +-A, +-B and infinity. These A and B lose fewer digits than 1 and 2, and their powers
@@ -20,12 +21,12 @@ import numpy as np
 from numba import carray, from_dtype, types
 
 from ...runtime.cpu import simd
-from ...runtime.cpu.simd import FP32, LANES, float32s, inlined, int64s, load, multiply_add, size_of, splat, store
-from .winograd_job import BAND, PANEL, POINTS, TILE, Job
+from ...runtime.cpu.simd import FP32, LANES, inlined, int64s, load, multiply_add, size_of, splat, store
+from .winograd_job import BAND, FILTER_STEP, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
-AT_ONCE = 2 if simd.HAS_AVX512 else 1  # panels
+AT_ONCE = MOST_PANELS if simd.HAS_AVX512 else 1  # a band's sums then take three quarters of the registers
 A, B = 0.625, 1.5
 AA, BB = A * A, B * B
 # The filter's value at each point, over the product of that point's distances from the other finite ones.
@@ -92,17 +93,16 @@ def _corner(job: Any, tile: int) -> tuple[int, int, int]:
 
 @inlined
 def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) -> None:
-    """A tile past the last is zeros, to fill its band."""
+    """To (slice, point, slot, channel). A tile past the last is zeros, to fill its band."""
     sample, top, left = _corner(job, tile)
     pixels, channels, step = int64s(scratch + POINTS * POINTS * LANES * 4), job.channels, job.input_step
     for i in range(POINTS * POINTS):
         y, x = top - job.pad_y + i // POINTS, left - job.pad_x + i % POINTS
         inside = tile < job.tiles and 0 <= y < job.height and 0 <= x < job.width
-        pixels[i] = (
-            job.x + ((sample * job.height + y) * job.width + x) * channels * size_of(kind) if inside else job.zeros
-        )
-    to = scratch + job.inputs + slot * job.tile_step * 4
+        pixel = ((sample * job.height + y) >> job.doubled) * (job.width >> job.doubled) + (x >> job.doubled)
+        pixels[i] = job.x + pixel * channels * size_of(kind) if inside else job.zeros
     for c in range(0, channels, LANES):
+        to = scratch + job.inputs + (c // SLICE * POINTS * POINTS * step + slot * SLICE + c % SLICE) * 4
         for i in range(0, POINTS * POINTS, POINTS):
             p, q, r = (
                 load(pixels[i], kind, c, LANES),
@@ -116,7 +116,7 @@ def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) ->
             )
             _put_six(scratch, i * LANES, LANES, _input_points((p, q, r, s, t, u)))
         for j in range(POINTS):
-            _put_six(to, j * step + c, POINTS * step, _input_points(_get_six(scratch, j * LANES, POINTS * LANES)))
+            _put_six(to, j * step, POINTS * step, _input_points(_get_six(scratch, j * LANES, POINTS * LANES)))
 
 
 @inlined
@@ -135,53 +135,39 @@ _FILTER_ROWS = (
 
 
 @inlined
-def _transform_filters(job: Any, kind: int, to: int, panel: int, row: int) -> None:
-    factors, weights, channels, step = _FILTER_ROWS[row], job.weights, job.channels, job.filter_step
-    for c in range(channels):
-        at = (panel * channels + c) * 9 * PANEL
-        left, middle = _down_a_filter(weights, kind, at, factors), _down_a_filter(weights, kind, at + PANEL, factors)
-        _put_six(
-            to, c * PANEL, step, _filter_points(left, middle, _down_a_filter(weights, kind, at + 2 * PANEL, factors))
-        )
+def _transform_filters(job: Any, kind: int, to: int, panel: int, count: int, first: int, depth: int, row: int) -> None:
+    """One row of points, for `count` panels and the slice that starts at channel `first`."""
+    factors, weights, channels = _FILTER_ROWS[row], job.weights, job.channels
+    for n in range(count):
+        for c in range(depth):
+            at = ((panel + n) * channels + first + c) * 9 * PANEL
+            left, middle = (
+                _down_a_filter(weights, kind, at, factors),
+                _down_a_filter(weights, kind, at + PANEL, factors),
+            )
+            right = _down_a_filter(weights, kind, at + 2 * PANEL, factors)
+            _put_six(to, (c * count + n) * PANEL, FILTER_STEP, _filter_points(left, middle, right))
+
+
+_by_one, _by_two, _by_four = (simd.matrix_product(BAND, panels, SLICE) for panels in (1, 2, 4))
 
 
 @inlined
-def _multiply_band(to: int, inputs: int, step: int, filters: int, channels: int) -> None:
-    """Six sums of 16 lanes fill twelve of AVX2's sixteen registers."""
-    x = float32s(inputs)
-    a = b = c = d = e = f = splat(0.0)
-    for i in range(channels):
-        w = _get(filters, i * PANEL)
-        a, b, c = _plus(a, x[i], w), _plus(b, x[i + step], w), _plus(c, x[i + 2 * step], w)
-        d, e, f = _plus(d, x[i + 3 * step], w), _plus(e, x[i + 4 * step], w), _plus(f, x[i + 5 * step], w)
-    _put_six(to, 0, PANEL, (a, b, c, d, e, f))
+def _multiply_band(sums: int, inputs: int, filters: int, count: int, depth: int, adds: bool) -> None:
+    if AT_ONCE == 1 or count == 1:
+        _by_one(sums, inputs, filters, depth, adds)
+    elif count == 2:
+        _by_two(sums, inputs, filters, depth, adds)
+    else:
+        _by_four(sums, inputs, filters, depth, adds)
 
 
 @inlined
-def _multiply_two_panels(
-    to: int, gap: int, inputs: int, step: int, filters: int, next_filters: int, channels: int
-) -> None:
-    """AVX-512 has registers for twelve sums, which halves the loads. The second panel's go `gap` bytes after."""
-    x = float32s(inputs)
-    a = b = c = d = e = f = a2 = b2 = c2 = d2 = e2 = f2 = splat(0.0)
-    for i in range(channels):
-        w, w2 = _get(filters, i * PANEL), _get(next_filters, i * PANEL)
-        a, a2 = _plus(a, x[i], w), _plus(a2, x[i], w2)
-        b, b2 = _plus(b, x[i + step], w), _plus(b2, x[i + step], w2)
-        c, c2 = _plus(c, x[i + 2 * step], w), _plus(c2, x[i + 2 * step], w2)
-        d, d2 = _plus(d, x[i + 3 * step], w), _plus(d2, x[i + 3 * step], w2)
-        e, e2 = _plus(e, x[i + 4 * step], w), _plus(e2, x[i + 4 * step], w2)
-        f, f2 = _plus(f, x[i + 5 * step], w), _plus(f2, x[i + 5 * step], w2)
-    _put_six(to, 0, PANEL, (a, b, c, d, e, f))
-    _put_six(to + gap, 0, PANEL, (a2, b2, c2, d2, e2, f2))
-
-
-@inlined
-def _write_tile(job: Any, kind: int, scratch: int, products: int, tile: int, slot: int, panel: int) -> None:
+def _write_tile(job: Any, kind: int, scratch: int, products: int, tile: int, panel: int) -> None:
     sample, top, left = _corner(job, tile)
     step, bias = job.product_step, load(job.bias, kind, panel * PANEL, LANES)
     for j in range(POINTS):
-        column = _pixels(_get_six(products, j * step + slot * PANEL, POINTS * step))
+        column = _pixels(_get_six(products, j * step, POINTS * step))
         for i in range(TILE):
             store(scratch, FP32, (i * POINTS + j) * LANES, LANES, column[i])
     for i in range(min(TILE, job.out_height - top)):
@@ -198,21 +184,20 @@ def _write_tile(job: Any, kind: int, scratch: int, products: int, tile: int, slo
 @inlined
 def _run_panels(job: Any, kind: int, scratch: int, first: int, tiles: int, panel: int, count: int) -> None:
     """Steps 2 and 3, for `count` panels from `panel` on."""
-    filter_gap, gap = POINTS * job.filter_step * 4, POINTS * POINTS * job.product_step * 4
-    for point in range(POINTS * POINTS):
-        for n in range(0 if point % POINTS else count):
-            _transform_filters(job, kind, scratch + job.filters + n * filter_gap, panel + n, point // POINTS)
-        filters = scratch + job.filters + point % POINTS * job.filter_step * 4
-        for slot in range(0, tiles, BAND):
-            inputs = scratch + job.inputs + (point * job.input_step + slot * job.tile_step) * 4
-            products = scratch + job.products + (point * job.product_step + slot * PANEL) * 4
-            if AT_ONCE > 1 and count > 1:
-                _multiply_two_panels(products, gap, inputs, job.tile_step, filters, filters + filter_gap, job.channels)
-            else:
-                _multiply_band(products, inputs, job.tile_step, filters, job.channels)
+    inputs, filters, products = scratch + job.inputs, scratch + job.filters, scratch + job.products
+    for channel in range(0, job.channels, SLICE):
+        depth = min(SLICE, job.channels - channel)
+        for point in range(POINTS * POINTS):
+            if point % POINTS == 0:
+                _transform_filters(job, kind, filters, panel, count, channel, depth, point // POINTS)
+            at_point = filters + point % POINTS * FILTER_STEP * 4
+            for slot in range(0, tiles, BAND):
+                sums = products + (point * job.product_step + slot * count * PANEL) * 4
+                _multiply_band(sums, inputs + slot * SLICE * 4, at_point, count, depth, channel > 0)
+            inputs += job.input_step * 4
     for slot in range(tiles):
         for n in range(count):
-            _write_tile(job, kind, scratch, scratch + job.products + n * gap, first + slot, slot, panel + n)
+            _write_tile(job, kind, scratch, products + (slot * count + n) * PANEL * 4, first + slot, panel + n)
 
 
 def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
@@ -230,8 +215,10 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
             tiles = min(job.block, job.tiles - first)
             for slot in range((tiles + BAND - 1) // BAND * BAND):
                 _transform_input(job, kind, scratch, first + slot, slot)
-            end = (part + 1) * job.panels // job.parts
-            for panel in range(part * job.panels // job.parts, end, AT_ONCE):
-                _run_panels(job, kind, scratch, first, tiles, panel, min(AT_ONCE, end - panel))
+            panel, end = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
+            while panel < end:
+                count = min(AT_ONCE, 2 if end - panel == 3 else end - panel)
+                _run_panels(job, kind, scratch, first, tiles, panel, count)
+                panel += count
 
     return worker

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import Conv2d, ConvTranspose2d, Linear  # by name, as Forge rebinds them while it builds a model
+from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as Forge rebinds them at each load
 
 from ...ops.convolution import engines, packs
 from ...ops.convolution.call import Call, Epilogue
@@ -50,6 +50,11 @@ def run_fused(layer: Any, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
     return _OnEngines.run(layer.forward, enter(layer, x), (layer, epilogue))
 
 
+def run_doubled(layer: Any, x: Tensor) -> Tensor:
+    """`layer` of `x` at twice its size, for a layer that `gains`, and is unwatched."""
+    return _DoubledOnEngines.run(layer.forward, enter(layer, x), (layer, None))[0]
+
+
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     record = layer.__dict__.get(edits.RECORD)
     if not (record and args and type(args[0]) in (Tensor, widening.Widening)):
@@ -79,10 +84,7 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
         return False
     if x.dtype != torch.float32:
         return not x.is_nested and widening.is_needed(x)
-    weight = torch_compat.parameters(layer).get("weight")
-    if weight is None or x.is_nested or not weight.numel():
-        return False
-    return x.numel() >= _least_input(layer, weight) and not torch_compat.cpu_is_autocasting()
+    return not x.is_nested and x.numel() >= record["least"] and not torch_compat.cpu_is_autocasting()
 
 
 def _least_input(layer: Any, weight: Tensor) -> int:
@@ -118,11 +120,21 @@ class _OnEngines(Interception):
         return super().pad(x, sizes) if is_converted else torch_compat.PAD(x, sizes, "circular")
 
 
-def _on_engine(layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epilogue: Epilogue) -> Tensor | None:
+class _DoubledOnEngines(_OnEngines):
+    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
+        return None if steps or kwargs else _on_engine(self.terms[0], function, self.x, args, Epilogue(), doubled=True)
+
+    def make_input(self) -> Tensor:
+        return functional.interpolate(self.x, scale_factor=2.0)
+
+
+def _on_engine(
+    layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epilogue: Epilogue, doubled: bool = False
+) -> Tensor | None:
     kind, names = _SIGNATURES.get(function, ("", ()))
     if not kind or len(args) != 2 + len(names) or torch_compat.cpu_is_autocasting():
         return None
-    geometry: dict[str, Any] = {}
+    geometry: dict[str, Any] = {"doubled": doubled}
     for name, value in zip(names, args[2:], strict=True):
         if isinstance(value, int):
             geometry[name] = value if name == "groups" else (value, value)

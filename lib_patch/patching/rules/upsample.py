@@ -1,4 +1,7 @@
-"""Upsamplers that double a picture and then convolve it. On a CPU, Winograd on the doubled picture is faster."""
+"""Upsamplers that double a picture and then convolve it, without building the doubled picture.
+
+A card convolves the small picture with four filters. A CPU's Winograd kernel multiplies less, and reads pixels twice.
+"""
 
 from typing import Any
 
@@ -51,13 +54,13 @@ def _try(conv: Any, stock: Any, x: Tensor, size: Any) -> Any:
         and isinstance(conv, layers.Conv2d)
         and x.dim() == 4
         and x.shape[1] == conv.in_channels
-        and x.numel() >= FEW_PIXELS * x.shape[1]
         and (size is None or tuple(size)[-2:] == (2 * x.shape[2], 2 * x.shape[3]))
         and torch_compat.is_unwatched(conv)
         and known.uses_torchs(stock, "interpolate")
-        and UPSAMPLE.suits(x)
     )
-    return run(conv, x) if suits else NotImplemented
+    if suits and UPSAMPLE.suits(x):
+        return run(conv, x) if x.numel() >= FEW_PIXELS * x.shape[1] else NotImplemented
+    return layers.run_doubled(conv, x) if suits and layers.gains(conv, x) else NotImplemented
 
 
 def _forward(module: Any, stock: Any, x: Tensor, output_shape: Any = None) -> Any:

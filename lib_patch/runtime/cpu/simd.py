@@ -179,12 +179,12 @@ def store(builder: Any, address: Any, kind: Any, index: Any, count: Any, value: 
 @_instruction(types.none(types.int64, types.int64, types.int64))
 def prefetch(builder: Any, address: Any, kind: Any, index: Any) -> None:
     """Start fetching the vector at `address[index]` into the cache. Any address is safe."""
+    _for_kind(builder, kind, lambda case: _prefetch(builder, _pointer(builder, address, index, _bits_of(case))))
 
-    def emit(case: int) -> None:
-        line = builder.bitcast(_pointer(builder, address, index, _bits_of(case)), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
-    _for_kind(builder, kind, emit)
+def _prefetch(builder: Any, pointer: Any) -> None:
+    line = builder.bitcast(pointer, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
 
 @_instruction(_vector(types.float32))
@@ -198,15 +198,48 @@ def keep_first(builder: Any, value: Any, count: Any) -> Any:
     return builder.select(_first_lanes(builder, count), value, _FLOATS(None))
 
 
-@_instruction(_vector(_vector, _vector, _vector))
-def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+multiply_add = _instruction(_vector(_vector, _vector, _vector))(_multiply_add)
 
 
 @_instruction(_vector(_vector, _vector))
 def leak(builder: Any, value: Any, slope: Any) -> Any:
     """Leaky ReLU, which lets NaN through."""
     return builder.select(builder.fcmp_ordered(">", value, _FLOATS(None)), value, builder.fmul(value, slope))
+
+
+def matrix_product(rows: int, vectors: int, row_step: int) -> Any:
+    """A function (sums, left, right, depth, adds) that multiplies float32 matrices, with every sum in a register.
+
+    `left` has `rows` rows of `depth` numbers, `row_step` apart. `right` has `depth` dense rows of `vectors` vectors.
+    The product goes to the dense `sums`, or with `adds` onto them. The `left` after the next is fetched meanwhile.
+    """
+
+    def emit(builder: Any, sums: Any, left: Any, right: Any, depth: Any, adds: Any) -> None:
+        sums, right = (builder.inttoptr(address, _FLOATS.as_pointer()) for address in (sums, right))
+        left = builder.inttoptr(left, ir.FloatType().as_pointer())
+
+        def at(start: Any, offset: int, index: Any = _I64(0), step: int = 0) -> Any:  # noqa: B008
+            return builder.gep(start, [builder.add(builder.mul(index, _I64(step)), _I64(offset))])
+
+        held = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(rows * vectors)]
+        with builder.if_then(adds):
+            for i, register in enumerate(held):
+                builder.store(builder.load(at(sums, i), align=4), register)
+        with cgutils.for_range(builder, depth) as loop:
+            _prefetch(builder, at(left, 2 * rows * row_step, loop.index, rows))
+            factors = [builder.load(at(right, i, loop.index, vectors), align=4) for i in range(vectors)]
+            for row in range(rows):
+                number = _broadcast(builder, builder.load(at(left, row * row_step, loop.index, 1)))
+                for factor, register in zip(factors, held[row * vectors :], strict=False):
+                    builder.store(_multiply_add(builder, number, factor, builder.load(register)), register)
+        for i, register in enumerate(held):
+            builder.store(builder.load(register), at(sums, i), align=4)
+
+    return _instruction(types.none(*[types.int64] * 4, types.boolean))(emit)
 
 
 def _floor(builder: Any, value: Any) -> Any:
