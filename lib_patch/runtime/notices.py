@@ -3,7 +3,7 @@
 import logging
 import sys
 
-_log = logging.getLogger("fastnorm")
+LOG = logging.getLogger("fastnorm")
 _standing: dict[str, str] = {}
 
 
@@ -17,7 +17,7 @@ def post(topic: str, message: str | None) -> None:
         _standing.pop(topic, None)
     elif _standing.get(topic) != message:
         _standing[topic] = message
-        _log.warning("FastNorm: %s", message)
+        LOG.warning("FastNorm: %s", message)
 
 
 def say(message: str) -> None:

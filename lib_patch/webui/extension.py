@@ -58,7 +58,7 @@ def register() -> None:
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: [subscribe(callback) for subscribe, callback in callbacks.items()]).result()
     with _if_the_host_allows("FIR upscalers"):
-        importlib.import_module(".upscalers", __package__)  # defining the class is what lists them
+        SESSION.host.list_upscalers(importlib.import_module(".upscalers", __package__))
 
 
 def _add_axes() -> None:

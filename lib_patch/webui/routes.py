@@ -5,7 +5,6 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
-from modules import initialize_util, shared
 
 from . import status
 from .panel.routes import Panel
@@ -18,10 +17,8 @@ def add_to(app: FastAPI, session: Session, has_ui: bool) -> None:
     """With --api-auth or --gradio-auth, the status takes either's password as HTTP Basic, or a browser that has
     logged in. The panel is open to whoever can open the UI.
     """
-    accounts = [":".join(account) for account in initialize_util.get_gradio_auth_creds()]
-    ui_has_login = bool(accounts)
-    if shared.cmd_opts.api_auth:
-        accounts += shared.cmd_opts.api_auth.split(",")
+    for_the_ui, for_the_api = session.host.accounts()
+    accounts = for_the_ui + for_the_api
 
     def check_login(request: Request, basic: HTTPBasicCredentials | None = _BASIC) -> None:
         offered = f"{basic.username}:{basic.password}".encode() if basic else None
@@ -31,7 +28,7 @@ def add_to(app: FastAPI, session: Session, has_ui: bool) -> None:
             raise HTTPException(401, "Incorrect username or password", {"WWW-Authenticate": "Basic"})
 
     def check_browser(request: Request) -> None:
-        if ui_has_login and not _gradio_user(app, request):
+        if for_the_ui and not _gradio_user(app, request):
             raise HTTPException(401, "Not logged in")
 
     guards = [Depends(check_login)] if accounts else []

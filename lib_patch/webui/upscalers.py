@@ -32,4 +32,5 @@ class UpscalerFIR(Upscaler):
 
 def _resize(image: Image.Image, sides: Any, filter_name: str | None) -> Image.Image:
     width, height = (max(1, int(side)) for side in sides)
-    return pictures.resize(image, (width, height), filter_name or "lanczos3", devices.device)
+    chosen = filter_name or "lanczos3"  # SD.Next gives the upscaler's name
+    return pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device)

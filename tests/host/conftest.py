@@ -8,11 +8,11 @@ _differences = {}
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """A data folder. For A1111 it holds the small models."""
+    """A data folder. For A1111 and SD.Next it holds the small models."""
     if not webui.INSTALL:
         pytest.skip("set SD_WEBUI_DIR to a WebUI to run the host tests")
     folder = tmp_path_factory.mktemp("webui-data")
-    if webui.KIND == "a1111":
+    if webui.KIND in ("a1111", "sdnext"):
         webui.make_small_models(folder)
     return folder
 

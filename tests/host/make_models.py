@@ -125,7 +125,7 @@ def write_checkpoint(name, config, model, weights=None):
 
 
 def write_loras(family, unet):
-    norms, convs = {}, {}
+    norms, convs, linears = {}, {}, {}
     for name, layer in unet.named_modules():
         key = "lora_unet_" + name.replace(".", "_")
         if isinstance(layer, torch.nn.GroupNorm):
@@ -133,6 +133,10 @@ def write_loras(family, unet):
         elif isinstance(layer, torch.nn.Conv2d) and layer.kernel_size == (3, 3):
             convs[f"{key}.lora_down.weight"] = torch.randn(4, layer.in_channels, 3, 3) * layer.weight.std().item()
             convs[f"{key}.lora_up.weight"] = 0.3 * torch.randn(layer.out_channels, 4, 1, 1)
+        elif isinstance(layer, torch.nn.Linear) and "transformer_blocks" in name:
+            linears[f"{key}.lora_down.weight"] = torch.randn(4, layer.in_features) * layer.weight.std().item()
+            linears[f"{key}.lora_up.weight"] = torch.randn(layer.out_features, 4)
+    save({k: v.half() for k, v in linears.items()}, "Lora", f"{family}-linear")
     save({k: v.half() for k, v in norms.items()}, "Lora", f"{family}-norm")
     save({k: v.half() for k, v in convs.items()}, "Lora", f"{family}-conv")
 

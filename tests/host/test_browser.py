@@ -7,8 +7,9 @@ from playwright.sync_api import expect
 
 from support import browser
 
-from .webui import KIND, running
+from .webui import KIND, only_on, running
 
+pytestmark = only_on("a1111", "forge", "reforge")
 IS_SMALL = KIND == "a1111"
 
 

@@ -3,11 +3,12 @@
 import subprocess
 
 import httpx
+import numpy as np
 import pytest
 
 from . import webui
 from .test_pictures import INPAINT
-from .webui import only_on, running
+from .webui import differs, only_on, running
 
 pytestmark = only_on("a1111")
 STATUS, PANEL = "/fastnorm/v1/status", "/fastnorm/panel/state"
@@ -107,3 +108,16 @@ def test_installer_has_nothing_to_do(data):
     command = [webui.python(), webui.PROJECT / "install.py"]
     result = subprocess.run(command, cwd=webui.INSTALL, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "")
+
+
+def test_transformer_blocks_as_on_a_card(data, on_and_off):
+    with running(data, "--no-half") as host:
+        for family in ("sd1", "sdxl"):
+            host.select(family)
+            calls = host.call("POST", "/probe/leave-out-cpu-hooks")
+            plain = host.generate()
+            assert host.call("POST", "/probe/leave-out-cpu-hooks") == calls
+            for extra in (f"<lora:{family}-linear:1>", "<hypernet:seeded:1>"):
+                assert differs(on_and_off(host, prompt=f"a red fox{extra}"), plain)
+            assert host.call("POST", "/probe/leave-out-cpu-hooks") > calls
+            assert np.array_equal(host.generate(), plain)

@@ -21,16 +21,21 @@ from PIL import Image
 HERE = Path(__file__).parent
 PROJECT = HERE.parent.parent
 INSTALL = os.environ.get("SD_WEBUI_DIR") and Path(os.environ["SD_WEBUI_DIR"]).absolute()
-KIND = INSTALL and next(
-    (kind for kind, folder in {"forge": "backend", "reforge": "ldm_patched"}.items() if (INSTALL / folder).is_dir()),
-    "a1111",
-)
+_MARKS = {"forge": "backend", "reforge": "ldm_patched", "sdnext": "installer.py"}
+KIND = INSTALL and next((kind for kind, mark in _MARKS.items() if (INSTALL / mark).exists()), "a1111")
+_SDNEXT_OPTIONS = {  # the last needs a newer Triton than torch 2.7's
+    **{"sd_model_checkpoint": "Diffusers/sd1", "theme_type": "Standard", "offline_mode": True},
+    "samples_format": "png",
+    "show_progress_type": "Simple",  # the usual preview downloads a model
+    "sdnq_dequantize_compile": False,
+}
 _UNSET = ("PYTHONPATH", "COMMANDLINE_ARGS", "PYTHONDONTWRITEBYTECODE")  # a user's WebUI caches its bytecode
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name not in _UNSET},
     "HF_HUB_OFFLINE": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
     "PYTHONUNBUFFERED": "1",
+    "COLUMNS": "250",  # SD.Next wraps its log
 }
 
 
@@ -98,7 +103,7 @@ class WebUI:
 
     @contextlib.contextmanager
     def options(self, **options):
-        before = self.call("GET", "/probe/options")  # Forge's own route leaves out extensions' settings
+        before = self.call("GET", f"/{'sdapi/v1' if KIND == 'sdnext' else 'probe'}/options")  # Forge's leaves out ours
         self.set(**options)
         try:
             yield
@@ -117,10 +122,12 @@ class WebUI:
         """By its log: a request that arrives too early stops the host from adding its API."""
         deadline = time.monotonic() + 300
         while time.monotonic() < deadline and self.process.poll() is None and "failed to load" not in self.log():
-            has_model = KIND == "forge" or re.search("Model.* loaded in", self.log())  # Forge waits for a request
+            has_model = KIND in ("forge", "sdnext") or re.search(
+                "Model.* loaded in", self.log()
+            )  # Forge waits for a request
             if self.log().count("Startup time") >= starts and has_model:
                 with contextlib.suppress(httpx.TransportError):
-                    return self.inspect()
+                    return self.status() if KIND == "sdnext" else self.inspect()
             time.sleep(0.3)
         raise AssertionError(f"the WebUI did not start:\n{self.log()[-4000:]}")
 
@@ -132,18 +139,21 @@ class WebUI:
 
 
 def make_small_models(data):
-    subprocess.run([python(), HERE / "make_models.py", data], cwd=INSTALL, env=ENVIRONMENT, check=True)
+    script = "make_pipeline.py" if KIND == "sdnext" else "make_models.py"
+    subprocess.run([python(), HERE / script, data], cwd=INSTALL, env=ENVIRONMENT, check=True)
 
 
 def install(data, checkpoint="sd1", neighbours=(), options=()):
     """The extension is installed as a copy, as a user's would be. `neighbours` come from the WebUI's extensions."""
     shutil.rmtree(data / "extensions", ignore_errors=True)
-    shutil.copytree(HERE / "probe", data / "extensions/probe")
+    if KIND != "sdnext":
+        shutil.copytree(HERE / "probe", data / "extensions/probe")
     skipped = shutil.ignore_patterns(".*", "tests", "__pycache__", "build", "node_modules")
     for name, source in {"fastnorm": PROJECT, **{name: INSTALL / "extensions" / name for name in neighbours}}.items():
         shutil.copytree(source, data / "extensions" / name, ignore=skipped)
     usual = {"live_previews_enable": False, "auto_launch_browser": "Disable"}
     usual["sd_model_checkpoint"] = f"{checkpoint}.safetensors"
+    usual |= _SDNEXT_OPTIONS if KIND == "sdnext" else {}
     (data / "config.json").write_text(json.dumps(usual | dict(options)))
 
 
@@ -154,18 +164,22 @@ def running(data, *flags, **choices):
 
 @contextlib.contextmanager
 def started(data, *flags):
-    if KIND != "a1111" and not has_card():
+    if KIND in ("forge", "reforge") and not has_card():
         flags += ("--always-cpu",)
     if KIND == "forge":  # with --data-dir, it would not serve its own JavaScript
         flags += ("--gradio-allowed-path", INSTALL)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
 
-    command = [python(), "launch.py", "--skip-prepare-environment", "--api", "--data-dir", data, "--port", str(port)]
+    usual = (
+        ["--skip-all", "--log", data / "sdnext.log"] if KIND == "sdnext" else ["--skip-prepare-environment", "--api"]
+    )
+    login = tuple(flags[flags.index("--auth") + 1].split(":")) if "--auth" in flags else None
+    command = [python(), "launch.py", *usual, "--data-dir", data, "--port", str(port)]
     with open(data / "log.txt", "w") as log:
         process = subprocess.Popen([*command, *flags], cwd=INSTALL, env=ENVIRONMENT, stdout=log, stderr=log)
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=login, timeout=600, trust_env=False) as client:
             webui = WebUI(process, client, data / "log.txt")
             webui.wait_until_started()
             yield webui

@@ -6,9 +6,12 @@ from .a1111 import A1111
 from .forge import Forge
 from .neo import Neo
 from .reforge import ReForge
+from .sdnext import SDNext
 
 
 def detect() -> A1111:
+    if "modules.scripts_manager" in sys.modules:
+        return SDNext()
     if "modules_forge" not in sys.modules:  # an extension may bring a `backend` or an `ldm_patched` of its own
         return A1111()
     if "backend.operations" in sys.modules:

@@ -40,6 +40,19 @@ class A1111:
         sd_models.reload_model_weights()  # a refiner or a hires checkpoint may still be loaded
         return shared.sd_model
 
+    def accounts(self) -> tuple[list[str], list[str]]:
+        """The UI's and the API's, each as "name:password"."""
+        from modules import initialize_util  # which not every host has
+
+        for_the_api = shared.cmd_opts.api_auth.split(",") if shared.cmd_opts.api_auth else []
+        return [":".join(account) for account in initialize_util.get_gradio_auth_creds()], for_the_api
+
+    def settings_are_frozen(self) -> bool:
+        return getattr(shared.cmd_opts, "freeze_settings", False)
+
+    def list_upscalers(self, upscalers: Any) -> None:
+        """Given our module of them. A1111 finds their class by itself, as it makes its list after the scripts load."""
+
     def full_precision_flag(self) -> str | None:
         """The flag, if any, by which the user keeps the model in fp32."""
         if getattr(shared.cmd_opts, "no_half", False):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...measure import peak, timing
 from ...ops.convolution import packs
+from ...runtime import torch_compat
 from ..settings import Settings
 
 ROUNDS = 3
@@ -52,7 +53,7 @@ def run(
     calls = {name: lambda name=name: call_under(name) for name in settings}
     peaks, outputs, samples = {}, {}, {}
     for name, contender in calls.items():
-        outputs[name] = contender().float().cpu()
+        outputs[name] = torch_compat.tree_flatten(contender())[0][0].float().cpu()  # diffusers returns a tuple
         start = time.perf_counter()
         peaks[name] = peak.on_device(contender, device) + sum(map(packs.size, model.modules()))
         samples[name] = [time.perf_counter() - start]

@@ -99,12 +99,14 @@ class Measurement:
 
     def _generate(self) -> None:
         with contextlib.ExitStack() as cleanup:
-            shared.state.begin(job="FastNorm")
+            shared.state.begin("FastNorm")
             cleanup.callback(shared.state.end)
-            cleanup.callback(shared.total_tqdm.clear)
+            if progress_bar := getattr(shared, "total_tqdm", None):
+                cleanup.callback(progress_bar.clear)
             log = UndoLog()
             cleanup.callback(log.undo)
-            log.replace(shared.cmd_opts, "no_prompt_history", True)  # or this would become the "last generation"
+            if hasattr(shared.cmd_opts, "no_prompt_history"):
+                log.replace(shared.cmd_opts, "no_prompt_history", True)  # or this would become the "last generation"
 
             host = self._session.host
             parts = host.parts(sd_model := host.load_model())
@@ -137,7 +139,7 @@ class Measurement:
 
         hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
         for block in model.modules():  # on a CPU, one call can take minutes
-            if type(block).__name__ in ("ResBlock", "ResnetBlock"):
+            if type(block).__name__ in ("ResBlock", "ResnetBlock", "ResnetBlock2D"):
                 cleanup.enter_context(block.register_forward_pre_hook(self._check))
 
     def _compare(self, title: str, model: nn.Module, call: Callable[[], Tensor]) -> None:

@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from fastapi import APIRouter, HTTPException
-from modules import devices, shared
+from modules import devices
 
 from .. import settings, status
 from ..session import Session
@@ -52,7 +52,7 @@ class Panel:
         wanted = latest and latest.is_current() and latest.recommendation and latest.recommendation.settings
         if not wanted:
             raise HTTPException(409, "the settings have changed since the measurement")
-        if getattr(shared.cmd_opts, "freeze_settings", False):
+        if self._session.host.settings_are_frozen():
             raise HTTPException(403, "this WebUI's settings are frozen")
         settings.store(wanted)
         self._session.sync_if_idle()

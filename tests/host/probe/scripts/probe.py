@@ -126,6 +126,18 @@ def lower_thresholds():
         ).SMALL_CALL = 0
 
 
+def leave_out_cpu_hooks():
+    """As on a card, where a transformer's layers have none. Return a count of the attention modules' calls so far."""
+    session = ours("webui.session")
+    if "attention" not in counts:
+        counts["attention"] = 0
+        session._options = lambda *args, stock=session._options: stock(*args)._replace(on_cpu=False, pack=False)
+        for library in ("ldm", "sgm"):
+            cls = sys.modules[f"{library}.modules.attention"].CrossAttention
+            cls.__call__ = lambda *a, **k: counts.update(["attention"]) or torch.nn.Module.__call__(*a, **k)
+    return counts["attention"]
+
+
 def keep_casting(kept: bool):
     """As on a card without half mode. The stock host cannot run fp16 on a CPU."""
     half_mode = ours("webui.hosts.half_mode")
@@ -178,6 +190,7 @@ def add_routes(demo, app):
     app.get("/probe/build-block")(build_block)
     app.post("/probe/storage")(set_storage)
     app.post("/probe/keep-casting")(keep_casting)
+    app.post("/probe/leave-out-cpu-hooks")(leave_out_cpu_hooks)
     app.get("/probe/sd2")(probe_sd2)
     app.get("/probe/paste")(paste)
     app.get("/probe/axes")(axes)
