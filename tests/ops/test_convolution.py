@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lib_patch import apply
 from lib_patch.ops.convolution import engines, winograd
 from lib_patch.ops.convolution.call import Activation, Call, Epilogue
+from lib_patch.runtime.cpu import memory
 from support import models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -73,6 +74,33 @@ def test_any_linear(rows, features, biased, pack):
     expected = copy.deepcopy(model).double()(*(tensor.double() for tensor in inputs))
     apply(model, pack=pack)
     assert_near(model(*inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: (nn.Linear(8, 24), torch.randn(2, 600, 8), True),
+        lambda: (nn.Linear(8, 24), torch.randn(600, 2, 8).transpose(0, 1), False),
+        lambda: (nn.Linear(8, 24, bias=False), torch.randn(1200, 8), False),
+        *(
+            lambda options=options: (
+                nn.Conv2d(8, 24, 1, **options),
+                torch.randn(2, 8, 90, 110).to(memory_format=torch.channels_last),
+                not options,
+            )
+            for options in ({}, {"stride": 2}, {"groups": 2}, {"padding": 1})
+        ),
+    ],
+)
+def test_a_large_product_goes_into_memory_of_ours(build, monkeypatch):
+    (layer, x, is_taken), made = build(), []
+    expected = layer(x)
+    monkeypatch.setattr(memory, "gains_from_huge_pages", lambda size: True)
+    monkeypatch.setattr(memory, "prefer_huge_pages", made.append)
+    apply(layer)
+    y = layer(x)
+    assert_near(y, expected.double())
+    assert (y.stride(), len(made)) == (expected.stride(), is_taken)
 
 
 def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):

@@ -1,14 +1,18 @@
 """Pick the engine for a convolution or linear call: our Winograd kernel, oneDNN, or none."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime import notices, torch_compat
+from ...runtime.cpu import memory
 from . import onednn, packs, winograd
 from .call import Activation, Call, Epilogue
+
+_POINTWISE = ("conv2d", 1, 1, (1, 1), (0, 0), 1)  # the kind, the kernel's sides, stride, padding and groups
 
 
 def needs_widening(dtype: torch.dtype) -> bool:
@@ -46,9 +50,24 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     if owner is not None and (engine is winograd or onednn.packing_pays(call)):
         packed = packs.get(owner, weight, engine.purpose(call), functools.partial(engine.pack, call))
     elif not finishes:
-        return None
+        return _into_huge_pages(call, shape)
     y = engine.run(call, packed, epilogue)
     return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def _into_huge_pages(call: Call, shape: tuple[int, ...]) -> Tensor | None:
+    """Torch's own product, for a large linear layer or 1 x 1 convolution. Page faults would take a quarter more."""
+    x, is_linear = call.x, call.kind == "linear"
+    is_product = is_linear or (call.kind, *call.weight.shape[2:], *call[4:6], call.groups) == _POINTWISE
+    if not (is_product and x.dtype == torch.float32 and memory.gains_from_huge_pages(4 * math.prod(shape))):
+        return None
+    if call.bias is None or not _is_dense(x, not is_linear):
+        return None
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=None if is_linear else torch.channels_last)
+    memory.prefer_huge_pages(y)
+    rows, sums = (tensor.movedim(-1 if is_linear else 1, -1).flatten(0, -2) for tensor in (x, y))
+    torch.addmm(call.bias, rows, call.weight.flatten(1).T, out=sums)
+    return y
 
 
 def _is_like(x: Tensor, tensor: Tensor) -> bool:

@@ -14,9 +14,13 @@ if sys.platform == "linux":
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def gains_from_huge_pages(size: int) -> bool:
+    return sys.platform == "linux" and size >= _ALWAYS_MAPPED
+
+
 def prefer_huge_pages(fresh: Tensor) -> None:
     """Ask Linux for 2 MB pages: faulting in 4 kB ones takes longer than the kernel's arithmetic."""
-    if sys.platform == "linux" and fresh.nbytes >= _ALWAYS_MAPPED:
+    if sys.platform == "linux" and gains_from_huge_pages(fresh.nbytes):
         skipped = -fresh.data_ptr() % _HUGE_PAGE
         length = (fresh.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(fresh.data_ptr() + skipped, length, _MADV_HUGEPAGE)  # only advice, so a refusal is fine
