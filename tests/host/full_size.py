@@ -1,4 +1,4 @@
-"""Write a seeded SD 1.5 checkpoint of the real size, and models to go with it.
+"""Write seeded checkpoints of the real size, and models to go with them.
 
 The Forge family, ControlNet, AnimateDiff and FreeU all rely on SD 1.5's exact widths.
 """
@@ -40,17 +40,31 @@ def vae(prefix):
     return tensors
 
 
-def text_encoder():
-    layers = {"embeddings.token_embedding": nn.Embedding(49408, 768), "final_layer_norm": nn.LayerNorm(768)}
-    layers["embeddings.position_embedding"] = nn.Embedding(77, 768)
-    layers["final_layer_norm"].bias.data.normal_(0.1, 0.1)  # the host divides by the mean of the output
-    for index in range(12):
-        block = {f"self_attn.{name}_proj": nn.Linear(768, 768) for name in ("q", "k", "v", "out")}
-        block |= {"mlp.fc1": nn.Linear(768, 3072), "mlp.fc2": nn.Linear(3072, 768)}
-        block |= {"layer_norm1": nn.LayerNorm(768), "layer_norm2": nn.LayerNorm(768)}
-        layers |= {f"encoder.layers.{index}.{name}": layer for name, layer in block.items()}
-    prefix = "cond_stage_model.transformer.text_model."
-    return {key: value for name, layer in layers.items() for key, value in weights(f"{prefix}{name}.", layer).items()}
+def layer_by_layer(prefix, model):
+    """For a model on the meta device. In float32, SDXL would take 13 GB at once."""
+    tensors = {}
+    for name, layer in model.named_modules():
+        if list(layer.parameters(recurse=False)):
+            layer.to_empty(device="cpu").reset_parameters()
+            tensors |= weights(f"{prefix}{name}.", layer)
+            layer.to("meta")
+    return tensors
+
+
+def text_encoder(prefix="cond_stage_model.transformer.text_model.", width=768, depth=12):
+    with torch.device("meta"):
+        embeddings = {"token_embedding": nn.Embedding(49408, width), "position_embedding": nn.Embedding(77, width)}
+        block = {
+            "self_attn": nn.ModuleDict({f"{name}_proj": nn.Linear(width, width) for name in ("q", "k", "v", "out")}),
+            "mlp": nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)}),
+            **{f"layer_norm{number}": nn.LayerNorm(width) for number in (1, 2)},
+        }
+    tensors = layer_by_layer(f"{prefix}embeddings.", nn.ModuleDict(embeddings))
+    for index in range(depth):
+        tensors |= layer_by_layer(f"{prefix}encoder.layers.{index}.", nn.ModuleDict(block))
+    last = nn.LayerNorm(width)
+    last.bias.data.normal_(0.1, 0.1)  # the host divides by the mean of the output
+    return tensors | weights(f"{prefix}final_layer_norm.", last)
 
 
 def lora(unet):
@@ -98,7 +112,36 @@ def write(data):
     save(lora(unet), folder / "Lora/sd15-lora.safetensors")
     save(control_net(unet), folder / "ControlNet/control_sd15_seeded.safetensors")
     if webui.KIND == "a1111":
+        write_ip_adapter(folder / "ControlNet/ip-adapter_sd15.safetensors")
         write_a1111_config(data)
+
+
+def write_sdxl(data):
+    """For Forge, which has no sgm. With these edits, ldm's UNet has the same keys."""
+    torch.manual_seed(0)
+    sizes = {"image_size": 32, "context_dim": [2048] * 10, "use_linear_in_transformer": True, "transformer_depth": 10}
+    with torch.device("meta"):
+        library = models.library("ldm", "diffusionmodules.openaimodel")
+        unet = library.UNetModel(**workloads._UNET, **workloads._UNET_ATTENTION, **workloads._SDXL, **sizes)
+        unet.label_emb = nn.Sequential(nn.Sequential(nn.Linear(2816, 1280), nn.SiLU(), nn.Linear(1280, 1280)))
+    for layer in list(unet.modules()):
+        if hasattr(layer, "transformer_blocks") and layer.in_channels == 640:
+            del layer.transformer_blocks[2:]
+    large = "conditioner.embedders.1.model.transformer."
+    tensors = layer_by_layer(UNET, unet) | vae("first_stage_model.") | text_encoder(f"{large}text_model.", 1280, 32)
+    tensors |= weights(f"{large}text_projection.", nn.Linear(1280, 1280, bias=False))
+    tensors |= text_encoder("conditioner.embedders.0.transformer.text_model.")
+    save(tensors, data / "models/Stable-diffusion/sdxl.safetensors")
+
+
+def write_ip_adapter(file):
+    """Its layers follow the UNet's transformers: down, up, then the middle."""
+    torch.manual_seed(0)
+    widths = [320, 320, 640, 640, 1280, 1280, *[1280] * 3, *[640] * 3, *[320] * 3, 1280]
+    layers = {"image_proj.proj": nn.Linear(1024, 4 * 768), "image_proj.norm": nn.LayerNorm(768)}
+    for index, width in enumerate(widths):
+        layers |= {f"ip_adapter.{2 * index + 1}.to_{part}_ip": nn.Linear(768, width, bias=False) for part in "kv"}
+    save({key: 3 * value for name, layer in layers.items() for key, value in weights(f"{name}.", layer).items()}, file)
 
 
 def write_motion_module(extension, file):

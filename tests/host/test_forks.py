@@ -1,8 +1,9 @@
-"""In a real Forge or reForge, on a seeded SD 1.5 of full size."""
+"""In a real Forge or reForge, on a seeded SD 1.5 and SDXL of full size."""
 
 import numpy as np
 import pytest
 
+from . import full_size
 from .webui import KIND, PICTURE, differs, only_on, running
 
 pytestmark = only_on("forge", "reforge")
@@ -97,6 +98,17 @@ class TestWithForceFp16:
         assert differs(on_and_off(host, **LORA), host.generate(**QUICK))
         assert "Using online LoRAs in FP16: True" in host.log()
         assert any("FP8" in advice["text"] for advice in host.panel()["advice"])
+
+
+@only_on("forge")
+def test_sdxl(data, on_and_off):
+    full_size.write_sdxl(data)
+    with running(data, "--force-fp16", checkpoint="sdxl") as host:  # in float32 it would take 20 GB
+        on_and_off(host, width=128, **QUICK)
+        assert (host.status()["model"], host.status()["norms"]) == ("sdxl.safetensors", {"unet": 46, "vae": 52})
+        assert host.inspect()["fused_blocks"] == 17 + 24
+        assert host.lines_of_ours() == []
+    (data / "models/Stable-diffusion/sdxl.safetensors").unlink()
 
 
 def test_the_panel_needs_the_uis_login(full_data):

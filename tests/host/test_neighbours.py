@@ -3,6 +3,9 @@
 They are taken from the WebUI's own `extensions` folder. On a CPU, stock fp16 is too slow at this size, hence --no-half.
 """
 
+import base64
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -49,7 +52,7 @@ def start(data, *flags):
 
 @pytest.fixture(scope="class")
 def host(full_data):
-    with start(full_data, "--no-half") as webui:
+    with start(full_data, "--no-half", "--disable-safe-unpickle") as webui:
         yield webui
         assert webui.lines_of_ours() == []
         assert "Traceback" not in webui.log()
@@ -72,6 +75,14 @@ class TestInFloat32:
         """It replaces the forwards of the UNet's own blocks."""
         request = control_net(module="reference_adain+attn", model="None", processor_res=64)
         assert differs(on_and_off(host, **request), plain)
+
+    def test_ip_adapter(self, host, plain, on_and_off):
+        """It replaces the forwards of the cross attentions. The API takes a picture's embedding in place of CLIP."""
+        torch.save({"image_embeds": torch.linspace(-2, 2, 1024)[None]}, file := io.BytesIO())
+        embedding = base64.b64encode(file.getvalue()).decode()
+        request = control_net(module="ip-adapter_clip_h", model="ip-adapter_sd15", ipadapter_input=[embedding])
+        assert differs(on_and_off(host, **request), plain)
+        assert np.abs(host.generate(**QUICK) - plain).max() <= 1
 
     def test_tiled_vae(self, host, on_and_off):
         request = using("Tiled VAE", True, 64, 8, False, False, False, False)
