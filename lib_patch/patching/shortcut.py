@@ -1,7 +1,7 @@
 """Forwards that we know from end to end: torch's own, A1111's LoRA wrapper, and GroupNorm32's.
 
-For these, a fused path needs no stand-ins, which are most of what it costs a card's host. It does what the forward
-would do before calling torch, then reads the layer's weights itself.
+For these, a fused path needs neither stand-ins nor the module's call, which are most of what it costs a card's host.
+It does what the forward would do before calling torch, then reads the layer's weights itself.
 """
 
 from collections.abc import Callable

@@ -12,6 +12,7 @@ LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 
 def _functions_in(file, **scope):
     """Every default is None, as in those that we call."""
+    scope["__builtins__"] = __builtins__
     for code in filter(inspect.iscode, compile(file.read_text(encoding="utf-8"), file, "exec").co_consts):
         scope[code.co_name] = FunctionType(code, scope, argdefs=(None,) * code.co_argcount)
     return scope

@@ -65,6 +65,5 @@ class Call(NamedTuple):
 
     def reuse(self) -> int:
         """About how many times the call reads each weight."""
-        return (
-            math.prod(self.input_shape()) // self.x.shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)
-        )
+        channels = self.x.shape[-1 if self.kind == "linear" else 1]
+        return math.prod(self.input_shape()) // channels // math.prod(self.stride)

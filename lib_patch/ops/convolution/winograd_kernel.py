@@ -141,10 +141,8 @@ def _transform_filters(job: Any, kind: int, to: int, panel: int, count: int, fir
     for n in range(count):
         for c in range(depth):
             at = ((panel + n) * channels + first + c) * 9 * PANEL
-            left, middle = (
-                _down_a_filter(weights, kind, at, factors),
-                _down_a_filter(weights, kind, at + PANEL, factors),
-            )
+            left = _down_a_filter(weights, kind, at, factors)
+            middle = _down_a_filter(weights, kind, at + PANEL, factors)
             right = _down_a_filter(weights, kind, at + 2 * PANEL, factors)
             _put_six(to, (c * count + n) * PANEL, FILTER_STEP, _filter_points(left, middle, right))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as Forge rebinds them at each load
+from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as Forge rebinds the classes
 
 from ...ops.convolution import engines, packs
 from ...ops.convolution.call import Call, Epilogue

@@ -14,15 +14,14 @@ from ..shortcut import Calls
 from . import geglu
 from .skipping import is_idle, steps_of
 
-FORMULAS: dict[
-    Any, tuple[dict[str, Any], ...]
-] = {  # of `forward` and `_forward`; then the keywords that the two attentions get besides the context
+FORMULAS: dict[Any, tuple[dict[str, Any], ...]] = {
     ("0b490d4ed9128822", "075e11af90424c86"): ({}, {}),
     ("6fcfdb55a6356954", "784036b589b4e036"): (
         {"additional_tokens": None, "n_times_crossframe_attn_in_self": 0},
         {"additional_tokens": None},
     ),
 }
+"""Of `forward` and `_forward`, in ldm and in sgm; then the keywords that each attention gets besides the context."""
 _CHECKPOINT = "55dadd9443ccf903"
 SDP_FORMULAS = {"cf321cbb63037ced": "A1111"}
 

@@ -49,6 +49,7 @@ def is_ours(layer):
 def inspect():
     everything = loaded_layers()
     layers = [layer for layer in everything if isinstance(layer, torch.nn.GroupNorm | torch.nn.Conv2d)]
+    blocks = getattr(sys.modules.get("lib_patch.patching.rules"), "BLOCKS", ())  # none while the extension is disabled
     return {
         "model": id(sd_models.model_data.sd_model),
         "norms": sum(isinstance(layer, torch.nn.GroupNorm) for layer in layers),
@@ -59,7 +60,7 @@ def inspect():
         "rules": collections.Counter(
             name for m in everything for name in vars(m).get("_fastnorm", {}).get("rules", ())
         ),
-        "fused_blocks": sum(rule.is_on(layer) for layer in everything for rule in ours("patching.rules").BLOCKS),
+        "fused_blocks": sum(rule.is_on(layer) for layer in everything for rule in blocks),
     }
 
 
