@@ -1,20 +1,12 @@
 """Names and versions for reports."""
 
-import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..runtime.cpu.identity import cpu_name
 from ..runtime.cuda import cards, driver, nvrtc
-
-
-def cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-    return name or platform.processor()
 
 
 def version_of(package: str) -> str:

@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply
-from lib_patch.ops.convolution import engines, winograd
+from lib_patch.ops.convolution import engines, onednn, packs, winograd
 from lib_patch.ops.convolution.call import Activation, Call, Epilogue
-from lib_patch.runtime.cpu import memory
+from lib_patch.runtime.cpu import identity, memory
 from support import models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -92,15 +92,20 @@ def test_any_linear(rows, features, biased, pack):
         ),
     ],
 )
-def test_a_large_product_goes_into_memory_of_ours(build, monkeypatch):
-    (layer, x, is_taken), made = build(), []
+@pytest.mark.parametrize("cpu", ["Intel(R) Xeon(R) Processor", "AMD EPYC", "AMD64 Family 25 Model 97, AuthenticAMD"])
+def test_a_large_product_goes_to_onednn_on_amd_and_into_memory_of_ours_elsewhere(build, cpu, monkeypatch):
+    (layer, x, is_taken), made, calls, run = build(), [], [], onednn.run
     expected = layer(x)
+    monkeypatch.setattr(identity, "cpu_name", lambda: cpu)
+    monkeypatch.setattr(onednn, "run", lambda call, *rest: calls.append(call.weight) or run(call, *rest))
     monkeypatch.setattr(memory, "gains_from_huge_pages", lambda size: True)
     monkeypatch.setattr(memory, "prefer_huge_pages", made.append)
     apply(layer)
     y = layer(x)
     assert_near(y, expected.double())
-    assert (y.stride(), len(made)) == (expected.stride(), is_taken)
+    assert (y.stride(), len(made)) == (expected.stride(), is_taken and "AMD" not in cpu)
+    assert any(weight is layer.weight for weight in calls) == ("AMD" in cpu and isinstance(layer, nn.Linear))
+    assert packs.size(layer) == 0
 
 
 def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):

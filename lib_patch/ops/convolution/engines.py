@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import notices, torch_compat
-from ...runtime.cpu import memory
+from ...runtime.cpu import identity, memory
 from . import onednn, packs, winograd
 from .call import Activation, Call, Epilogue
 
@@ -49,10 +49,15 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     packed = None
     if owner is not None and (engine is winograd or onednn.packing_pays(call)):
         packed = packs.get(owner, weight, engine.purpose(call), functools.partial(engine.pack, call))
-    elif not finishes:
+    elif not (finishes or _beats_torchs_product(call)):
         return _into_huge_pages(call, shape)
     y = engine.run(call, packed, epilogue)
     return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def _beats_torchs_product(call: Call) -> bool:
+    """Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long as oneDNN's, even with no pack."""
+    return call.kind == "linear" and not onednn.packing_pays(call) and identity.is_amd()
 
 
 def _into_huge_pages(call: Call, shape: tuple[int, ...]) -> Tensor | None:
@@ -61,7 +66,7 @@ def _into_huge_pages(call: Call, shape: tuple[int, ...]) -> Tensor | None:
     is_product = is_linear or (call.kind, *call.weight.shape[2:], *call[4:6], call.groups) == _POINTWISE
     if not (is_product and x.dtype == torch.float32 and memory.gains_from_huge_pages(4 * math.prod(shape))):
         return None
-    if call.bias is None or not _is_dense(x, not is_linear):
+    if call.bias is None or not _is_dense(x, not is_linear) or identity.is_amd():  # there it would be the slower
         return None
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=None if is_linear else torch.channels_last)
     memory.prefer_huge_pages(y)
