@@ -49,8 +49,11 @@ def _put(scratch: Any, row: int, channel: int, value: Any) -> None:
 @inlined
 def _fill(scratch: Any, row: int, count: int, address: int, kind: int, start: int, default: float) -> None:
     """Widen `count` elements into a scratch row. Address 0 stands for an absent argument."""
-    for c in range(0, count, LANES):
-        _put(scratch, row, c, load(address, kind, start + c, min(LANES, count - c)) if address else splat(default))
+    whole = count - count % LANES if address else 0
+    for c in range(0, whole, LANES):
+        _put(scratch, row, c, load(address, kind, start + c, LANES))
+    for c in range(whole, count, LANES):
+        _put(scratch, row, c, load(address, kind, start + c, count - c) if address else splat(default))
 
 
 @inlined
@@ -84,11 +87,14 @@ def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
     _fill(scratch, SQUARES, channels, 0, kind, 0, 0.0)
     for row in range(0, rows, BAND):
         at, band = index + row * channels, min(BAND, rows - row)
-        done = whole if band == BAND else 0
-        for c in range(0, done, LANES):
-            _sum_columns(x, channels, kind, scratch, at, BAND, c, LANES)
-        for c in range(done, channels, LANES):
-            _sum_columns(x, channels, kind, scratch, at, band, c, min(LANES, channels - c))
+        if band == BAND:  # constants unroll the rows, and spare AVX2 a masked load, which it does lane by lane
+            for c in range(0, whole, LANES):
+                _sum_columns(x, channels, kind, scratch, at, BAND, c, LANES)
+        else:
+            for c in range(0, whole, LANES):
+                _sum_columns(x, channels, kind, scratch, at, band, c, LANES)
+        if whole < channels:
+            _sum_columns(x, channels, kind, scratch, at, band, whole, channels - whole)
 
 
 @inlined
