@@ -70,7 +70,7 @@ class Session:
                     if chosen.enabled:
                         self._builders.start(_options(*wanted, devices.device), vae=chosen.vae)
                         stylegan.hold(self)
-                self.host.choose_attention(chosen.enabled and chosen.attention)
+                self.host.choose_attention(chosen.enabled and chosen.attention, self._unets())
                 self._choose_sums(chosen)
                 for name, part in self._all_parts():
                     if chosen.enabled and (name != "vae" or chosen.vae):
@@ -142,9 +142,8 @@ class Session:
         wanted = chosen.enabled and chosen.fp16_sums
         reason = fp16_sums.obstacle(devices.device) if wanted else None
         notices.post(fp16_sums.TOPIC, reason and f"the less exact sums stay off, as {reason}.")
-        for name, part in self._all_parts() if wanted and not reason else ():
-            if name == "unet":
-                fp16_sums.turn_on(part, self._unet_hooks)
+        for unet in self._unets() if wanted and not reason else ():
+            fp16_sums.turn_on(unet, self._unet_hooks)
 
     def _wanted(self) -> tuple[Settings, bool]:
         """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
@@ -153,6 +152,9 @@ class Session:
     def _all_parts(self) -> list[tuple[str, nn.Module]]:
         parts = [item for model in _all_models() for item in self.host.parts(model).items()]
         return [(name, part) for name, part in parts if part is not None] + [("upscaler", m) for m in self._upscalers]
+
+    def _unets(self) -> list[nn.Module]:
+        return [part for name, part in self._all_parts() if name == "unet"]
 
     def _patch(self, part: nn.Module, chosen: Settings, fuse: bool) -> None:
         self._patched.update(part.modules())
@@ -172,7 +174,7 @@ class Session:
     def _return_to_stock(self) -> None:
         self._restore()
         with contextlib.suppress(Exception):  # `sync` has reported it
-            self.host.choose_attention(False)
+            self.host.choose_attention(False, self._unets())
             self._let_host_follow()
 
     def _let_host_follow(self) -> None:

@@ -83,6 +83,11 @@ class TestInFloat32:
         request = control_net(module="ip-adapter_clip_h", model="ip-adapter_sd15", ipadapter_input=[embedding])
         assert differs(on_and_off(host, **request), plain)
         assert np.abs(host.generate(**QUICK) - plain).max() <= 1
+        assert host.inspect()["attentions"] == ["scaled_dot_product_attention_forward"]
+        with host.options(fastnorm_enabled=False):
+            host.generate(**QUICK)
+            assert host.inspect()["attentions"][0].startswith("split_cross_attention_forward")
+            assert len(host.inspect()["attentions"]) == 1
 
     def test_tiled_vae(self, host, on_and_off):
         request = using("Tiled VAE", True, 64, 8, False, False, False, False)

@@ -58,6 +58,21 @@ def test_automatic_gets_sdp_while_fastnorm_is_on(host, hijack):
     assert hijack.classes[0].forward == "InvokeAI"
 
 
+def test_a_forward_that_an_extension_handed_back_follows_the_toggle(host, hijack):
+    functions = sys.modules["modules.sd_hijack_optimizations"]
+    slow = functions.split_cross_attention_forward_invokeAI = lambda _: "slow"
+    functions.scaled_dot_product_attention_forward = lambda _: "sdp"
+    cls = type("CrossAttention", (torch.nn.Module,), {"forward": slow})
+    sys.modules["ldm.modules.attention"].CrossAttention = cls
+    host.load_model()
+    handed_back, in_use = host.unet.extras = torch.nn.ModuleList([cls(), cls()])
+    in_use.forward = lambda: "theirs"
+    for host.options["fastnorm_enabled"], expected in ((True, "sdp"), (False, "slow"), (True, "sdp")):
+        host.generate()
+        assert (handed_back(), in_use()) == (expected, "theirs")
+        handed_back.forward = handed_back.forward
+
+
 @pytest.mark.parametrize("how", ["setting", "flag", "upcast"])
 def test_the_users_choice_wins(host, hijack, how):
     host.flags.opt_InvokeAI, host.options["upcast_attn"] = how == "flag", how == "upcast"

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from modules import devices, sd_models, shared
@@ -74,8 +75,8 @@ class A1111:
     def is_in_half_mode(self) -> bool:
         return bool(getattr(devices, "force_fp16", False))
 
-    def choose_attention(self, fastest: bool) -> None:
-        self._attention.sync(fastest)
+    def choose_attention(self, fastest: bool, unets: Sequence[nn.Module] = ()) -> None:
+        self._attention.sync(fastest, unets)
 
     def can_choose_attention(self) -> bool:
         return self._attention.has_a_choice()

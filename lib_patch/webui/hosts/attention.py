@@ -4,9 +4,12 @@ The VAE keeps the host's choice: its SDP there builds every score, which takes 8
 """
 
 import sys
+from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 from modules import devices, shared
+from torch import nn
 
 from ...patching import known
 from ...runtime.cuda import cards
@@ -21,7 +24,7 @@ class Attention:
     def __init__(self) -> None:
         self._replaced: Any = None  # the host's optimizer, while SDP stands in for it
 
-    def sync(self, wanted: bool) -> None:
+    def sync(self, wanted: bool, unets: Sequence[nn.Module]) -> None:
         """The host applies its choice anew at each load, and an extension may have put its own code there."""
         current = _optimizer()
         functions: Any = sys.modules.get("modules.sd_hijack_optimizations")
@@ -31,6 +34,8 @@ class Attention:
             return
         sdp, wanted = functions.scaled_dot_product_attention_forward, wanted and _is_left_to_the_host()
         classes = [sys.modules[f"{library}.{known.ATTENTION}"].CrossAttention for library in known.LIBRARIES]
+        if wanted or self._replaced is current:
+            _unpin(unets, classes)
         for cls in classes:
             if wanted and cls.forward is slow:
                 cls.forward = sdp
@@ -44,6 +49,13 @@ class Attention:
     def name(self) -> str | None:
         current = _optimizer()
         return current and ("sdp" if current is self._replaced else current.name)
+
+
+def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:
+    """ControlNet's IP-Adapter ends by giving each attention its class's forward as its own, which no swap reaches."""
+    for layer in (layer for unet in unets for layer in unet.modules() if type(layer) in classes):
+        if vars(layer).get("forward") == MethodType(type(layer).forward, layer):
+            del layer.forward
 
 
 def _optimizer() -> Any:

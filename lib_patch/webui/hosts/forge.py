@@ -1,6 +1,7 @@
 """Forge. It casts weights and adds online LoRAs inside each layer's forward, which FastNorm runs as it is."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from modules import devices, sd_models, shared
@@ -60,7 +61,7 @@ class Forge(A1111):
     def is_in_half_mode(self) -> bool:
         return self._has_flag("all_in_fp16")
 
-    def choose_attention(self, fastest: bool) -> None:
+    def choose_attention(self, fastest: bool, unets: Sequence[nn.Module] = ()) -> None:
         """It chooses well by itself."""
 
     def attention(self) -> str | None:

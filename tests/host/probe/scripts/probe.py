@@ -55,6 +55,7 @@ def inspect():
         "norms": sum(isinstance(layer, torch.nn.GroupNorm) for layer in layers),
         "most_hooks": max(map(hooks, layers), default=0),
         "hooks": sum(map(hooks, everything)),
+        "attentions": list({m.forward.__name__ for m in everything if type(m).__name__ == "CrossAttention"}),
         "ours": sum(map(is_ours, everything)),
         "channels_last": sum(not layer.weight.is_contiguous() for layer in layers),
         "rules": collections.Counter(
