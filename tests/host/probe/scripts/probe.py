@@ -1,8 +1,10 @@
 """A second extension, through which the host tests look inside the WebUI and press Reload UI."""
 
 import collections
+import ctypes
 import gc
 import os
+import platform
 import random
 import sys
 from unittest import mock
@@ -106,6 +108,8 @@ def esrgan_is_patched():
 
 def memory():
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it keeps freed memory, by an amount that wanders over hundreds of MB
+        ctypes.CDLL(None).malloc_trim(0)
     packs = ours("ops.convolution.packs")
     return {
         "resident": psutil.Process().memory_info().rss,
