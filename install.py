@@ -1,9 +1,12 @@
 """Run by the WebUI at each start, in a process of its own."""
 
+import contextlib
+import importlib
 import runpy
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
 import launch
 
@@ -21,23 +24,37 @@ def add_numba() -> None:
         print("FastNorm: Numba could not be installed, so CPU runs use torch's own group norm.")
 
 
+def driver_version() -> str | None:
+    """The runtime's modules go by another package's name here, as importing ours would import torch."""
+    sys.modules["fastnorm_runtime"] = package = ModuleType("fastnorm_runtime")
+    package.__path__ = [str(ROOT / "lib_patch/runtime")]
+    with contextlib.suppress(RuntimeError):  # there is none
+        return importlib.import_module("fastnorm_runtime.cuda.driver").version()
+    return None
+
+
 def check_cards() -> None:
     """Build and check the CUDA kernels now, and not at the first picture. Later starts do not even import torch."""
     cache = runpy.run_path(str(ROOT / "lib_patch/runtime/cuda/cache.py"))
-    stamp = cache["name"]("installed", sys.executable, metadata.version("torch"), cache["source_digest"]())
+    setting = sys.executable, metadata.version("torch"), driver_version(), cache["source_digest"]()
+    stamp = cache["name"]("installed", *setting)
     if cache["read"](stamp) or not cache["keeps"]("probe"):  # done before, or its result would be lost
         return
     sys.path.insert(0, str(ROOT))
     import torch
 
     from lib_patch.ops.registry import OPERATIONS
+    from lib_patch.runtime.cuda.self_check import may_pass_later
 
+    is_final = True
     for index in range(torch.cuda.device_count()):
         for name, operation in OPERATIONS.items():
             reason = operation.obstacle(torch.device("cuda", index), torch.float16)
+            is_final &= not (reason and may_pass_later(reason.partition("self-check")[2]))
             line = f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}."
             print(line.encode("ascii", "replace").decode())  # the host reads this pipe as UTF-8, whatever its code page
-    cache["write"](stamp, b"done")  # only now, so that an interrupted check runs again
+    if is_final:  # only now, so that an interrupted check runs again
+        cache["write"](stamp, b"done")
 
 
 if not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here

@@ -70,8 +70,18 @@
         return [
             make("h3.headline", make(swapped ? "span.lamp.lit" : "span.lamp"), headline),
             make("dl.facts", ...facts.map(([name, value]) => make("div", make("dt", name), make("dd", value)))),
+            ...(status.rules.length ? [drawRules(status.rules)] : []),
             ...advice.map(({ text, remedy }) => make("p.advice", make("strong", text), " ", remedy)),
         ];
+    }
+
+    function drawRules(rules) {
+        const short = rules.filter(({ taken, total }) => taken < total).length;
+        const summary = short ? `Fast paths: ${short} of ${rules.length} leave some layers as they are` : "Fast paths: all in use";
+        const rows = rules.map(({ rule, taken, total, why_not: whyNot }) =>
+            make("li", make("strong", rule), `: ${[`${taken} of ${total}`, ...whyNot].join("; ")}`),
+        );
+        return make("details.rules", make("summary", summary), make("ul", ...rows));
     }
 
     function drawResult(result, device) {

@@ -65,6 +65,10 @@ class Hook(Rule):
     def __call__(self, *args: Any) -> Any:
         return None if torch_compat.is_recording() else self.run(*args)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__name__ = self.__qualname__ = f"fastnorm {self.name}"  # extensions look for their own hooks by name
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pickles.revive, (self.name,)
 
@@ -114,6 +118,8 @@ class Override(Subclass):
     run: Callable[..., Any]
     is_known: Callable[[Any], bool]
     """Asked of the stock method at each call, as extensions replace methods at any time."""
+    needs: str = field(default="fusing", kw_only=True)
+    """For the report: what the rule asks of the options and the module."""
     _methods: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
@@ -141,7 +147,7 @@ class Override(Subclass):
 def override(
     name: str,
     method: str,
-    formulas: Collection[str],
+    formulas: Collection[str | None],
     run: Callable[..., Any],
     wanted: Callable[[Any, Options], bool],
     **rest: Any,
@@ -161,6 +167,11 @@ def override(
 
 def stock_class(module: nn.Module) -> Any:
     return getattr(type(module), STOCK, type(module))
+
+
+def known_parts(model: nn.Module) -> list[nn.Module]:
+    """The model or the parts of it that are known to give the same picture in either layout."""
+    return [module for module in model.modules() if known.suits_either_layout(stock_class(module))]
 
 
 def restore_class(module: nn.Module) -> None:

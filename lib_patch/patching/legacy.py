@@ -1,6 +1,7 @@
-"""Open models that the first release pickled. Those pickles name modules that are gone, so stand-ins take the names.
+"""Open models that earlier releases pickled.
 
-Each layer loses the old patches as it is loaded, and gets today's for the same options.
+The first release's pickles name modules that are gone, so stand-ins take the names. Each layer loses the old patches as
+it is loaded, and gets today's for the same options.
 """
 
 import functools
@@ -18,6 +19,14 @@ from . import edits
 from .rules import channels_last
 from .rules.norm import RULE, CLGroupNorm
 
+RETIRED = tuple(
+    edits.Hook(name, lambda *_: False, (table,), lambda *_: None, key)
+    for name, table, key in (
+        ("share the embedding", "before", "fastnorm"),
+        ("drop the embedding", "after", "fastnorm embedding"),
+    )
+)
+"""The second release's pickles name these rules. They do nothing, and the next `apply` or `remove` takes them off."""
 _LOG, _OPTIONS = "_fastnorm_undo", "_fastnorm_options"
 _ATTRIBUTES = (_LOG, _OPTIONS, "_fastnorm_backend", "_fastnorm_pack", "_fastnorm_forward")
 _INERT = {  # old names that need only exist

@@ -1,7 +1,6 @@
 """apply() and remove(): one walk that brings each module to the rules that apply to it."""
 
 import threading
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx, nn
@@ -9,30 +8,13 @@ from torch import fx, nn
 from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
-from . import edits, known, legacy, stylegan
-from .edits import Options
+from . import edits, legacy, report, stylegan
+from .edits import Options, known_parts
+from .report import Report
 from .rules import BLOCKS, NORMS, RULES, layers
 from .rules.channels_last import pays_for
 
 _lock = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Report:
-    """The state that `apply` left a model in."""
-
-    norms: int
-    """Group norms and local response norms on FastNorm's operations."""
-    fused_blocks: int
-    """Residual blocks that fuse their norms, on every call where that is safe."""
-    channels_last: bool
-    packed_layers: int = 0
-    """Convolution and linear layers that pack their weight when they first run, if that pays."""
-    fused: tuple[str, ...] = ()
-    """Each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
-
-
-Report.__module__ = "lib_patch"  # for pickles
 
 
 def apply(
@@ -45,7 +27,7 @@ def apply(
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
-    Of a diffusers pipeline, it patches the UNet and the VAE.
+    Of a diffusers pipeline, it patches the UNet, the VAE and the ControlNet.
 
     `backend` is as in `ops.group_norm`. `channels_last` converts the convolutions; None converts those of
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
@@ -65,7 +47,8 @@ def apply(
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         asked = bool(channels_last or pack)
         patch(model, Options(backend, bool(channels_last), fuse, on_cpu and pack is not False, on_cpu, asked), parts)
-        named = dict(model.named_modules())
+        named, rows = dict(model.named_modules()), report.coverage(model)
+        report.tell(rows)
         return Report(
             norms=count_norms(model),
             fused_blocks=sum(rule.is_on(module) for module in named.values() for rule in BLOCKS),
@@ -78,6 +61,7 @@ def apply(
                 if rule.is_on(module)
                 for fusion in rule.fusions(module)
             ),
+            rules=tuple(rows),
         )
 
 
@@ -117,7 +101,7 @@ def bring(module: nn.Module, options: Options | None) -> None:
     """Bring one module to the rules that apply under the options, or to none."""
     legacy.strip(module)
     wanted = [] if options is None else [rule for rule in RULES if rule.applies(module, options)]
-    for rule in reversed(RULES) if edits.RECORD in vars(module) else ():
+    for rule in reversed((*RULES, *legacy.RETIRED)) if edits.RECORD in vars(module) else ():
         if rule.is_on(module) and rule not in wanted:
             rule.undo(module)
     if options is None or not wanted:
@@ -129,11 +113,6 @@ def bring(module: nn.Module, options: Options | None) -> None:
         rule.make(module)
 
 
-def known_parts(model: nn.Module) -> list[nn.Module]:
-    """The model or the parts of it that are known to give the same picture in either layout."""
-    return [module for module in model.modules() if known.suits_either_layout(edits.stock_class(module))]
-
-
 def count_norms(model: nn.Module) -> int:
     return sum(edits.BUILT in vars(m) or any(rule.is_on(m) for rule in NORMS) for m in model.modules())
 
@@ -141,10 +120,11 @@ def count_norms(model: nn.Module) -> int:
 def _as_module(model: Any) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
-    parts = {name: part for name in ("unet", "vae") if isinstance(part := getattr(model, name, None), nn.Module)}
+    parts = {
+        name: part
+        for name in ("unet", "vae", "controlnet")
+        if isinstance(part := getattr(model, name, None), nn.Module)
+    }
     if not parts:
         raise TypeError(f"model must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
     return nn.ModuleDict(parts)
-
-
-legacy.register(bring, Report=Report, apply=apply, remove=remove)

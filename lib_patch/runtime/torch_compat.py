@@ -20,10 +20,14 @@ NATIVE_LIBRARY = torch._C.__file__
 # Torch's own, whatever others have put in their public places.
 LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
 CONV2D, GROUP_NORM = torch._C._VariableFunctions.conv2d, torch._C._VariableFunctions.group_norm
+_CONVOLUTIONS = vars(nn.modules.conv)
 
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+padding_sizes: Callable[[nn.Module], list[int]] = operator.attrgetter("_reversed_padding_repeated_twice")
+without_autocast = torch._C._DisableAutocast
+"""A context, at a tenth of the public one's cost."""
 onednn_is_enabled = torch._C._get_mkldnn_enabled
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
@@ -42,6 +46,16 @@ def is_recording() -> bool:
 cpu_is_autocasting: Callable[[], bool] = (
     torch.is_autocast_cpu_enabled if torch.__version__ < "2.4" else functools.partial(torch.is_autocast_enabled, "cpu")
 )
+
+_card_autocast_dtype: Callable[[], torch.dtype] = (
+    torch.get_autocast_gpu_dtype if torch.__version__ < "2.4" else functools.partial(torch.get_autocast_dtype, "cuda")
+)
+
+
+def autocast_dtype() -> torch.dtype | None:
+    """What autocast rounds a card's products to, if it is on."""
+    return _card_autocast_dtype() if torch.is_autocast_enabled() else None
+
 
 HOOK_KEY = "fastnorm"
 """Ours go under this key. A handle's number could clash with another hook's once the module is unpickled."""
@@ -70,13 +84,14 @@ def is_unwatched(*modules: nn.Module) -> bool:
     return True
 
 
-def parameters_if_bare(layer: Any) -> dict[str, Any] | None:
-    """Of a layer that is unwatched, lacks even our hook, and has its weight and bias among them."""
+def hooks_of(layer: Any) -> list[Any]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+
+
+def is_bare(layer: Any) -> bool:
+    """Whether it is unwatched, and lacks even our hook."""
     own = layer.__dict__
-    if own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own or "_compiled_call_impl" in own:
-        return None
-    found = own["_parameters"]
-    return found if "weight" in found and "bias" in found else None
+    return not (own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own or "_compiled_call_impl" in own)
 
 
 def as_subclass(x: Tensor, cls: Any) -> Any:
@@ -92,17 +107,11 @@ def under_inference_mode(function: Any) -> Any:
     return inside["func"] if type(context) is torch.inference_mode and context.mode else None
 
 
-def weight_and_bias(layer: Any) -> tuple[Any, Any]:
-    """Without `Module.__getattr__`, where they are parameters."""
-    own = layer.__dict__["_parameters"]
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
-
-
 def convolves_as_torch_does(conv: Any) -> bool:
-    """Whether the method between a convolution's forward and torch's function is torch's."""
-    return "_conv_forward" not in conv.__dict__ and getattr(type(conv)._conv_forward, "__globals__", None) is vars(
-        torch.nn.modules.conv
-    )
+    """Whether all is torch's from a convolution's forward on. A layer may hold torch's method as its own."""
+    method = conv._conv_forward
+    is_torchs = getattr(method, "__globals__", None) is _CONVOLUTIONS and method.__self__ is conv
+    return is_torchs and nn.functional.conv2d is CONV2D
 
 
 def matcher(*tensors: Tensor) -> Callable[..., bool]:

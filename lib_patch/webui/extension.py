@@ -42,7 +42,7 @@ def register() -> None:
     """Called each time that the host loads its scripts; it forgets the callbacks in between."""
     callbacks: dict[Any, Any] = {  # all looked up first, so that a host which lacks one is left untouched
         script_callbacks.on_ui_settings: _add_settings,
-        script_callbacks.on_model_loaded: lambda model: SESSION.sync(),
+        script_callbacks.on_model_loaded: lambda model: SESSION.sync_after_loading(),
         script_callbacks.on_app_started: _add_routes,
         script_callbacks.on_script_unloaded: SESSION.unload,
     }

@@ -11,11 +11,11 @@ import torch
 from modules import call_queue, devices, modelloader, sd_models, shared
 from torch import nn
 
-from ..patching import stylegan
+from ..patching import report, stylegan
 from ..patching.builders import Builders
-from ..patching.edits import Options
+from ..patching.edits import Options, known_parts
 from ..patching.rules import channels_last
-from ..patching.walk import known_parts, patch, remove
+from ..patching.walk import patch, remove
 from ..runtime import notices
 from ..runtime.undo import UndoLog
 from . import fp16_sums, hosts, settings
@@ -58,10 +58,10 @@ class Session:
             self._wants_half_mode = False
             self._return_to_stock()
 
-    def sync(self) -> Settings:
+    def sync(self, wanted: tuple[Settings, bool] | None = None) -> Settings:
         """Bring every loaded model to the settings, and return those now in effect."""
         with self.lock:
-            self._tried = wanted = self._wanted()
+            self._tried = wanted = wanted or self._wanted()
             chosen = wanted[0]
             try:
                 self._choose_precision(chosen)
@@ -76,6 +76,7 @@ class Session:
                     if chosen.enabled and (name != "vae" or chosen.vae):
                         self._patch(part, *wanted)
                 self._let_host_follow()
+                report.tell(self.coverage())
             except Exception as error:
                 self._return_to_stock()
                 _report_failure(error)
@@ -83,6 +84,15 @@ class Session:
             self._synced = wanted
             notices.post("patching", None)
             return self._in_effect(chosen)
+
+    def sync_after_loading(self) -> None:
+        """A picture that loads a refiner or a hires checkpoint keeps the settings that it began with."""
+        self.sync(self._tried if shared.state.job else None)
+
+    def coverage(self) -> list[report.Row]:
+        """What each rule took of those parts of the current model that FastNorm is on for."""
+        parts = self.host.parts(current_model()).values()
+        return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""

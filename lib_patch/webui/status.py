@@ -39,6 +39,7 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
         "enabled": chosen.enabled,
         "model": model_name(sd_model),
         "norms": norms,
+        "rules": session.coverage(),
         "dtypes": {name: _dtype(part) for name, part in parts.items()},
         "device": str(devices.device),
         "backend": backend,

@@ -25,7 +25,21 @@ def full_data(data):
 
 
 @pytest.fixture
-def on_and_off(request):
+def match(request):
+    """Assert that two pictures are the same, to so many levels of 255 on average and at the worst pixel."""
+
+    def compare(on, off, mean=1, worst=255):
+        found = np.abs(on - off).mean(), np.abs(on - off).max()
+        _differences[request.node.name] = np.maximum(found, _differences.get(request.node.name, 0))
+        assert off.std() > 10, "a flat picture proves nothing"
+        assert found[0] < mean
+        assert found[1] <= worst
+
+    return compare
+
+
+@pytest.fixture
+def on_and_off(match):
     """Generate with the toggle on, then off. Assert that the pictures match, and return the first."""
 
     def compare(host, **generation):
@@ -36,10 +50,7 @@ def on_and_off(request):
             assert host.status()["norms"] == {"unet": 0, "vae": 0}
             off = host.generate(**generation)
             assert host.inspect()["channels_last"] == 0
-        difference = np.abs(on - off).mean()
-        _differences[request.node.name] = max(difference, _differences.get(request.node.name, 0))
-        assert off.std() > 10, "a flat picture proves nothing"
-        assert difference < 1
+        match(on, off)
         return on
 
     return compare
@@ -47,6 +58,6 @@ def on_and_off(request):
 
 def pytest_terminal_summary(terminalreporter):
     if _differences:
-        terminalreporter.section("mean difference between FastNorm on and off, in levels of 255")
-        for name, difference in _differences.items():
-            terminalreporter.line(f"{difference:6.3f}  {name}")
+        terminalreporter.section("mean and worst difference between FastNorm on and off, in levels of 255")
+        for name, (mean, worst) in _differences.items():
+            terminalreporter.line(f"{mean:6.3f} {worst:3.0f}  {name}")

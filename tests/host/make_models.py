@@ -158,7 +158,8 @@ model = seeded(config, 3)
 write_checkpoint("sd1-inpainting", config, model)
 save(model.first_stage_model.state_dict(), "VAE", "other")
 
-write_checkpoint("sd2", config := sd2_config(clip), seeded(config, 4))
+write_checkpoint("sd2", config := sd2_config(clip), model := seeded(config, 4))
+write_loras("sd2", model.model.diffusion_model)
 write_hypernetwork()
 
 esrgan = RRDBNet(num_filters=32, num_blocks=2)

@@ -157,14 +157,16 @@ def install(data, checkpoint="sd1", neighbours=(), options=()):
     (data / "config.json").write_text(json.dumps(usual | dict(options)))
 
 
-def running(data, *flags, **choices):
+def running(data, *flags, card=None, **choices):
     install(data, **choices)
-    return started(data, *flags)
+    return started(data, *flags, card=card)
 
 
 @contextlib.contextmanager
-def started(data, *flags):
-    if KIND in ("forge", "reforge") and not has_card():
+def started(data, *flags, card=None):
+    """`card` is the solid card's name and gigabytes, to run on that."""
+    launcher = [HERE.parent / "solid_card.py", "--card", card[0], "--gigabytes", str(card[1])] if card else []
+    if KIND in ("forge", "reforge") and not (card or has_card()):
         flags += ("--always-cpu",)
     if KIND == "forge":  # with --data-dir, it would not serve its own JavaScript
         flags += ("--gradio-allowed-path", INSTALL)
@@ -175,9 +177,10 @@ def started(data, *flags):
         ["--skip-all", "--log", data / "sdnext.log"] if KIND == "sdnext" else ["--skip-prepare-environment", "--api"]
     )
     login = tuple(flags[flags.index("--auth") + 1].split(":")) if "--auth" in flags else None
-    command = [python(), "launch.py", *usual, "--data-dir", data, "--port", str(port)]
+    command = [python(), *launcher, "launch.py", *usual, "--data-dir", data, "--port", str(port)]
+    environment = ({"FASTNORM_CACHE_DIR": str(data / "cache")} if card else {}) | ENVIRONMENT  # not the user's own
     with open(data / "log.txt", "w") as log:
-        process = subprocess.Popen([*command, *flags], cwd=INSTALL, env=ENVIRONMENT, stdout=log, stderr=log)
+        process = subprocess.Popen([*command, *flags], cwd=INSTALL, env=environment, stdout=log, stderr=log)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=login, timeout=600, trust_env=False) as client:
             webui = WebUI(process, client, data / "log.txt")

@@ -7,12 +7,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 
 def need(condition, what):
     """CI sets the variable, so that none of these tests can be skipped there unnoticed."""
     if not condition:
+        import pytest  # a WebUI on the solid card has none
+
         (pytest.fail if os.environ.get("FASTNORM_REQUIRE_EMULATOR") else pytest.skip)(f"needs {what}")
 
 

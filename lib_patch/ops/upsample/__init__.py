@@ -20,10 +20,12 @@ UPSAMPLE = Operation("upsample", interleave, interleave, {"cuda": cuda}, cases.t
 def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     """With `padding` 0, `x` has its border of one pixel already. No gradient may be wanted."""
     outputs, channels = weight.shape[:2]
+    if weight.element_size() == 1:  # FP8, which autocast would widen
+        weight = weight.to(x.dtype)
     taps = weight.permute(0, 2, 3, 1).reshape(outputs, 9, channels)
     filters = torch.bmm(_sums(weight.dtype, weight.device).expand(outputs, 16, 9), taps)
     phases = torch.conv2d(x, filters.view(4 * outputs, 2, 2, channels).permute(0, 3, 1, 2), None, 1, padding)
-    return UPSAMPLE.run("auto", (phases, bias))
+    return UPSAMPLE.run("auto", (phases, bias if bias is None else bias.to(phases.dtype)))
 
 
 @functools.cache

@@ -67,9 +67,15 @@ def _try_to_convert(weight: Any) -> bool:
 
 
 def _convert(weight: Tensor, memory_format: torch.memory_format) -> None:
-    if not weight.is_contiguous(memory_format=memory_format):
-        with torch.inference_mode(weight.is_inference()):  # or the weight could no longer be trained
+    if weight.is_contiguous(memory_format=memory_format):
+        return
+    with torch.inference_mode(weight.is_inference()):  # or the weight could no longer be trained
+        try:
             weight.data = weight.data.contiguous(memory_format=memory_format)
+        except torch.cuda.OutOfMemoryError:  # so go by way of the host, and back into the same memory
+            if not torch_compat.shares_memory(weight):  # either layout gives the right picture
+                moved = weight.data.cpu().contiguous(memory_format=memory_format)
+                weight.data = weight.data.as_strided(moved.shape, moved.stride()).copy_(moved)
 
 
 class _Weight(edits.Rule):

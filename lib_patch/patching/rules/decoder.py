@@ -8,8 +8,6 @@ from torch import Tensor
 from .. import edits, known
 from .norm import is_silu_function, norm_silu
 
-FORMULAS = {"7748fa768bcfb91d": "ldm", "4647ad0460efca58": "sgm", "b7391b94e944456b": "forks"}
-
 
 def _forward(decoder: Any, stock: Any, z: Tensor, **kwargs: Any) -> Any:
     if (
@@ -27,4 +25,6 @@ def _forward(decoder: Any, stock: Any, z: Tensor, **kwargs: Any) -> Any:
     return torch.tanh(h) if decoder.tanh_out else h
 
 
-RULE = edits.override("VAE decoder", "Decoder.forward", FORMULAS, _forward, lambda _, options: options.fuse)
+RULE = edits.override(
+    "VAE decoder", "Decoder.forward", known.of("VAE decoder"), _forward, lambda _, options: options.fuse
+)

@@ -58,7 +58,7 @@ def is_torchs(activation: type) -> bool:
 def run(layer: Any, x: Any, join: Any = None, other: Any = None, activation: Any = None) -> Tensor:
     """`activation(join(layer(x), other))`, in one call where that is safe."""
     epilogue = _epilogue(join, other, activation) if edits.may_fuse(x) else None
-    y, finished = (layer(x), False) if epilogue is None else layers.run_fused(layer, x, epilogue)
+    y, finished = (layer(x), False) if epilogue is None else layers.run(layer, x, epilogue)
     if finished:
         return y
     y = y if join is None else join(y, other)

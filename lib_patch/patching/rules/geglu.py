@@ -8,16 +8,11 @@ from torch import Tensor
 from ...ops.geglu import GEGLU
 from ...runtime import torch_compat
 from .. import edits, known
-from ..shortcut import Calls
-from .skipping import is_idle, steps_of
+from .skipping import Calls, is_idle, steps_of
 
 SMALL = 1 << 13
 """With fewer elements going in, torch's CPU kernels are as fast."""
-
-FORMULAS = {"ec99854047d9684a": "ldm, sgm and reForge", "eda11c6be7df40d0": "Forge"}
-DIFFUSERS_FORMULAS = {"4c68de9659397534": "0.27", "d9c5783e75ff59e2": "0.29 to 0.43"}
-FEED_FORWARD_FORMULAS = ("d4e4d495cc35b14f",)
-_DIFFUSERS_GELUS = ("8c65f5fc8805a84a", "9526f9e80642fa47", "bec66476b526f389")
+_DIFFUSERS_GELUS = known.of("diffusers GELU")
 
 
 def _suits(stock: Any, x: Tensor) -> bool:
@@ -43,33 +38,29 @@ def _feed_forward(module: Any, _: Any, x: Tensor) -> Any:
     return steps[1](steps[0](x)) if steps else NotImplemented
 
 
-def feed_forward(module: Any, x: Tensor, calls: Calls) -> Any:
-    """`module(x)`, with no call of any module if it can be helped."""
-    if (
-        _FEED_FORWARD.would_run(module)
-        and (steps := _two_steps(module))
-        and torch_compat.is_unwatched(module, steps[0])
-    ):
-        gate, last = steps
-        if (stock := _GEGLU.would_run(gate)) and _suits(stock, x):
-            return calls.linear(last, GEGLU.run("auto", (calls.linear(torch_compat.children(gate)["proj"], x),)))
-    return module(x)
+def feed_forward(module: Any, norm: Any, x: Tensor, calls: Calls) -> Any:
+    """`module(norm(x))`, with no call of any module if it can be helped."""
+    steps = _FEED_FORWARD.would_run(module) and _two_steps(module)
+    stock = steps and torch_compat.is_unwatched(module, steps[0]) and _GEGLU.would_run(steps[0])
+    if not (stock and _suits(stock, x)):
+        return module(calls.layer_norm(norm, x))
+    first = torch_compat.children(steps[0])["proj"]
+    return calls.linear(steps[1], GEGLU.run("auto", (calls.linear(first, calls.layer_norm(norm, x, (first,))),)))
 
 
-def _two_steps(module: Any) -> tuple[Any, Any] | None:
+def _two_steps(module: Any) -> Any:
     net = torch_compat.children(module)["net"]
-    steps = tuple(steps_of(net))
+    steps = steps_of(net)
     return (steps[0], steps[2]) if len(steps) == 3 and is_idle(steps[1]) and torch_compat.is_unwatched(net) else None
 
 
-def _wanted(_: Any, options: edits.Options) -> bool:
-    return options.fuse and options.backend != "naive"
+def _rule(name: str, method: str, forward: Any) -> edits.Override:
+    def wanted(_: Any, options: edits.Options) -> bool:
+        return options.fuse and options.backend != "naive"
+
+    return edits.override(name, method, known.of(name), forward, wanted, needs="fusing, and a backend other than naive")
 
 
-_FEED_FORWARD = edits.override("feed-forward", "FeedForward.forward", FEED_FORWARD_FORMULAS, _feed_forward, _wanted)
-_GEGLU = edits.override("GEGLU", "GEGLU.forward", FORMULAS, _forward, _wanted)
-RULES = (
-    _FEED_FORWARD,
-    _GEGLU,
-    edits.override("diffusers GEGLU", "GEGLU.forward", DIFFUSERS_FORMULAS, _diffusers_forward, _wanted),
-)
+_FEED_FORWARD = _rule("feed-forward", "FeedForward.forward", _feed_forward)
+_GEGLU = _rule("GEGLU", "GEGLU.forward", _forward)
+RULES = (_FEED_FORWARD, _GEGLU, _rule("diffusers GEGLU", "GEGLU.forward", _diffusers_forward))

@@ -1,5 +1,9 @@
-"""Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding."""
+"""Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding.
 
+A fused block gets a layer's `Call` from `call_of`. Any other call passes our hook, which gives it an alias.
+"""
+
+import functools
 from typing import Any
 
 import torch
@@ -9,9 +13,9 @@ from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as 
 from ...ops.convolution import engines, packs
 from ...ops.convolution.call import Call, Epilogue
 from ...ops.dispatch import is_recorded, needs_gradients
-from ...runtime import torch_compat
-from .. import edits, known
-from ..stand_in import Interception, StandIn, Steps
+from ...runtime import layout, torch_compat
+from .. import edits, known, layer_calls
+from ..alias import alias
 from . import channels_last, widening
 
 TYPES = (Conv2d, ConvTranspose2d, Linear)
@@ -22,11 +26,14 @@ SMALL_CALL = 1 << 24
 FEW_ROWS = 32
 """So is a linear layer's with fewer rows: it waits for memory, whatever the engine."""
 
-_SIGNATURES: dict[Any, tuple[str, tuple[str, ...]]] = {  # the arguments after x, weight and bias
-    torch_compat.LINEAR: ("linear", ()),
-    torch_compat.CONV2D: ("conv2d", ("stride", "padding", "dilation", "groups")),
-    torch.conv_transpose2d: ("conv_transpose2d", ("stride", "padding", "output_padding", "groups", "dilation")),
+_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {  # torch's function, and its arguments after x, weight and bias
+    "linear": (torch_compat.LINEAR, ()),
+    "conv2d": (torch_compat.CONV2D, ("stride", "padding", "dilation", "groups")),
+    "conv_transpose2d": (torch.conv_transpose2d, ("stride", "padding", "output_padding", "groups", "dilation")),
 }
+_NAMES = {function: kind for kind, (function, _) in _KINDS.items()}
+_CIRCULAR = ({"mode": "circular", "value": None}, {"mode": "circular"})  # the second is torch 2.1's
+_NOTHING = Epilogue()
 
 
 def has_engine(layer: Any) -> bool:
@@ -43,16 +50,64 @@ def gains(layer: Any, x: Any) -> bool:
     return type(x) is Tensor and RULE.is_on(layer) and _suits_engines(layer, layer.__dict__[edits.RECORD], x)
 
 
-def run_fused(layer: Any, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, bool]:
-    """Return `layer(x)`, and whether the epilogue is in it already. The caller has checked `edits.may_fuse`."""
-    if not (gains(layer, x) and torch_compat.is_unwatched(layer)):
-        return layer(x), False
-    return _OnEngines.run(layer.forward, enter(layer, x), (layer, epilogue))
+def call_of(layer: Any, x: Any) -> Call | None:
+    """What `layer(x)` would ask of torch, or None if we cannot be sure. The caller has checked `edits.may_fuse`."""
+    if type(x) is not Tensor or not torch_compat.is_unwatched(layer):
+        return None
+    if isinstance(layer, Conv2d):
+        return _convolution_of(layer, x)
+    kind, cls = ("conv_transpose2d", ConvTranspose2d) if isinstance(layer, ConvTranspose2d) else ("linear", Linear)
+    function, names = _KINDS[kind]
+    is_usual = getattr(functional, kind) is function and layer.__dict__.get("padding_mode", "zeros") == "zeros"
+    found = is_usual and layer_calls.reader(type(layer), cls)(layer, x)
+    return Call(kind, x, found[0], found[1], **{name: getattr(layer, name) for name in names}) if found else None
 
 
-def run_doubled(layer: Any, x: Tensor) -> Tensor:
-    """`layer` of `x` at twice its size, for a layer that `gains`, and is unwatched."""
-    return _DoubledOnEngines.run(layer.forward, enter(layer, x), (layer, None))[0]
+def _convolution_of(conv: Any, x: Tensor) -> Call | None:
+    mode, padding = conv.padding_mode, conv.padding
+    is_usual = mode == "zeros" or (mode == "circular" and known.is_torchs(functional.pad, "pad"))
+    if not (is_usual and type(padding) is tuple and torch_compat.convolves_as_torch_does(conv)):
+        return None
+    x = enter(conv, x)
+    found = layer_calls.reader(type(conv), Conv2d)(conv, x)
+    if found and mode == "circular":
+        x, padding = _wrap_around(conv, x, torch_compat.padding_sizes(conv)), (0, 0)
+    return Call("conv2d", x, found[0], found[1], conv.stride, padding, conv.dilation, conv.groups) if found else None
+
+
+def run(layer: Any, x: Any, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
+    """Return `layer(x)`, and whether the epilogue is in it already."""
+    call = call_of(layer, x)
+    return (layer(x), False) if call is None else compute(layer, call, epilogue)
+
+
+def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+    """`conv(x)` as a result, and a bias for the next kernel to add, or None. On a card, cuDNN gives a bias a pass."""
+    call = call_of(conv, x) if isinstance(conv, Conv2d) else None
+    if call is None:
+        return conv(x), None
+    y, bias = torch_compat.CONV2D(call.x, call.weight, None, *call[4:8]), call.bias
+    return y, bias if bias is None or bias.dtype is y.dtype else bias.to(y.dtype)  # as autocast would, for FP8 too
+
+
+def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
+    function, names = _KINDS[call.kind]
+    if gains(layer, call.x):
+        if epilogue is not _NOTHING and (y := on_engine(layer, call, epilogue)) is not None:
+            return y, True
+        if (y := on_engine(layer, call)) is not None:
+            return y, False
+        function = functools.partial(widening.widened, function)
+    return function(*call[1:4], *(getattr(call, name) for name in names)), False
+
+
+def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor | None:
+    tensors = (call.x, call.weight, call.bias, epilogue.other)
+    if torch_compat.cpu_is_autocasting() or is_recorded(*tensors) or needs_gradients(*tensors):
+        return None
+    own = call.weight is torch_compat.parameters(layer).get("weight")  # or it is made afresh for each call
+    packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")
+    return engines.run(call, epilogue, layer if packing else None)
 
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -64,11 +119,42 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         x = enter(layer, x)
     elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
         return None
-    if _suits_engines(layer, record, x):
-        x = _OnEngines.alias(x, (layer, None))
-    elif record["channels_last"] and layer.__dict__.get("padding_mode") == "circular":
-        x = Interception.alias(x, None)
+    suits = _suits_engines(layer, record, x)
+    if suits or (record["channels_last"] and layer.__dict__.get("padding_mode") == "circular"):
+        x = alias(x, functools.partial(_answer, layer, suits))
     return None if x is args[0] else (x, *args[1:])
+
+
+def _answer(layer: Any, suits_engines: bool, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if function is functional.pad and kwargs in _CIRCULAR and len(args[0]) == 4:
+        return _wrap_around(layer, x, args[0])
+    if not (suits_engines and function in _NAMES):
+        return None
+    call = None if kwargs else _parsed(_NAMES[function], torch_compat.as_subclass(x, Tensor), args)
+    y = call and on_engine(layer, call)
+    if y is not None:
+        return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
+    return widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else None
+
+
+def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
+    names = _KINDS[kind][1]
+    if len(args) != 2 + len(names):
+        return None
+    geometry: dict[str, Any] = {}
+    for name, value in zip(names, args[2:], strict=True):
+        if isinstance(value, int):
+            geometry[name] = value if name == "groups" else (value, value)
+        elif isinstance(value, tuple | list) and len(value) == 2:
+            geometry[name] = tuple(value)
+        else:  # such as padding="same"
+            return None
+    return Call(kind, x, *args[:2], **geometry)
+
+
+def _wrap_around(layer: Any, x: Tensor, sizes: Any) -> Tensor:
+    is_converted = layer.__dict__.get(edits.RECORD, {}).get("channels_last")
+    return layout.wrap_around(x, sizes) if is_converted else torch_compat.PAD(x, sizes, "circular")
 
 
 def enter(layer: Any, x: Tensor) -> Tensor:
@@ -91,64 +177,6 @@ def _least_input(layer: Any, weight: Tensor) -> int:
     """The elements of the smallest float32 input that gains."""
     rows = SMALL_CALL // weight.numel()
     return max(FEW_ROWS, rows) * weight.shape[-1] if isinstance(layer, Linear) else rows * layer.in_channels
-
-
-class _OnEngines(Interception):
-    """The terms are the layer and its epilogue."""
-
-    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function not in _SIGNATURES or kwargs:
-            return None
-        return _on_engine(self.terms[0], function, self.after(steps, self.x), args, self.terms[1])
-
-    def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function not in _SIGNATURES or any(isinstance(value, StandIn) for value in (*args, *kwargs.values())):
-            return None
-        y = (
-            None
-            if kwargs
-            else _on_engine(self.terms[0], function, torch_compat.as_subclass(x, Tensor), args, Epilogue())
-        )
-        if y is not None:
-            return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
-        return (
-            widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else function(x, *args, **kwargs)
-        )
-
-    def pad(self, x: Tensor, sizes: tuple[int, ...]) -> Tensor:
-        is_converted = vars(self.terms[0]).get(edits.RECORD, {}).get("channels_last")
-        return super().pad(x, sizes) if is_converted else torch_compat.PAD(x, sizes, "circular")
-
-
-class _DoubledOnEngines(_OnEngines):
-    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
-        return None if steps or kwargs else _on_engine(self.terms[0], function, self.x, args, Epilogue(), doubled=True)
-
-    def make_input(self) -> Tensor:
-        return functional.interpolate(self.x, scale_factor=2.0)
-
-
-def _on_engine(
-    layer: Any, function: Any, x: Tensor, args: tuple[Any, ...], epilogue: Epilogue, doubled: bool = False
-) -> Tensor | None:
-    kind, names = _SIGNATURES.get(function, ("", ()))
-    if not kind or len(args) != 2 + len(names) or torch_compat.cpu_is_autocasting():
-        return None
-    geometry: dict[str, Any] = {"doubled": doubled}
-    for name, value in zip(names, args[2:], strict=True):
-        if isinstance(value, int):
-            geometry[name] = value if name == "groups" else (value, value)
-        elif isinstance(value, tuple | list) and len(value) == 2:
-            geometry[name] = tuple(value)
-        else:  # such as padding="same"
-            return None
-    call = Call(kind, x, *args[:2], **geometry)
-    tensors = (call.x, call.weight, call.bias, epilogue.other)
-    if is_recorded(*tensors) or needs_gradients(*tensors):
-        return None
-    own = call.weight is torch_compat.parameters(layer).get("weight")  # or it is made afresh for each call
-    packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")
-    return engines.run(call, epilogue, layer if packing else None)
 
 
 def _applies(layer: Any, options: edits.Options) -> bool:

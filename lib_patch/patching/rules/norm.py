@@ -1,5 +1,6 @@
 """CLGroupNorm: a GroupNorm that runs the host's forward and ends in our kernel."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,14 +11,13 @@ from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
 from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
-from .. import edits, known, shortcut
-from ..stand_in import Interception, Steps
+from .. import edits, known, layer_calls
+from ..alias import alias, plain
 from .widening import Widening
 
 SMALL = 1 << 19
 """Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
-_TORCHS, _UPCAST_AT_MOST = torch_compat.GROUP_NORM, ((), (torch.float32,))
-_X_SIGMOID_X = "0f442ffe91cc9a1c"
+_TORCHS, _SILUS = torch_compat.GROUP_NORM, known.of("SiLU")
 
 
 class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
@@ -52,9 +52,8 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)
-        if torch.is_grad_enabled():
-            return super().forward(_Norm.alias(found[1], (found[0],)))
-        return _run(self, *found, None, None, False)[0]
+        y = None if torch.is_grad_enabled() else _run(self, *found, None, None, False)
+        return plain(super().forward(alias(found[1], functools.partial(_answer, self, found[0])))) if y is None else y
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         """Load (1, C, 1, 1) parameters too, as other channels-last norms save them."""
@@ -68,17 +67,15 @@ CLGroupNorm.__module__ = "lib_patch"  # for pickles
 
 
 def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    """silu(norm(x + bias + add)), in one kernel if the norm's forward does nothing else.
+    """silu(norm(x + bias + add)), in one kernel if we know the norm's whole forward.
 
     `add` has the shape (N, C), and `bias`, which a convolution has left out, (C,).
     """
     if add is not None and (type(add) is not Tensor or add.dtype != x.dtype or add.shape != x.shape[:2]):
         x, add, bias = _added(x, add, bias), None, None
     is_ours = type(x) is Tensor and type(norm).forward is CLGroupNorm.forward and torch_compat.is_unwatched(norm)
-    if is_ours and (found := _kernel_for(norm, x)):
-        y, is_fused = _run(norm, *found, add, bias, True)
-        return y if is_fused else functional.silu(y)
-    return functional.silu(norm(_added(x, add, bias)))
+    y = _run(norm, *found, add, bias, True) if is_ours and (found := _kernel_for(norm, x)) else None
+    return functional.silu(norm(_added(x, add, bias))) if y is None else y
 
 
 def is_silu(layer: Any) -> bool:
@@ -88,7 +85,7 @@ def is_silu(layer: Any) -> bool:
 
 def is_silu_function(function: Any) -> bool:
     """A1111 switches ldm's `nonlinearity` between two spellings of SiLU."""
-    return function is functional.silu or known.formula(function) == _X_SIGMOID_X
+    return function is functional.silu or known.formula(function) in _SILUS
 
 
 def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -113,34 +110,31 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     return backend, x
 
 
-def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> tuple[Any, bool]:
+def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> Tensor | None:
+    """None unless we know the norm's whole forward."""
     stock = vars(type(norm)).get(edits.STOCK)  # none for a subclass of someone else's
     is_torchs = torch.group_norm is _TORCHS and known.is_torchs(functional.group_norm, "group_norm")
-    if is_torchs and stock is not None and shortcut.take(norm, stock, GroupNorm):
-        return GROUP_NORM.run(
-            backend, (x, *torch_compat.weight_and_bias(norm), add, bias), (norm.num_groups, norm.eps, silu)
-        ), True
-    return _Norm.run(super(CLGroupNorm, norm).forward, x, (backend, add, bias, silu))
+    found = is_torchs and stock and layer_calls.reader(stock, GroupNorm)(norm, x)
+    if not found:
+        return None
+    return _unless_refused(norm, GROUP_NORM.run, backend, (x, *found, add, bias), (norm.num_groups, norm.eps, silu))
 
 
-class _Norm(Interception):
-    """The terms are the backend, `add` and `bias` as in `norm_silu`, and whether SiLU follows."""
+def _answer(norm: Any, backend: str, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if function is not functional.group_norm or torch.group_norm is not _TORCHS:
+        return None
+    tensors = (x, kwargs["weight"], kwargs["bias"], None, None)
+    return _unless_refused(norm, GROUP_NORM, backend, tensors, (args[0], kwargs["eps"], False))
 
-    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function is not functional.group_norm or torch.group_norm is not _TORCHS or steps not in _UPCAST_AT_MOST:
-            return None
-        backend, add, bias, silu = self.terms
-        tensors = (self.x, kwargs["weight"], kwargs["bias"], add, bias)
-        return GROUP_NORM.run(backend, tensors, (args[0], kwargs["eps"], silu))
 
-    def plain(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function is not functional.group_norm or torch.group_norm is not _TORCHS:
-            return None
-        tensors = (x, kwargs["weight"], kwargs["bias"], None, None)
-        return GROUP_NORM(self.terms[0], tensors, (args[0], kwargs["eps"], False))
-
-    def make_input(self) -> Tensor:
-        return _added(self.x, *self.terms[1:3])
+def _unless_refused(norm: Any, operation: Any, *arguments: Any) -> Tensor | None:
+    """Torch may take what our checks refuse, such as FP8 weights under autocast. If not, torch says why."""
+    try:
+        return operation(*arguments)
+    except (TypeError, ValueError):
+        if edits.BUILT in norm.__dict__:
+            raise
+        return None
 
 
 class _Rule(edits.Subclass):
@@ -152,11 +146,7 @@ class _Rule(edits.Subclass):
 
 
 def _applies(module: Any, options: edits.Options) -> bool:
-    """A plain GroupNorm, a GroupNorm32 or a fork's. Any other subclass may compute something else."""
-    cls = edits.stock_class(module)
-    return isinstance(module, GroupNorm) and (
-        cls is GroupNorm or cls.__name__ == "GroupNorm32" or cls.__module__ in known.FORK_OPERATIONS
-    )
+    return isinstance(module, GroupNorm) and layer_calls.is_usual(edits.stock_class(module), GroupNorm)
 
 
 RULE = _Rule("group norm", _applies)

@@ -13,24 +13,18 @@ from torch.nn import functional
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
-from . import epilogues, layers, time_embedding
-from .bias import folds_biases, without_bias
+from . import epilogues, layers
 from .norm import is_silu, is_silu_function, norm_silu
-from .skipping import is_idle, steps_of
+from .skipping import Calls, is_idle, steps_of
 
-UNET_FORMULAS = {
-    "b337ea46e43f8f5e": "ldm",
-    "5aa0a0d0e40969fe": "sgm",
-    "4fd8dec2ef46f777": "Forge",
-    "1a5c2c44cf322493": "reForge",
-}
-VAE_FORMULAS = {"0ee86772eec65933": "ldm and sgm", "ba5f0e0e8bdc5516": "forks"}
-DIFFUSERS_FORMULAS = {
-    "23341ea614ffe121": "0.27 to 0.32",
-    "15851d2b6fe2eafe": "0.33 to 0.36",
-    "90f2ae454ba16725": "0.37 to 0.43",
-}
+_VAE_BLOCKS = known.of("VAE block")
 _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims")
+
+
+def folds_biases(block: Any, x: Tensor) -> bool:
+    """Whether kernels of ours add the biases of this block's convolutions, as they do on a card."""
+    record = block.__dict__[edits.RECORD]
+    return record["fuse"] and record["backend"] != "naive" and RESIDUAL.suits(x)
 
 
 def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Callable[[Tensor], Any]) -> Tensor:
@@ -38,7 +32,7 @@ def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Cal
     norm1, conv1, norm2, dropout, conv2 = steps
     folds = folds_biases(block, x)
     h = norm_silu(norm1, x)
-    h, bias = without_bias(conv1, h) if folds else (conv1(h), None)
+    h, bias = layers.without_bias(conv1, h) if folds else (layers.run(conv1, h)[0], None)
     h = norm_silu(norm2, h, embed(h), bias)
     if not is_idle(dropout):
         h = dropout(h)
@@ -46,8 +40,8 @@ def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Cal
         shortcut = None
 
     if folds and h.is_contiguous(memory_format=torch.channels_last):
-        h, bias = without_bias(conv2, h)
-        x, shortcut_bias = (x, None) if shortcut is None else without_bias(shortcut, x)
+        h, bias = layers.without_bias(conv2, h)
+        x, shortcut_bias = (x, None) if shortcut is None else layers.without_bias(shortcut, x)
         return RESIDUAL.run("auto", (x, h, shortcut_bias, bias))
     if shortcut is None:
         return epilogues.run(conv2, h, epilogues.add_to, x)
@@ -74,14 +68,14 @@ def _unet_block(block: Any, _: Any, x: Tensor, emb: Tensor, transformer_options:
         return NotImplemented
 
     def embed(h: Tensor) -> Tensor:
-        add = linear(time_embedding.silu(emb))
+        add = Calls().linear(linear, functional.silu(emb))
         return add if add.dtype is h.dtype else add.type(h.dtype)
 
     return run(block, x, (norm1, conv1, norm2, dropout, conv2), parts["skip_connection"], embed)
 
 
 def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
-    parts, in_a_fork = torch_compat.children(block), VAE_FORMULAS[known.formula(stock) or ""] == "forks"
+    parts, in_a_fork = torch_compat.children(block), _VAE_BLOCKS[known.formula(stock)].host != "ldm"
     has_silu = is_silu(parts["swish"]) if in_a_fork else is_silu_function(known.globals_of(stock)["nonlinearity"])
     if not (has_silu and edits.may_fuse(x)):
         return NotImplemented
@@ -102,7 +96,7 @@ def _diffusers_block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args:
         return NotImplemented
 
     def embed(_: Tensor) -> Tensor | None:
-        return None if temb is None else block.time_emb_proj(temb if block.skip_time_act else time_embedding.silu(temb))
+        return None if temb is None else block.time_emb_proj(temb if block.skip_time_act else functional.silu(temb))
 
     y = run(block, input_tensor, _named_steps(torch_compat.children(block)), block.conv_shortcut, embed)
     return y if block.output_scale_factor == 1 else y / block.output_scale_factor
@@ -126,14 +120,16 @@ def _fusions(block: Any) -> list[str]:
     return [f"{name} + add"] if layers.has_engine(block.get_submodule(name)) else []
 
 
-def _rule(name: str, method: str, formulas: Any, forward: Any, is_usual: Callable[[Any], bool]) -> edits.Rule:
-    return edits.override(
-        name, method, formulas, forward, lambda block, options: options.fuse and is_usual(block), fusions=_fusions
-    )
+def _rule(name: str, method: str, forward: Any, is_usual: Callable[[Any], bool]) -> edits.Rule:
+    def wanted(block: Any, options: edits.Options) -> bool:
+        return options.fuse and is_usual(block)
+
+    needs = "fusing, and a block that neither resamples nor scales and shifts its norm"
+    return edits.override(name, method, known.of(name), forward, wanted, fusions=_fusions, needs=needs)
 
 
 RULES = (
-    _rule("UNet block", "ResBlock._forward", UNET_FORMULAS, _unet_block, _is_usual),  # training replaces `forward`
-    _rule("VAE block", "ResnetBlock.forward", VAE_FORMULAS, _vae_block, _is_usual),
-    _rule("diffusers block", "ResnetBlock2D.forward", DIFFUSERS_FORMULAS, _diffusers_block, _is_usual_in_diffusers),
+    _rule("UNet block", "ResBlock._forward", _unet_block, _is_usual),  # training replaces `forward`
+    _rule("VAE block", "ResnetBlock.forward", _vae_block, _is_usual),
+    _rule("diffusers block", "ResnetBlock2D.forward", _diffusers_block, _is_usual_in_diffusers),
 )

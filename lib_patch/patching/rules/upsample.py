@@ -10,42 +10,28 @@ from torch.nn import functional
 
 from ...ops.dispatch import is_recorded
 from ...ops.upsample import UPSAMPLE, double_and_convolve
-from ...runtime import torch_compat
 from .. import edits, known
-from ..stand_in import Interception, Steps
 from . import layers
 
 FEW_PIXELS = 1024
 """With fewer in the batch, making the four filters moves more bytes than they save."""
-
-FORMULAS = {
-    **{"bfec3e8d6924a5dd": "UNet", "05cfcd93a92b552a": "UNet", "4c98bdfb42176755": "UNet", "a2846e970e9ab6b9": "UNet"},
-    **{"a87f6bc2f3fb5ce5": "VAE", "e6fbd8a8347a2f30": "VAE"},
-}
-DIFFUSERS_FORMULAS = {
-    **{"24a7b9f90d097f14": "0.27 to 0.30", "8d326fb4c661a5ec": "0.31"},
-    **{"7bc04856df04fb57": "0.32 to 0.42", "c1f11aed76c565c3": "0.43"},
-}
-_BORDERS = {(): 1, ((1, 1, 1, 1),): 0}  # what the convolution must pad by, after these steps of its forward
+_INTERPOLATIONS = known.of("interpolation")
 
 
-def run(conv: Any, x: Tensor) -> Tensor:
-    """`conv` of `x` doubled. That is built only if the convolution's forward wants more than to convolve it."""
-    return _Doubling.run(conv.forward, layers.enter(conv, x), None)[0]
-
-
-class _Doubling(Interception):
-    def fused(self, function: Any, steps: Steps, *args: Any, **kwargs: Any) -> Tensor | None:
-        if function is not torch_compat.CONV2D or len(args) != 6 or steps not in _BORDERS or is_recorded(*args[:2]):
-            return None
-        weight, bias, *geometry = args
-        pairs, padding = [(n, n) if isinstance(n, int) else tuple(n) for n in geometry], _BORDERS[steps]
-        if weight.shape[1:] != (self.x.shape[1], 3, 3) or pairs != [(1, 1), (padding, padding), (1, 1), (1, 1)]:
-            return None
-        return double_and_convolve(self.after(steps, self.x), weight, bias, padding)
-
-    def make_input(self) -> Tensor:
-        return functional.interpolate(self.x, scale_factor=2.0)
+def run(conv: Any, x: Tensor) -> Any:
+    """`conv` of `x` doubled, or NotImplemented. With circular padding, the small picture gets the border."""
+    on_card = UPSAMPLE.suits(x)
+    pays = x.numel() >= FEW_PIXELS * x.shape[1] if on_card else conv.padding_mode == "zeros" and layers.gains(conv, x)
+    geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+    call = pays and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layers.call_of(conv, x)
+    if not call or is_recorded(call.weight, call.bias) or call.weight.shape[1:] != (x.shape[1], 3, 3):
+        return NotImplemented
+    if on_card:
+        return double_and_convolve(call.x, call.weight, call.bias, call.padding[0])
+    y = layers.on_engine(conv, call._replace(doubled=True))
+    return (
+        layers.compute(conv, call._replace(x=functional.interpolate(call.x, scale_factor=2.0)))[0] if y is None else y
+    )
 
 
 def _try(conv: Any, stock: Any, x: Tensor, size: Any) -> Any:
@@ -53,19 +39,17 @@ def _try(conv: Any, stock: Any, x: Tensor, size: Any) -> Any:
         edits.may_fuse(x)
         and isinstance(conv, layers.Conv2d)
         and x.dim() == 4
-        and x.shape[1] == conv.in_channels
         and (size is None or tuple(size)[-2:] == (2 * x.shape[2], 2 * x.shape[3]))
-        and torch_compat.is_unwatched(conv)
         and known.uses_torchs(stock, "interpolate")
     )
-    if suits and UPSAMPLE.suits(x):
-        return run(conv, x) if x.numel() >= FEW_PIXELS * x.shape[1] else NotImplemented
-    return layers.run_doubled(conv, x) if suits and layers.gains(conv, x) else NotImplemented
+    return run(conv, x) if suits else NotImplemented
 
 
 def _forward(module: Any, stock: Any, x: Tensor, output_shape: Any = None) -> Any:
-    convolves = module.use_conv if FORMULAS[known.formula(stock) or ""] == "UNet" else module.with_conv
-    return _try(module.conv, stock, x, output_shape) if convolves else NotImplemented
+    own, helper = module.__dict__, known.globals_of(stock).get("interpolate_up")  # reForge's VAE has that, and a factor
+    doubles = helper is None or (own["scale_factor"] == 2 and known.formula(helper) in _INTERPOLATIONS)
+    convolves = own["use_conv"] if "use_conv" in own else own["with_conv"]
+    return _try(module.conv, stock, x, output_shape) if doubles and convolves else NotImplemented
 
 
 def _diffusers_forward(
@@ -77,11 +61,15 @@ def _diffusers_forward(
     return _try(module.conv if module.name == "conv" else module.Conv2d_0, stock, hidden_states, output_size)
 
 
-def _wanted(_: Any, options: edits.Options) -> bool:
-    return options.fuse and options.channels_last and options.backend != "naive"
+def _rule(name: str, method: str, forward: Any) -> edits.Rule:
+    def wanted(_: Any, options: edits.Options) -> bool:
+        return options.fuse and options.channels_last and options.backend != "naive"
+
+    needs = "fusing, the channels-last layout, and a backend other than naive"
+    return edits.override(name, method, known.of(name), forward, wanted, needs=needs)
 
 
 RULES = (
-    edits.override("upsampler", "Upsample.forward", FORMULAS, _forward, _wanted),
-    edits.override("diffusers upsampler", "Upsample2D.forward", DIFFUSERS_FORMULAS, _diffusers_forward, _wanted),
+    _rule("upsampler", "Upsample.forward", _forward),
+    _rule("diffusers upsampler", "Upsample2D.forward", _diffusers_forward),
 )

@@ -19,6 +19,7 @@ _KILLED = (-2, -9, -15, 0xC000013A)  # Ctrl+C, the out-of-memory killer, a shutd
 # Windows words its errors in the user's language, so those go by number: out of memory, or the paging file too small.
 _PASSING_TROUBLES = (
     *("out of memory", "memoryerror", "unavailable", "no answer", "killed"),
+    *("alloc failed", "allocation failed", "not initialized"),  # cuBLAS and cuDNN, on a card that is full
     *(f"[winerror {number}]" for number in (8, 14, 1450, 1455)),
 )
 
@@ -35,10 +36,14 @@ def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
     name = cache.name("verdict", operation, *setting)
     kept = None if afresh else cache.read(name)
     verdict = _try_in_subprocess(card, operation) if kept is None else kept.decode()
-    if kept is None and not any(sign in verdict.lower().replace("_", " ") for sign in _PASSING_TROUBLES):
+    if kept is None and not may_pass_later(verdict):
         cache.write(name, verdict.encode())
     if verdict != PASSED:
         raise CudaError(f"the self-check of {operation} failed: {verdict}")
+
+
+def may_pass_later(verdict: str) -> bool:
+    return any(sign in verdict.lower().replace("_", " ") for sign in _PASSING_TROUBLES)
 
 
 def _try_in_subprocess(card: Card, operation: str) -> str:

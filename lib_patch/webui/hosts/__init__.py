@@ -3,9 +3,7 @@
 import sys
 
 from .a1111 import A1111
-from .forge import Forge
-from .neo import Neo
-from .reforge import ReForge
+from .forge import Forge, Neo, ReForge
 from .sdnext import SDNext
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from modules import devices, sd_models, shared
 from torch import nn
 
-from ...patching import known
+from ...patching import known, report
 from ...runtime.undo import UndoLog
 from .attention import Attention
 from .half_mode import HalfMode, flag_is_given
@@ -18,7 +18,7 @@ _WRAPPED = (
     *(f"ldm.{known.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
     f"ldm.{known.UTIL}:GroupNorm32.forward",
 )
-_PARTS, _TRANSFORMER_FORMULA = ("orig", "sub", "cond"), "eaf9ef86d508bcba"
+_PARTS = ("orig", "sub", "cond")
 
 
 class A1111:
@@ -93,8 +93,10 @@ class A1111:
             wrapper = inspect.getclosurevars(forward).nonlocals.get("self") if inspect.isfunction(forward) else None
             original, substitute, condition = (getattr(wrapper, f"_CondFunc__{part}_func", None) for part in _PARTS)
             is_idle = condition is for_upcasting and not shared.cmd_opts.upcast_sampling
-            if is_idle or known.formula(substitute) == _TRANSFORMER_FORMULA:
+            if is_idle or known.formula(substitute) in known.of("same as it wraps"):
                 known.vouch(forward, original)
+            elif condition is for_upcasting:
+                report.CHOSEN[forward] = "--upcast-sampling"
 
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""

@@ -3,6 +3,7 @@
 The VAE keeps the host's choice: its SDP there builds every score, which takes 8.6 GB at 2048 pixels.
 """
 
+import functools
 import sys
 from collections.abc import Sequence
 from types import MethodType
@@ -12,6 +13,7 @@ from modules import devices, shared
 from torch import nn
 
 from ...patching import known
+from ...patching.rules import transformer_block
 from ...runtime.cuda import cards
 
 _SLOW = {
@@ -32,7 +34,8 @@ class Attention:
         if slow is None:
             self._replaced = None
             return
-        sdp, wanted = functions.scaled_dot_product_attention_forward, wanted and _is_left_to_the_host()
+        sdp = _sdp_or(slow, functions.scaled_dot_product_attention_forward)
+        wanted = wanted and _is_left_to_the_host()
         classes = [sys.modules[f"{library}.{known.ATTENTION}"].CrossAttention for library in known.LIBRARIES]
         if wanted or self._replaced is current:
             _unpin(unets, classes)
@@ -49,6 +52,19 @@ class Attention:
     def name(self) -> str | None:
         current = _optimizer()
         return current and ("sdp" if current is self._replaced else current.name)
+
+
+@functools.cache
+def _sdp_or(slow: Any, sdp: Any) -> Any:
+    """The host's SDP for each call that it answers as `slow` would. It fails on a mask, which `slow` ignores."""
+
+    @functools.wraps(sdp)
+    def forward(self: nn.Module, x: Any, context: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        suits = mask is None and transformer_block.suits_sdp(self, x)
+        return (sdp if suits else slow)(self, x, context, mask, **kwargs)
+
+    known.vouch(forward, sdp)  # a fused block passes no mask, and asks `suits_sdp` too
+    return forward
 
 
 def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Forge. It casts weights and adds online LoRAs inside each layer's forward, which FastNorm runs as it is."""
+"""Forge, and its forks reForge and Neo."""
 
 import sys
 from collections.abc import Sequence
@@ -79,3 +79,27 @@ class Forge(A1111):
 
     def _has_flag(self, name: str) -> bool:
         return getattr(sys.modules[self._manager].args, name, False)
+
+
+class ReForge(Forge):
+    """As Forge, but on the `ldm_patched` package. Forge Classic is one too."""
+
+    name = "reForge"
+    control_models = ("ldm_patched.controlnet.cldm:ControlNet",)
+    _attention_function = "ldm_patched.ldm.modules.attention:optimized_attention"
+    _manager = "ldm_patched.modules.model_management"
+
+
+class Neo(Forge):
+    """As Forge, but with other flags. It has its own --force-fp16."""
+
+    name = "Forge Neo"
+
+    def full_precision_flag(self) -> str | None:
+        return "--force-fp32" if self._has_flag("force_fp32") else None
+
+    def enter_half_mode(self, log: UndoLog) -> None:
+        notices.post(half_mode.TOPIC, "half mode is ignored, as this WebUI chooses its own precision.")
+
+    def is_in_half_mode(self) -> bool:
+        return self._has_flag("force_fp16")

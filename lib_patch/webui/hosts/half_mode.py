@@ -12,10 +12,10 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
-from ...patching import known, shortcut
+from ...patching import known, layer_calls
 from ...patching.edits import Options
 from ...patching.walk import patch, remove
-from ...runtime import notices
+from ...runtime import notices, torch_compat
 from ...runtime.undo import UndoLog
 from .places import locate, module_at
 
@@ -28,6 +28,8 @@ _FED_FLOAT32 = (
     "modules.deepbooru:DeepDanbooru.tag_multi",
 )
 _casting = ContextVar("casting", default=False)
+_attention_layers: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # and their blocks, of the UNet on a card
+_USUAL_CODE = (*known.LIBRARIES, "modules", "lib_patch")
 
 
 def flag_is_given() -> bool:
@@ -70,11 +72,15 @@ class HalfMode:
             norm_class = getattr(sys.modules.get(f"{library}.{known.UTIL}"), "GroupNorm32", None)
             if norm_class and known.is_from_a_library(norm_class):
                 # The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper would then reach every norm.
-                log.replace(norm_class, "forward", shortcut.without_upcast)
+                log.replace(norm_class, "forward", layer_calls.without_upcast)
 
     def sync(self, sd_model: Any) -> None:
         """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
         if self._entered:
+            unet = module_at(sd_model, "model.diffusion_model")
+            if unet is not None and devices.device.type != "cpu":
+                names = ("CrossAttention", "BasicTransformerBlock")
+                _attention_layers.update(layer for layer in unet.modules() if type(layer).__name__ in names)
             devices.force_fp16 = not _needs_casting()
             news = f"{name()} with FP8 weights needs casting, so casting stays on."
             notices.post(TOPIC, news if devices.fp8 else None)
@@ -83,7 +89,6 @@ class HalfMode:
             if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
                 self._text_encoders.add(encoder)
                 patch(encoder, Options(on_cpu=True))
-            unet = module_at(sd_model, "model.diffusion_model")
             is_half = getattr(devices, "dtype_unet", None) is torch.float16
             if is_half and unet is not None and unet not in self._unets and "dtype" in vars(unet):
                 self._unets[unet] = vars(unet)["dtype"]
@@ -91,6 +96,7 @@ class HalfMode:
 
     def _leave(self, force_fp16: bool) -> None:
         self._entered, devices.force_fp16 = False, force_fp16
+        _attention_layers.clear()
         while self._text_encoders:
             remove(self._text_encoders.pop())
         while self._unets:
@@ -129,13 +135,13 @@ def _with_casting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _in_its_own_dtype(original: Callable[..., Tensor], module: torch.nn.Module, x: Tensor) -> Tensor:
     """A hypernetwork keeps float32 weights."""
-    return original(module, x if _needs_casting() else x.to(next(module.parameters()).dtype))
+    return original(module, x.to(next(module.parameters()).dtype) if devices.force_fp16 else x)
 
 
 def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
     """On a CPU the host would cast to bfloat16, or ask for CUDA. Its layer-by-layer casting works there."""
     devices.force_fp16 = not _needs_casting()
-    if _needs_casting() and devices.device.type == "cpu" and not disable:
+    if not devices.force_fp16 and devices.device.type == "cpu" and not disable:
         return _cast_on_the_cpu()
     return original(disable)
 
@@ -148,7 +154,17 @@ def _cast_on_the_cpu() -> Iterator[None]:
 
 
 def _needs_casting() -> bool:
-    return devices.fp8 or _is_training() or _casting.get()
+    return devices.fp8 or _is_training() or _casting.get() or _has_other_attention()
+
+
+def _has_other_attention() -> bool:
+    """An extension's attention may count on casting, as one does that multiplies float32 scores by half values."""
+    layers = list(_attention_layers)
+    forwards = {type(layer).forward for layer in layers}
+    for layer in (layer for layer in layers if "_forward" in vars(layer) or not torch_compat.is_unwatched(layer)):
+        forwards.update(vars(layer)[name] for name in ("forward", "_forward") if name in vars(layer))
+        forwards.update(torch_compat.hooks_of(layer))
+    return any(known.origin(forward).partition(".")[0] not in _USUAL_CODE for forward in forwards)
 
 
 def _is_training() -> bool:

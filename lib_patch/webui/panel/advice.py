@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from modules import devices
 
+from ...patching import report
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums
@@ -13,6 +14,7 @@ from ..session import BACKEND, UPDATE
 
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
 _REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", BACKEND: "Set Backend to auto.", UPDATE: ""}
+_REMEDIES[report.TOPIC] = f"The picture is the same, but it comes later than it could. {_REPORT_IT}"
 
 
 class Advice(NamedTuple):

@@ -9,6 +9,7 @@ from modules import devices, shared
 
 from ... import __version__
 from ...measure import diagnosis, machine
+from ...patching.report import describe
 from ...runtime.cuda import cards
 from .. import settings
 from ..hosts import A1111
@@ -34,7 +35,9 @@ def markdown(host: A1111, status: dict[str, Any], measurement: dict[str, Any] | 
     lines = [f"- **{name}:** {fact}" for name, fact in facts.items()]
     if measurement and measurement["results"]:
         lines += _measured(measurement)
-    details = diagnosis.lines([(f"  {key}", str(value)) for key, value in status.items() if key != "model"])
+    facts = {key: str(value) for key, value in status.items() if key not in ("model", "rules")}
+    facts |= {row["rule"]: describe(row) for row in status["rules"]}
+    details = diagnosis.lines([(f"  {key}", fact) for key, fact in facts.items()])
     return "\n".join([*lines, "", "<details><summary>Details</summary>", "", "```", *details, "```", "", "</details>"])
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from lib_patch import apply
-from lib_patch.patching import card_cases, known, shortcut
+from lib_patch.patching import known, on_card
 from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models
@@ -147,9 +147,9 @@ def test_a_rewrite_that_fails_its_self_check_is_switched_off_alone(card, name, c
 
 @pytest.mark.parametrize("name", ["residual", "upsample", "geglu"])
 def test_the_self_check_catches_a_wrong_block(name, monkeypatch):
-    card_cases.try_on(emulator.CPU, name)
+    on_card.try_on(emulator.CPU, name)
     kernel = emulator.KERNELS[name]
     monkeypatch.setattr(kernel, "plan", lambda *a, plan=kernel.plan: lambda *b: 1.01 * plan(*a)(*b))
     emulator.OPERATIONS[name].forget()
     with pytest.raises(CudaError, match="rewritten block is off"):
-        card_cases.try_on(emulator.CPU, name)
+        on_card.try_on(emulator.CPU, name)

@@ -1,14 +1,7 @@
 // A "cuda" device with no memory. Torch's kernels and NVIDIA's driver only make their results and count launches.
 // An operation that a model needs, and this file lacks, fails with "no kernel" or a missing driver: add a line for it.
-#include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <torch/library.h>
-using namespace at;
-using std::optional;
-using Ints = IntArrayRef;
 
 extern "C" {
 long launches;
@@ -20,25 +13,12 @@ struct Hollow : c10::Allocator {
     DataPtr allocate(size_t n) override {
         void* p = (void*)next;
         next += (n + 511) / 512 * 512;
-        return {p, Device(kCUDA, 0)};
+        return {p, CARD};
     }
     void copy_data(void*, const void*, size_t) const override {}
 } hollow;
-struct Guard : c10::impl::DeviceGuardImplInterface {
-    Device card{kCUDA, 0};
-    DeviceType type() const override { return kCUDA; }
-    Device exchangeDevice(Device) const override { return card; }
-    Device getDevice() const override { return card; }
-    void setDevice(Device) const override {}
-    void uncheckedSetDevice(Device) const noexcept override {}
-    Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, card); }
-    Stream exchangeStream(Stream s) const noexcept override { return s; }
-    DeviceIndex deviceCount() const noexcept override { return 1; }
-} guard;
-constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
-static Tensor make(Ints size, ScalarType type, MemoryFormat format = MemoryFormat::Contiguous) {
-    return at::detail::empty_generic(size, &hollow, KEYS, type, format);
-}
+c10::Allocator* const memory = &hollow;
+
 static Tensor like(const Tensor& x, Ints size) { return make(size, x.scalar_type()); }
 static Tensor unary(const Tensor& x) {
     Tensor y;
@@ -57,15 +37,8 @@ static Tensor attention(const Tensor& q, const Tensor&, const Tensor&, const opt
     launch();
     return q.dim() == 4 ? like(q, {q.size(0), q.size(2), q.size(1), q.size(3)}).transpose(1, 2) : like(q, q.sizes());
 }
-#define OPTIONS optional<ScalarType> t, optional<Layout>, optional<Device>, optional<bool>
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
-    c10::impl::device_guard_impl_registry[(int)kCUDA].store(&guard);
-    m.impl("empty.memory_format", [](Ints s, OPTIONS, optional<MemoryFormat> f) {
-        return make(s, t.value_or(kFloat), f.value_or(MemoryFormat::Contiguous));
-    });
-    m.impl("empty_strided", [](Ints s, Ints strides, OPTIONS) -> Tensor {
-        return at::detail::empty_strided_generic(s, strides, &hollow, KEYS, t.value_or(kFloat));
-    });
+    plug_in(m);
     m.impl("arange.start", [](const Scalar& a, const Scalar& b, OPTIONS) {
         launch();
         return make({b.toLong() - a.toLong()}, t.value_or(kLong));

@@ -9,7 +9,7 @@ from torch import nn
 
 import lib_patch
 from lib_patch.cli.bench import libraries, workloads
-from lib_patch.patching import shortcut
+from lib_patch.patching import layer_calls
 from lib_patch.runtime.undo import UndoLog
 
 from .. import a1111_code
@@ -20,7 +20,7 @@ MODES = {  # autocast, FastNorm
     "FastNorm": (True, True),
     "FastNorm half": (False, True),
 }
-_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": shortcut.without_upcast})
+_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": layer_calls.without_upcast})
 
 
 def wrap_for_loras(webui=None):

@@ -71,11 +71,26 @@ counts = collections.Counter()
 
 
 def take_counts():
-    """Since the last call: norms that ran on FastNorm's operation."""
+    """Since the last call: norms on FastNorm's operation, those with a SiLU, and what the solid card has counted."""
     operation = ours("ops.registry").OPERATIONS["group_norm"]
     if "run" not in vars(operation):
-        operation.run = lambda *args, run=operation.run: counts.update(["norms"]) or run(*args)
-    return {"norms": counts.pop("norms", 0)}
+
+        def run(backend, tensors, options, stock=operation.run):
+            counts.update(norms=1, with_silu=options[2])
+            return stock(backend, tensors, options)
+
+        operation.run = run
+    found = {name: counts.pop(name, 0) for name in ("norms", "with_silu")}
+    for name in ("convolutions", "group_norms") if "support.solid" in sys.modules else ():
+        counter = getattr(sys.modules["support.solid"].card, name)
+        found[f"torchs_{name}"], counter.value = counter.value, 0
+    return found
+
+
+def leave_free(megabytes: float):
+    """Set the solid card's cap."""
+    card = sys.modules["support.solid"].card
+    card.cap.value = card.used.value + int(megabytes * 2**20)
 
 
 def build_block():
@@ -194,6 +209,7 @@ def add_routes(demo, app):
     app.get("/probe/stylegan2")(run_stylegan2)
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
+    app.post("/probe/leave-free")(leave_free)
     app.post("/probe/storage")(set_storage)
     app.post("/probe/keep-casting")(keep_casting)
     app.post("/probe/leave-out-cpu-hooks")(leave_out_cpu_hooks)

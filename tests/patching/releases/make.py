@@ -1,16 +1,19 @@
-"""Write models.pickle.xz. Run it in a checkout of 878cd2d, with that checkout and its tests on PYTHONPATH."""
+"""Write a release's pickles: make.py COMMIT. Run it with that checkout and its tests on PYTHONPATH."""
 
 import functools
+import importlib
 import io
 import lzma
 import pickle
+import sys
 from pathlib import Path
 
-import models
 import torch
 from torch import nn
 
 import lib_patch
+
+models = importlib.import_module("models" if sys.argv[1] == "878cd2d" else "support.models")
 
 
 def regular(tensor):
@@ -42,4 +45,4 @@ with torch.no_grad():
         "norm": case(lib_patch.CLGroupNorm(2, 4), [torch.empty(1, 4, 3)], report=False),
         "function": functools.partial(lib_patch.ops.group_norm, num_groups=2),
     }
-Path(__file__).with_name("models.pickle.xz").write_bytes(lzma.compress(pickle.dumps(cases)))
+Path(__file__).with_name(f"{sys.argv[1]}.pickle.xz").write_bytes(lzma.compress(pickle.dumps(cases)))

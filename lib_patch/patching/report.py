@@ -1,0 +1,131 @@
+"""What each rule took of a model, and why not the rest."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, TypedDict
+
+from torch import nn
+from torch.nn import Conv2d, GroupNorm, Linear
+
+from ..runtime import notices, torch_compat
+from . import edits, known, layer_calls
+from .known.table import TABLE
+from .rules import RULES, transformer, transformer_block
+
+TOPIC = "unknown code"
+CHOSEN: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+"""A host's wrappers that do something only because of a flag, and that flag."""
+_UNKNOWN = "FastNorm does not know "
+_WATCHED = "another extension has hooked or replaced them"
+_KINDS: dict[str, type] = {"group norm": GroupNorm, "convolution": Conv2d, "linear layer": Linear}
+
+
+class Row(TypedDict):
+    rule: str
+    taken: int
+    total: int
+    why_not: list[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """The state that `apply` left a model in."""
+
+    norms: int
+    """Group norms and local response norms on FastNorm's operations."""
+    fused_blocks: int
+    """Residual blocks that fuse their norms, on every call where that is safe."""
+    channels_last: bool
+    packed_layers: int = 0
+    """Convolution and linear layers that pack their weight when they first run, if that pays."""
+    fused: tuple[str, ...] = ()
+    """Each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
+    rules: tuple[Row, ...] = field(default=(), compare=False)
+    """For each rule that the model has a use for: how many modules it took, of how many, and why not the rest."""
+
+
+Report.__module__ = "lib_patch"  # for pickles
+
+
+def coverage(*models: nn.Module) -> list[Row]:
+    """Of patched models, as they are now. Convolution and linear layers count only in the models that we know."""
+    found, everything = defaultdict(list), nn.ModuleList(models)
+    inside = {id(layer) for part in edits.known_parts(everything) for layer in part.modules()}
+    readers = functools.cache(layer_calls.reader)
+    for module in everything.modules():
+        for name, reason in _verdicts(module, id(module) in inside, readers):
+            found[name].append(reason)
+    return [
+        Row(rule=name, taken=reasons.count(None), total=len(reasons), why_not=sorted(set(filter(None, reasons))))
+        for name, reasons in sorted(found.items(), key=lambda item: item[0].lower())
+    ]
+
+
+def describe(row: Row) -> str:
+    return "; ".join([f"{row['taken']} of {row['total']}", *row["why_not"]])
+
+
+def tell(rows: Iterable[Row]) -> None:
+    """Log one line if code that we do not know has cost a fast path. What the user chose is no news."""
+    missed = [f"{row['rule']} ({describe(row)})" for row in rows if any(_UNKNOWN in why for why in row["why_not"])]
+    notices.post(TOPIC, f"some layers run their own, slower code. Taken: {', '.join(missed)}." if missed else None)
+
+
+def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tuple[str, str | None]]:
+    """Each rule that is meant for the module, and why it does not take it, if so."""
+    cls = edits.stock_class(module)
+    for name in _kinds_of(cls):
+        if is_in_known_model or name == "group norm":
+            reader = readers(cls, _KINDS[name])
+            if type(reader) is layer_calls.Unknown:
+                yield name, _unknown(*reader)
+            else:
+                yield name, None if torch_compat.is_unwatched(module) else _WATCHED
+    for rule in _rules_for(cls):
+        own = getattr(cls, rule.method)
+        if not rule.is_known(own):
+            yield rule.name, _unknown(own)
+        elif not rule.is_on(module) and rule.method in vars(cls):
+            yield rule.name, f"the rule needs {rule.needs}"
+        else:
+            yield rule.name, None if rule.would_run(module) and rule.method not in vars(module) else _WATCHED
+    for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
+        unknown, is_usual = transformer_block.unknown_in(type(block)), transformer_block.is_usual(block)
+        yield (
+            "transformer block",
+            _unknown(unknown) if unknown else None if is_usual else f"{_WATCHED}, or they checkpoint",
+        )
+
+
+def _unknown(function: Any, setting: str = "") -> str:
+    if setting := setting or (CHOSEN.get(function, "") if isinstance(function, FunctionType) else ""):
+        return f"they run under {setting}"
+    return f"{_UNKNOWN}{getattr(function, '__name__', 'a function')} in {known.origin(function)}"
+
+
+def _kinds_of(cls: type) -> list[str]:
+    """Forge's Linear is no subclass of torch's."""
+    is_a_forks = cls.__module__ in known.FORK_OPERATIONS
+    return [
+        name for name, kind in _KINDS.items() if issubclass(cls, kind) or (is_a_forks and cls.__name__ == kind.__name__)
+    ]
+
+
+@functools.lru_cache(256)
+def _rules_for(cls: type) -> list[edits.Override]:
+    """By where the table says that their classes live."""
+    lineage = {(base.__module__, base.__name__) for base in cls.__mro__}
+    return [
+        rule
+        for rule in RULES
+        if isinstance(rule, edits.Override)
+        and any(
+            (module, entry.name.partition(".")[0]) in lineage
+            for entry in TABLE.get(rule.name, {}).values()
+            for *_, module in entry.places
+        )
+    ]

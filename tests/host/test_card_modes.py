@@ -1,0 +1,112 @@
+"""FastNorm's CUDA branch against the toggle off, in each mode that users run. `python dev.py matrix` runs this.
+
+The WebUI runs on the solid card, unless it has a real one. Then the modes that need another card are skipped.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+
+from . import full_size
+from .webui import KIND, PICTURE, differs, has_card, only_on, running
+
+pytestmark = only_on("a1111", "forge", "reforge")
+MEAN, WORST = 0.5, 8  # levels of 255
+USUAL_CARD = ("RTX 3060", 12)
+
+
+class Mode(NamedTuple):
+    flags: tuple = ()
+    options: dict = {}  # noqa: RUF012
+    card: tuple = USUAL_CARD
+    storage: str = ""
+    """Forge's "Diffusion in Low Bits"."""
+    families: tuple = ("sd1", "sd2", "sdxl")
+
+
+_FP8, _HALF, _GTX = {"fp8_storage": "Enable"}, {"fastnorm_half_mode": True}, ("GTX 1660", 6)
+_SD15 = ("sd15",)
+MODES = {
+    "a1111": {
+        "no flags": Mode(),
+        "half mode": Mode(options=_HALF),
+        "FP8": Mode(options=_FP8),
+        "GTX 16": Mode(card=_GTX),
+        "GTX 16 with FP8": Mode(options=_FP8, card=_GTX),
+        **{flag: Mode((flag,)) for flag in ("--medvram", "--lowvram", "--no-half-vae", "--upcast-sampling")},
+        "--upcast-sampling in half mode": Mode(("--upcast-sampling",), _HALF),
+    },
+    "forge": {
+        "no flags": Mode(families=("sd15", "sd21", "sdxl")),
+        "half mode": Mode(options=_HALF, families=_SD15),
+        "FP8": Mode(storage="float8-e4m3fn", families=("sd15", "sdxl")),
+        "FP8 with online LoRAs": Mode(storage="float8-e4m3fn (fp16 LoRA)", families=_SD15),
+        "GTX 16": Mode(card=_GTX, families=_SD15),
+        "offloading": Mode(card=("RTX 2060", 2), families=_SD15),
+    },
+    "reforge": {
+        "no flags": Mode(families=_SD15),
+        "FP8": Mode(("--unet-in-fp8-e4m3fn",), families=_SD15),
+        "offloading": Mode(card=("RTX 2060", 2), families=_SD15),
+    },
+}.get(KIND, {})
+
+
+@pytest.fixture(scope="module")
+def mode(request):
+    return MODES[request.param]
+
+
+@pytest.fixture(scope="module")
+def host(request, mode):
+    if has_card() and mode.card != USUAL_CARD:
+        pytest.skip(f"needs a {mode.card[0]} of {mode.card[1]} GB")
+    data = request.getfixturevalue("data" if KIND == "a1111" else "full_data")
+    choices = {"options": mode.options, "card": None if has_card() else mode.card, "checkpoint": mode.families[0]}
+    for family in {"sd21", "sdxl"} & set(mode.families) if KIND == "forge" else ():
+        full_size.write_family(data, family)
+    with running(data, *mode.flags, **choices) as webui:
+        if mode.storage:
+            webui.call("POST", "/probe/storage", params={"choice": mode.storage})
+        yield webui
+        assert "Traceback" not in webui.log().partition("Startup time")[2]
+
+
+def draw(host, is_on, **request):
+    """The picture, and its counts."""
+    with contextlib.nullcontext() if is_on else host.options(fastnorm_enabled=False):
+        host.call("GET", "/probe/counts")
+        picture = host.generate(**{"steps": 4 if KIND == "a1111" else 2} | request)
+        assert f"FastNorm: {is_on}" in host.infotext
+        return picture, host.call("GET", "/probe/counts")
+
+
+@pytest.mark.parametrize(
+    ("mode", "family"), [(name, family) for name in MODES for family in MODES[name].families], indirect=["mode"]
+)
+def test_the_same_picture(host, mode, family, match):
+    host.select(family)
+    kinds = ("norm", "conv", "linear") if KIND == "a1111" else ("lora",)
+    with_loras = {"prompt": "a red fox" + "".join(f"<lora:{family}-{kind}:0.5>" for kind in kinds)}
+    pictures = []
+    for request in ({}, with_loras, {"init_images": [PICTURE], "denoising_strength": 0.6}):
+        draw(host, True, **request | {"steps": 2})  # with FP8, stock's own first picture with a LoRA is another
+        (off, stock), (on, ours) = (draw(host, is_on, **request) for is_on in (False, True))
+        match(on, off, MEAN, WORST)
+        pictures.append(on)
+        if "torchs_convolutions" in ours:
+            assert ours["torchs_convolutions"] == stock["torchs_convolutions"]
+            assert (ours["norms"], ours["torchs_group_norms"]) == (stock["torchs_group_norms"], 0)
+        assert ours["with_silu"] > 0.7 * ours["norms"]  # an attention's norm has none
+    assert differs(*pictures[:2])
+
+    status = host.status()
+    assert (status["backend"], status["fallback"]) == ("cuda", None)
+    missed = {row["rule"] for row in status["rules"] if row["taken"] < row["total"]}
+    assert missed <= ({"GEGLU"} if "--upcast-sampling" in mode.flags else set()) | (
+        set()
+        if status["channels_last"] and status["dtypes"]["vae"] != "float32"
+        else {"upsampler", "spatial transformer", "transformer block"}
+    )
+    assert {"group norm", "UNet block", "VAE block"} <= {row["rule"] for row in status["rules"]}

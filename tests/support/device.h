@@ -1,0 +1,38 @@
+// What the hollow card and the solid one share: a "cuda" device that needs no driver, with one stream.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+using namespace at;
+using std::optional;
+using Ints = IntArrayRef;
+
+static const Device CARD(kCUDA, 0);
+constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
+extern c10::Allocator* const memory;
+
+struct Guard : c10::impl::DeviceGuardImplInterface {
+    DeviceType type() const override { return kCUDA; }
+    Device exchangeDevice(Device) const override { return CARD; }
+    Device getDevice() const override { return CARD; }
+    void setDevice(Device) const override {}
+    void uncheckedSetDevice(Device) const noexcept override {}
+    Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, CARD); }
+    Stream exchangeStream(Stream s) const noexcept override { return s; }
+    DeviceIndex deviceCount() const noexcept override { return 1; }
+} guard;
+
+static Tensor make(Ints size, ScalarType type, MemoryFormat format = MemoryFormat::Contiguous) {
+    return at::detail::empty_generic(size, memory, KEYS, type, format);
+}
+
+#define OPTIONS optional<ScalarType> t, optional<Layout>, optional<Device>, optional<bool>
+static void plug_in(torch::Library& m) {
+    c10::impl::device_guard_impl_registry[(int)kCUDA].store(&guard);
+    m.impl("empty.memory_format", [](Ints s, OPTIONS, optional<MemoryFormat> f) {
+        return make(s, t.value_or(kFloat), f.value_or(MemoryFormat::Contiguous));
+    });
+    m.impl("empty_strided", [](Ints s, Ints strides, OPTIONS) -> Tensor {
+        return at::detail::empty_strided_generic(s, strides, memory, KEYS, t.value_or(kFloat));
+    });
+}

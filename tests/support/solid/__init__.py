@@ -1,0 +1,55 @@
+"""A card that computes: its tensors have the device "cuda", and lie in host memory that counts against a cap.
+
+Torch's CPU kernels do torch's arithmetic, and the emulator runs FastNorm's kernels. There is one stream, no cache of
+freed memory and no workspace, so it shows a picture's path, dtypes, layouts and memory, and nothing of a GPU's speed.
+"""
+
+import ctypes
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from lib_patch.runtime.cuda import driver, self_check
+
+from .. import device, emulator
+
+CARDS = {"RTX 3060": 86, "RTX 2060": 75, "GTX 1660": 75}
+card = SimpleNamespace()
+"""Counters, each with a `value`: bytes `used`, their `peak` and `cap`, and torch's `convolutions` and `group_norms`."""
+_IDLE = ("empty_cache", "ipc_collect", "synchronize", "manual_seed", "manual_seed_all", "_lazy_init")
+
+
+def install(name="RTX 3060", gigabytes=8.0, checked=True):
+    """If it is `checked`, FastNorm's self-check runs as it does for users, in a process with such a card of its own."""
+    memory = int(gigabytes * 2**30)
+    library = device.plug_in(Path(__file__).with_name("card.cpp"), f"NVIDIA GeForce {name}", CARDS[name], memory)
+    for counter in ("used", "peak", "cap", "convolutions", "group_norms"):
+        setattr(card, counter, ctypes.c_long.in_dll(library, counter))
+    card.cap.value = memory
+    device.answer(**dict.fromkeys(_IDLE), _exchange_device=0, _maybe_exchange_device=0, get_rng_state_all=[])
+    device.answer(is_bf16_supported=CARDS[name] >= 80, get_allocator_backend="native")
+    _report_memory()
+    torch.Generator = type("Generator", (torch.Generator,), {"__new__": _host_generator})
+
+    driver.LIBRARY, driver.MANAGEMENT_LIBRARY = emulator.Card(None, CARDS[name]).driver._name, "no such library"
+    tests = str(Path(__file__).parents[2])
+    self_check._BOOT += f"; sys.path.append({tests!r}); from support import solid; solid.install({name!r})"
+    if not checked:
+        self_check.require_pass = lambda *_, **__: None
+
+
+def _report_memory():
+    def statistics(*_, **__):
+        kinds = ("active", "active_bytes", "allocated_bytes", "reserved_bytes")
+        moments = {"current": card.used.value, "peak": card.peak.value}
+        return {f"{kind}.all.{moment}": count for kind in kinds for moment, count in moments.items()}
+
+    torch.cuda.memory_stats = torch.cuda.memory.memory_stats = statistics
+    torch.cuda.mem_get_info = lambda *_: (max(card.cap.value - card.used.value, 0), card.cap.value)
+    torch.cuda.reset_peak_memory_stats = lambda *_: setattr(card.peak, "value", card.used.value)
+
+
+def _host_generator(cls, device="cpu"):
+    """The CPU's kernels draw the card's numbers."""
+    return torch._C.Generator.__new__(cls, "cpu")
