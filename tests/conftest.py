@@ -11,7 +11,7 @@ from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.ops.registry import OPERATIONS
 from lib_patch.patching.rules import geglu, layers, norm, response_norm, upsample
 from lib_patch.runtime import notices
-from support import emulator
+from support import emulator, solid
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -26,9 +26,12 @@ THRESHOLDS = [
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the huge tensors and the planted faults")
+    parser.addoption("--solid-card", action="store_true", help="run the tests marked gpu on the card that computes")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("--solid-card"):
+        solid.install(checked=False)
     if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from support import ROOT, emulator
+from support import ROOT, device, emulator
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="the hollow card is written for torch 2.7 and later")
+pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the hollow card needs a newer torch")
 
 
 def test_what_a_card_would_run(tmp_path):

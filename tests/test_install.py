@@ -3,6 +3,8 @@
 import argparse
 import io
 import runpy
+import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -63,3 +65,35 @@ def test_an_interrupted_check_runs_again_and_any_console_can_print_it(monkeypatc
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     runpy.run_path(str(ROOT / "install.py"))
     assert console.buffer.getvalue().count(b"no file in ??.") == len(emulator.KERNELS)
+
+
+@pytest.mark.parametrize("change", ["nothing", "driver", "rule", "full card"])
+def test_what_brings_the_check_back_at_the_start(monkeypatch, tmp_path, change):
+    shutil.copytree(ROOT / "lib_patch", tmp_path / "lib_patch", ignore=shutil.ignore_patterns("__pycache__"))
+    script = str(shutil.copy(ROOT / "install.py", tmp_path))
+    monkeypatch.setitem(sys.modules, "launch", SimpleNamespace(args=None, is_installed=lambda name: True))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("FASTNORM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "fastnorm_runtime.cuda.driver", driver := SimpleNamespace(version=lambda: "551"))
+    verdict = "CUBLAS_STATUS_ALLOC_FAILED" if change == "full card" else "a wrong result"
+    reason = f"the CUDA kernel is unavailable (the self-check of geglu failed: {verdict})"
+    monkeypatch.setattr(Operation, "obstacle", check := mock.Mock(return_value=reason))
+    runpy.run_path(script)
+    if change == "driver":
+        driver.version = lambda: "552"
+    if change == "rule":
+        (tmp_path / "lib_patch/patching/rules/upsample.py").write_text("# mended")
+    runpy.run_path(script)
+    assert check.call_count == len(emulator.KERNELS) * (1 if change == "nothing" else 2)
+
+
+def test_the_drivers_version_is_read_without_torch():
+    code = """
+import runpy, sys
+from types import SimpleNamespace
+sys.modules["launch"] = SimpleNamespace(args=SimpleNamespace(skip_install=True))
+runpy.run_path("install.py")["driver_version"]()
+assert "fastnorm_runtime.cuda.driver" in sys.modules and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

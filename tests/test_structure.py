@@ -34,6 +34,23 @@ def test_imports(file):
         assert package != "lib_patch" or LAYERS.index(inside[0]) <= LAYERS.index(layer)
 
 
+def test_a_subprocess_is_the_only_way_up():
+    """Code in a string escapes the test above. The self-check's process tries the rules too, so it starts in them."""
+    sources = {file: (ROOT / file).read_text(encoding="utf-8") for file in FILES}
+    found = {
+        (file.name, *words)
+        for file, text in sources.items()
+        for words in re.findall(r"from (lib_patch\S*) import (\w+)", text)
+    }
+    assert found == {("self_check.py", "lib_patch.patching.on_card", "main")}
+    assert callable(importlib.import_module("lib_patch.patching.on_card").main)
+
+
+def test_no_digest_stands_outside_the_table():
+    holders = [file.name for file in FILES if re.search(r"\b[0-9a-f]{16}\b", (ROOT / file).read_text(encoding="utf-8"))]
+    assert holders == ["table.py"]
+
+
 def test_scripts_is_not_a_package():
     assert not (ROOT / "scripts/__init__.py").exists(), "it would hide every other extension's scripts"
 

@@ -188,8 +188,3 @@ def may_fuse(x: Any) -> bool:
     """Fusing skips the calls of some layers. Autograd, a hook on every module, or a tensor subclass would miss them."""
     is_followed = torch.is_grad_enabled() or torch_compat.has_global_hooks()
     return type(x) is torch.Tensor and not is_followed and known.has_torchs_small_layers()
-
-
-def is_exactly(layer: Any, cls: type) -> bool:
-    """Whether it has that class, or our subclass of it."""
-    return type(layer) is cls or vars(type(layer)).get(STOCK) is cls

@@ -84,6 +84,21 @@ def is_unwatched(*modules: nn.Module) -> bool:
     return True
 
 
+def weight_and_bias(layer: Any, _: Any = None) -> tuple[Any, Any]:
+    """Without `Module.__getattr__`, where they are parameters."""
+    own = layer._parameters
+    return own["weight"] if "weight" in own else layer.weight, own["bias"] if "bias" in own else layer.bias  # noqa: SIM401
+
+
+def lacks(layer: Any, *names: str) -> bool:
+    """Whether a layer has no value of its own by these names. `getattr` would cost an exception for each."""
+    own = layer.__dict__
+    for name in names:
+        if own.get(name) is not None or name in own["_parameters"] or name in own["_buffers"]:
+            return False
+    return True
+
+
 def hooks_of(layer: Any) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 

@@ -185,6 +185,8 @@ def test_doctor(card, capsys, monkeypatch, refused):
     printed = capsys.readouterr().out
     assert re.search(r"Cache: +~.cache\d*, writable", printed)
     assert "(CUDA 13.2)" in printed
+    assert re.search(r"UNet block: +22 of 22\n", printed)
+    assert re.search(r"diffusers block: +(\d+) of \1\n", printed)
     about_the_card = printed.partition("cuda:0:")[2]
     assert "Emulated RTX, sm_86, 8 GB" in about_the_card
     expected = ("OUT_OF_MEMORY", "left as it is") if refused else ("FastNorm's kernel", "channels-last")

@@ -75,7 +75,9 @@ def lora(unet):
         if isinstance(layer, nn.GroupNorm):
             tensors[f"{key}.w_norm"], tensors[f"{key}.b_norm"] = 0.2 * torch.randn(2, layer.num_channels)
         elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
-            tensors[f"{key}.lora_down.weight"] = torch.randn(4, layer.in_channels, 3, 3) * layer.weight.std().item()
+            tensors[f"{key}.lora_down.weight"] = (
+                torch.randn(4, layer.in_channels, 3, 3) * (27 * layer.in_channels) ** -0.5
+            )
             tensors[f"{key}.lora_up.weight"] = 0.3 * torch.randn(layer.out_channels, 4, 1, 1)
     return tensors
 
@@ -116,6 +118,27 @@ def write(data):
         write_a1111_config(data)
 
 
+def write_family(data, family):
+    """For Forge: "sd21" or "sdxl", with its LoRA."""
+    if not (data / f"models/Stable-diffusion/{family}.safetensors").exists():
+        unet = {"sd21": write_sd21, "sdxl": write_sdxl}[family](data)
+        save(lora(unet), data / f"models/Lora/{family}-lora.safetensors")
+
+
+def write_sd21(data):
+    torch.manual_seed(0)
+    sizes = {**workloads._SD15, "num_heads": -1, "num_head_channels": 64, "context_dim": 1024}
+    with torch.device("meta"):
+        library = models.library("ldm", "diffusionmodules.openaimodel")
+        unet = library.UNetModel(
+            **workloads._UNET, **workloads._UNET_ATTENTION, **sizes, use_linear_in_transformer=True
+        )
+    tensors = layer_by_layer(UNET, unet) | vae("first_stage_model.")
+    tensors |= text_encoder("cond_stage_model.model.transformer.text_model.", 1024, 23)
+    save(tensors, data / "models/Stable-diffusion/sd21.safetensors")
+    return unet
+
+
 def write_sdxl(data):
     """For Forge, which has no sgm. With these edits, ldm's UNet has the same keys."""
     torch.manual_seed(0)
@@ -132,6 +155,7 @@ def write_sdxl(data):
     tensors |= weights(f"{large}text_projection.", nn.Linear(1280, 1280, bias=False))
     tensors |= text_encoder("conditioner.embedders.0.transformer.text_model.")
     save(tensors, data / "models/Stable-diffusion/sdxl.safetensors")
+    return unet
 
 
 def write_ip_adapter(file):

@@ -4,12 +4,13 @@ The WebUI runs on the solid card, unless it has a real one. Then the modes that 
 """
 
 import contextlib
+import subprocess
 from typing import NamedTuple
 
 import pytest
 
 from . import full_size
-from .webui import KIND, PICTURE, differs, has_card, only_on, running
+from .webui import ENVIRONMENT, HERE, INSTALL, KIND, PICTURE, PROJECT, differs, has_card, only_on, python, running
 
 pytestmark = only_on("a1111", "forge", "reforge")
 MEAN, WORST = 0.5, 8  # levels of 255
@@ -103,10 +104,58 @@ def test_the_same_picture(host, mode, family, match):
 
     status = host.status()
     assert (status["backend"], status["fallback"]) == ("cuda", None)
-    missed = {row["rule"] for row in status["rules"] if row["taken"] < row["total"]}
-    assert missed <= ({"GEGLU"} if "--upcast-sampling" in mode.flags else set()) | (
-        set()
-        if status["channels_last"] and status["dtypes"]["vae"] != "float32"
-        else {"upsampler", "spatial transformer", "transformer block"}
-    )
+    needs_layout = {"upsampler", "spatial transformer"}  # which float32 and a GTX 16 do without
+    assert {row["rule"] for row in status["rules"] if row["taken"] < row["total"]} <= (
+        {"GEGLU"} if "--upcast-sampling" in mode.flags else set()
+    ) | (set() if status["channels_last"] and status["dtypes"]["vae"] != "float32" else needs_layout)
+    assert [line for line in host.lines_of_ours() if "needs casting" not in line] == []
     assert {"group norm", "UNet block", "VAE block"} <= {row["rule"] for row in status["rules"]}
+
+
+@only_on("a1111")
+@pytest.mark.parametrize("mode", ["--upcast-sampling"], indirect=True)
+def test_half_mode_and_the_toggle_in_any_order(host, mode, match):
+    host.select("sd1")
+    expected = draw(host, False)[0]  # which turns the norms' weights to float32
+    with host.options(fastnorm_half_mode=True):
+        for is_on in (True, False):
+            match(draw(host, is_on)[0], expected, MEAN, WORST)
+
+
+@only_on("a1111")
+@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+@pytest.mark.parametrize("mode", ["no flags"], indirect=True)
+def test_turned_off_while_the_card_is_full(host, mode):
+    host.select("sd1")
+    expected = draw(host, False)[0]
+    draw(host, True)
+    host.call("POST", "/probe/leave-free", params={"megabytes": 0})
+    with host.options(fastnorm_enabled=False):
+        assert (host.status()["enabled"], host.inspect()["ours"], host.inspect()["channels_last"]) == (False, 0, 0)
+        host.call("POST", "/probe/leave-free", params={"megabytes": 8000})
+        assert (host.generate() == expected).all()
+
+
+@only_on("a1111")
+@pytest.mark.parametrize("mode", ["no flags", "half mode"], indirect=True)
+def test_a_hypernetwork_and_other_attention_get_their_casting(host, mode, match):
+    host.select("sd1")
+    request = {"prompt": "a red fox<hypernet:seeded:1>"}
+    match(draw(host, True, **request)[0], draw(host, False, **request)[0], MEAN, WORST)
+    with host.options(fastnorm_half_mode=False):
+        expected = draw(host, False)[0]
+    host.call("POST", "/probe/other-attention", params={"is_on": True})
+    try:
+        match(draw(host, True)[0], expected, MEAN, WORST)
+    finally:
+        host.call("POST", "/probe/other-attention", params={"is_on": False})
+    match(draw(host, True)[0], expected, MEAN, WORST)
+    assert host.status()["half_mode"] == bool(mode.options)
+
+
+@only_on("forge", "reforge")
+def test_the_forks_own_models_in_small(tmp_path):
+    """This one serves Neo and Classic too, with Forge's Python in SD_WEBUI_PYTHON."""
+    card = [] if has_card() else [HERE.parent / "solid_card.py", "--unchecked"]
+    environment = {"FASTNORM_CACHE_DIR": str(tmp_path)} | ENVIRONMENT | {"PYTHONPATH": str(PROJECT)}
+    subprocess.run([python(), *card, HERE / "fork_models.py"], cwd=INSTALL, env=environment, check=True)

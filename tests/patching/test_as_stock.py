@@ -1,5 +1,6 @@
 """A patched model is the stock model, to everything but the clock."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -9,10 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.nn.utils import prune
 
 from lib_patch import CLGroupNorm, apply, remove
+from lib_patch.ops.convolution import engines
+from lib_patch.ops.group_norm import GROUP_NORM
+from lib_patch.runtime import torch_compat
 from support import models
 from support.models import assert_same, snapshot
 
@@ -245,3 +250,51 @@ def test_small_layers_stay_stock(engine_calls, kernel_calls):
     assert engine_calls == kernel_calls == []
     wide(torch.randn(256, 1024))
     assert [call.fused for call in engine_calls] == [["relu"]]
+
+
+def test_every_hook_has_a_name():
+    """An extension that looks for its own hooks reads the name of each."""
+    hooks = [hook for layer in twins(models.unet)[0].modules() for hook in torch_compat.hooks_of(layer)]
+    assert {hook.__name__.split()[0] for hook in hooks} == {"fastnorm"}
+
+
+@pytest.mark.parametrize("owner", [nn.GroupNorm, nn.Conv2d, "kernel", "engine"])
+def test_an_error_inside_a_block_frees_its_input_at_once(owner, monkeypatch):
+    block, _, (x, emb) = twins(models.res_block, channels_last=True)
+    x = x.contiguous(memory_format=torch.channels_last)
+
+    def fail(*_):
+        raise MemoryError
+
+    places = {"kernel": (GROUP_NORM, "run"), "engine": (engines, "run")}
+    monkeypatch.setattr(*places.get(owner, (owner, "forward")), fail)
+    kept = StorageWeakRef(x.untyped_storage())
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            block(x, emb)
+            pytest.fail("nothing raised")
+        del x
+        assert kept.expired()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("edit", [lambda y: y + torch.randn_like(y), lambda y: y.view(len(y), -1).view_as(y)])
+def test_a_hook_that_depends_on_the_layout_is_stock_with_channels_last_off(edit):
+    """docs/compatibility.md names this limit, and that setting."""
+    patched, stock, inputs = twins(models.unet, channels_last=False)
+    results = []
+    for model in (patched, stock):
+        model.input_blocks[1][0].register_forward_hook(lambda _, args, y: edit(y))
+        torch.manual_seed(0)
+        results.append(model(*inputs))
+    assert_same(*results)
+
+
+def test_an_alias_of_a_weight_outlives_state_dict_with_channels_last_off():
+    model = twins(models.unet, channels_last=False)[0]
+    kept = model.out[2].weight.data
+    model.state_dict()
+    kept.zero_()
+    assert not model.out[2].weight.any()

@@ -1,4 +1,4 @@
-"""Pickles: those of the first release load, and today's name nothing of ours that could move."""
+"""Pickles: those of each release load, and today's name nothing of ours that could move."""
 
 import io
 import lzma
@@ -19,10 +19,10 @@ from support import models
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture(scope="module")
-def stored():
+@pytest.fixture(scope="module", params=["878cd2d", "46f32cb"])
+def stored(request):
     models.unet(), models.vae("Decoder")  # makes ldm importable
-    return pickle.loads(lzma.decompress((Path(__file__).parent / "first_release/models.pickle.xz").read_bytes()))
+    return pickle.loads(lzma.decompress((Path(__file__).parent / f"releases/{request.param}.pickle.xz").read_bytes()))
 
 
 def names_of_ours(thing):
@@ -31,12 +31,13 @@ def names_of_ours(thing):
 
 
 @pytest.mark.parametrize("name", ["unet", "decoder", "small", "norm"])
-def test_first_release(stored, name):
+def test_a_released_pickle(stored, name):
     pickled, saved, inputs, expected, report = stored[name]
     model = torch.load(io.BytesIO(saved), weights_only=False) if saved else pickle.loads(pickled)
     models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)
     models.assert_same(model(*inputs), expected)
     assert count_norms(model) == (report.norms if report else 1)
+    assert not report or report.rules == ()
     assert save(model.state_dict())
     assert names_of_ours(model) <= {"lib_patch CLGroupNorm", "lib_patch.patching.pickles revive"}
     models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)

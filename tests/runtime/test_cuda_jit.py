@@ -199,6 +199,24 @@ FAILURES = {  # what happens in the subprocess, what the user is told, and wheth
 }
 
 
+@pytest.mark.parametrize(
+    "status",
+    [
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "CUBLAS_STATUS_NOT_INITIALIZED",
+        "CUDNN_STATUS_ALLOC_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_a_library_that_finds_the_card_full_is_tried_again(unchecked, checks, status):
+    with emulator.card(boot=""):
+        checks.return_value = f"RuntimeError: CUDA error: {status} when calling `cublasCreate(handle)`"
+        with pytest.raises(CudaError, match=status):
+            self_check.require_pass(cards.find(emulator.CPU), "residual")
+        checks.return_value = self_check.PASSED
+        self_check.require_pass(cards.find(emulator.CPU), "residual")
+
+
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failed_self_check_falls_back(unchecked, checks, caplog, monkeypatch, failure):
     boot, reason, kept = FAILURES[failure]

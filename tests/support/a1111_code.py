@@ -1,4 +1,4 @@
-"""Functions from a real A1111's files, which cannot be imported without starting it."""
+"""Functions from a real A1111's files, which cannot be imported without starting it, and a stand-in for one."""
 
 import inspect
 from pathlib import Path
@@ -6,8 +6,12 @@ from types import FunctionType, SimpleNamespace
 
 import torch
 from torch import nn
+from torch.nn import functional
+
+from . import models
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
+shared = hypernetwork = None  # as the globals of A1111's attention
 
 
 def _functions_in(file, **scope):
@@ -37,3 +41,20 @@ def sdp(webui):
         shared=SimpleNamespace(opts=SimpleNamespace(upcast_attn=False), loaded_hypernetworks=[]),
         hypernetwork=SimpleNamespace(**_functions_in(Path(webui, "modules/hypernetworks/hypernetwork.py"))),
     )["scaled_dot_product_attention_forward"]
+
+
+def _like_a1111s(self, x, context=None, **_):
+    sources = hypernetwork.apply_hypernetworks(shared.loaded_hypernetworks, x if context is None else context)
+    q, k, v = (
+        layer(source).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        for layer, source in zip((self.to_q, self.to_k, self.to_v), (x, *sources), strict=True)
+    )
+    return self.to_out[1](self.to_out[0](functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)))
+
+
+def stand_in_for_sdp(monkeypatch):
+    options = SimpleNamespace(upcast_attn=False)
+    monkeypatch.setitem(globals(), "shared", SimpleNamespace(opts=options, loaded_hypernetworks=[]))
+    monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=lambda _, x: (x, x)))
+    models.know(monkeypatch, "attention", _like_a1111s, "A1111")
+    return _like_a1111s

@@ -1,4 +1,7 @@
-"""Layers that behave as the Forge family's do. test_forks.py imports this file under the forks' module names."""
+"""Layers that behave as the Forge family's do. Tests import this file under the forks' module names."""
+
+import contextlib
+from types import SimpleNamespace
 
 from torch import nn
 from torch.nn import functional
@@ -8,12 +11,62 @@ from support import models
 _unet, _vae = (models.library("ldm", f"diffusionmodules.{file}") for file in ("openaimodel", "model"))
 
 
+stream = SimpleNamespace(should_use_stream=lambda: False)
+
+
+def get_weight_and_bias(layer, *place):
+    weight, bias = (t.to(*place) if place and t is not None else t for t in (layer.weight, layer.bias))
+    return weight + getattr(layer, "forge_online_loras", 0), bias
+
+
+def weights_manual_cast(layer, x):
+    return *get_weight_and_bias(layer, x.device, x.dtype), None
+
+
+@contextlib.contextmanager
+def main_stream_worker():
+    yield
+
+
+def _operands(layer, x):
+    return weights_manual_cast(layer, x)[:2] if layer.parameters_manual_cast else get_weight_and_bias(layer)
+
+
 class GroupNorm(nn.GroupNorm):
-    online_lora = 0
+    parameters_manual_cast = True
 
     def forward(self, x):
-        weight = self.weight.to(x.device, x.dtype) + self.online_lora
-        return functional.group_norm(x, self.num_groups, weight, self.bias.to(x.device, x.dtype), self.eps)
+        if not self.parameters_manual_cast:
+            return super().forward(x)
+        return functional.group_norm(x, self.num_groups, *_operands(self, x), self.eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        if not self.parameters_manual_cast:
+            return super().forward(x)
+        return functional.layer_norm(x, self.normalized_shape, *_operands(self, x), self.eps)
+
+
+class Conv2d(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, *_operands(self, x))
+
+
+class Linear(nn.Module):
+    def forward(self, x):
+        return functional.linear(x, *_operands(self, x))
+
+
+def enter_in_the_table(monkeypatch):
+    for cls in (GroupNorm, LayerNorm, Conv2d, Linear):
+        models.know(monkeypatch, "layer", cls.forward, "Forge", f"ForgeOperations.{cls.__name__}.forward")
+    for function in (get_weight_and_bias, weights_manual_cast):
+        models.know(monkeypatch, "weight lookup", function, "Forge")
+    models.know(monkeypatch, "stream worker", main_stream_worker.__wrapped__, "Forge")
+    models.know(monkeypatch, "UNet block", ResBlock._forward, "Forge")
+    models.know(monkeypatch, "VAE block", ResnetBlock.forward, "Forge")
+    models.know(monkeypatch, "spatial transformer", SpatialTransformer.forward, "Forge")
 
 
 class ResBlock(_unet.ResBlock):

@@ -9,6 +9,8 @@ from torch import nn
 
 from lib_patch import remove
 from lib_patch.cli.bench import libraries
+from lib_patch.patching import known
+from lib_patch.patching.known.table import Known
 
 
 def library(name, file):
@@ -103,3 +105,8 @@ EDITS = {  # that extensions make to one layer
     "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda layer, inputs: (inputs[0].tanh(), *inputs[1:])),
     "forward": lambda layer: setattr(layer, "forward", doubled(layer.forward)),
 }
+
+
+def know(monkeypatch, role, function, host, name=""):
+    """Put a stand-in for a host's function into the table of known code."""
+    monkeypatch.setitem(known.of(role), known.formula(function), Known(host, name, ()))

@@ -14,16 +14,20 @@ FUNCTIONS = {
     "sdp": "scaled_dot_product_attention_forward",
     "xformers": "xformers_attention_forward",
 }
+ATTENTION, X = models.library("ldm", "attention").CrossAttention(8, heads=2, dim_head=4), torch.ones(1, 3, 8)
 
 
 @pytest.fixture
 def hijack(host, monkeypatch):
-    """Its classes' forwards are just the optimizers' names."""
+    """Its classes' forwards return the optimizers' names."""
+    forwards = {name: lambda *_, name=name: name for name in FUNCTIONS}
     optimizers = {name: SimpleNamespace(name=name, cmd_opt=f"opt_{name}") for name in FUNCTIONS}
     found = SimpleNamespace(optimizers=list(optimizers.values()), classes=[])
     monkeypatch.setitem(sys.modules, "modules.sd_hijack", found)
     monkeypatch.setitem(
-        sys.modules, "modules.sd_hijack_optimizations", SimpleNamespace(**{v: k for k, v in FUNCTIONS.items()})
+        sys.modules,
+        "modules.sd_hijack_optimizations",
+        SimpleNamespace(**{v: forwards[k] for k, v in FUNCTIONS.items()}),
     )
     for library in ("ldm", "sgm"):
         found.classes.append(type("CrossAttention", (), {}))
@@ -34,12 +38,13 @@ def hijack(host, monkeypatch):
     def choose(name):
         found.current_optimizer = optimizers[name]
         for cls in found.classes:
-            cls.forward = name
+            cls.forward = forwards[name]
 
     def runs():
         host.generate()
-        assert [cls.forward for cls in found.classes] == [host.status()["attention"]] * 2
-        return found.classes[0].forward
+        names = [cls.forward(ATTENTION, X) for cls in found.classes]
+        assert names == [host.status()["attention"]] * 2
+        return names[0]
 
     found.choose, found.runs = choose, runs
     choose("InvokeAI")
@@ -55,22 +60,33 @@ def test_automatic_gets_sdp_while_fastnorm_is_on(host, hijack):
         for host.options[key], expected in ((False, "InvokeAI"), (True, "sdp")):
             assert hijack.runs() == expected
     host.fire("script_unloaded")
-    assert hijack.classes[0].forward == "InvokeAI"
+    assert hijack.classes[0].forward() == "InvokeAI"
 
 
 def test_a_forward_that_an_extension_handed_back_follows_the_toggle(host, hijack):
     functions = sys.modules["modules.sd_hijack_optimizations"]
-    slow = functions.split_cross_attention_forward_invokeAI = lambda _: "slow"
-    functions.scaled_dot_product_attention_forward = lambda _: "sdp"
-    cls = type("CrossAttention", (torch.nn.Module,), {"forward": slow})
+    slow = functions.split_cross_attention_forward_invokeAI = lambda *_: "slow"
+    functions.scaled_dot_product_attention_forward = lambda *_: "sdp"
+    cls = type("CrossAttention", (type(ATTENTION),), {"forward": slow})
     sys.modules["ldm.modules.attention"].CrossAttention = cls
     host.load_model()
-    handed_back, in_use = host.unet.extras = torch.nn.ModuleList([cls(), cls()])
+    handed_back, in_use = host.unet.extras = torch.nn.ModuleList([cls(8, heads=2, dim_head=4), cls(8)])
     in_use.forward = lambda: "theirs"
     for host.options["fastnorm_enabled"], expected in ((True, "sdp"), (False, "slow"), (True, "sdp")):
         host.generate()
-        assert (handed_back(), in_use()) == (expected, "theirs")
+        assert (handed_back(X), in_use()) == (expected, "theirs")
         handed_back.forward = handed_back.forward
+
+
+@pytest.mark.parametrize("oddity", ["mask", "scale", "width", "hook"])
+def test_a_call_that_sdp_would_answer_otherwise_keeps_the_hosts_choice(hijack, oddity):
+    """A1111's SDP fails on a mask, which its usual attention ignores."""
+    layer = type(ATTENTION)(8, heads=2, dim_head=6 if oddity == "width" else 4)
+    layer.scale *= 2 if oddity == "scale" else 1
+    if oddity == "hook":
+        layer.to_out.register_forward_hook(print)
+    assert hijack.runs() == "sdp"
+    assert hijack.classes[0].forward(layer, X, X, X if oddity == "mask" else None) == "InvokeAI"
 
 
 @pytest.mark.parametrize("how", ["setting", "flag", "upcast"])

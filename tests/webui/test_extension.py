@@ -42,7 +42,13 @@ def test_status_and_infotext_follow_the_settings(host):
     assert host.status()["norms"] == {"unet": 0, "vae": 0}
     host.load_model()
     assert host.generate() == {"FastNorm": True}
-    assert host.status() == {
+    status = host.status()
+    assert {row["rule"]: (row["taken"], row["total"]) for row in status.pop("rules")} == {
+        **{"UNet block": (8, 8), "spatial transformer": (7, 7), "transformer block": (7, 7)},
+        **{"feed-forward": (7, 7), "GEGLU": (7, 7), "VAE block": (6, 6), "VAE decoder": (1, 1), "upsampler": (2, 2)},
+        **{"group norm": (38, 38), "convolution": (60, 60), "linear layer": (80, 80)},
+    }
+    assert status == {
         "enabled": True,
         "model": "model.safetensors",
         "norms": {"unet": 24, "vae": 14},
@@ -63,6 +69,46 @@ def test_status_and_infotext_follow_the_settings(host):
     host.options["fastnorm_enabled"] = False
     assert host.generate() == {"FastNorm": False}
     assert host.status()["norms"] == {"unet": 0, "vae": 0}
+
+
+@pytest.mark.parametrize("key", ["fastnorm_enabled", "fastnorm_half_mode"])
+def test_a_setting_changed_during_a_picture_waits_though_a_refiner_is_loaded(host, key):
+    host.load_scripts()
+    host.load_model()
+    first = host.generate()
+    host.shared.state.begin("txt2img")
+    with host.queue_lock:
+        host.options[key] = key != "fastnorm_enabled"
+        host.labels[key].onchange()
+        host.load_model(name="refiner.safetensors")
+        assert (host.status()["norms"]["unet"], host.status()["half_mode"], host.status()["pending"]) == (
+            24,
+            False,
+            True,
+        )
+    host.shared.state.end()
+    assert host.generate() != first
+
+
+def test_unknown_code_is_named_once_in_the_log_and_in_the_status(host, monkeypatch, caplog):
+    host.load_scripts()
+    host.load_model()
+    cls = models.library("ldm", "attention").GEGLU
+    with monkeypatch.context() as patch:
+        patch.setattr(cls, "forward", models.doubled(cls.forward))
+        host.generate(), host.generate()
+        (row,) = (row for row in host.status()["rules"] if row["taken"] < row["total"])
+        assert row == {
+            "rule": "GEGLU",
+            "taken": 0,
+            "total": 7,
+            "why_not": [f"FastNorm does not know forward in {models.__name__}"],
+        }
+        assert ["GEGLU (0 of 7; FastNorm does not know" in line for line in caplog.messages] == [True]
+        assert "0 of 7; FastNorm does not know" in host.client.get("/fastnorm/panel/report").json()
+        assert ["GEGLU" in advice["text"] for advice in host.panel()["advice"]] == [True]
+    host.generate()
+    assert host.status()["notices"] == []
 
 
 def test_a_running_job_is_left_alone(host):
@@ -250,10 +296,11 @@ def test_force_fp16_drops_the_upcast_of_norms(host, monkeypatch, loaded_first):
         step()
     monkeypatch.setattr(torch, "group_norm", lambda x, *rest: seen.append(x.dtype) or x)
     seen, x = [], torch.ones(1, 64, 2, dtype=torch.float16)
-    host.unet.out[0](x)
+    host.unet.out[0].half()(x)
+    assert host.unet.out[0].float()(x).dtype == torch.float16  # as --upcast-sampling leaves it
     host.fire("script_unloaded")
-    host.unet.out[0](x)
-    assert seen == [torch.float16, torch.float32]
+    host.unet.out[0].half()(x)
+    assert seen == [torch.float16, torch.float32, torch.float32]
 
 
 def test_a_host_with_its_own_force_fp16_is_left_to_it(host, caplog):

@@ -9,8 +9,6 @@ from torch import nn
 
 import lib_patch
 from lib_patch import CLGroupNorm
-from lib_patch.patching import known
-from lib_patch.patching.rules import resblock, transformer
 from support import ROOT, models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -36,9 +34,7 @@ def fork(request, monkeypatch):
     for role, home in HOMES[request.param].items():
         setattr(found, role, module := models.imported(ROOT / "tests/support/fork_classes.py", home))
         monkeypatch.setitem(sys.modules, home, module)
-    monkeypatch.setitem(resblock.UNET_FORMULAS, known.formula(module.ResBlock._forward), "Forge")
-    monkeypatch.setitem(resblock.VAE_FORMULAS, known.formula(module.ResnetBlock.forward), "forks")
-    monkeypatch.setitem(transformer.FORMULAS, known.formula(module.SpatialTransformer.forward), "Forge")
+    module.enter_in_the_table(monkeypatch)
     monkeypatch.setitem(sys.modules, "modules_forge", SimpleNamespace())
     found.manager.args = SimpleNamespace(all_in_fp16=False, all_in_fp32=False)
     found.manager.unet_dtype = lambda: torch.float16 if found.manager.args.all_in_fp16 else torch.float32
@@ -49,7 +45,7 @@ def in_the_forks_classes(fork, block, cls):
     block.__class__ = cls
     for norm in (layer for layer in block.modules() if isinstance(layer, nn.GroupNorm)):
         norm.half().__class__ = fork.ops.GroupNorm
-        norm.online_lora = 0.5
+        norm.forge_online_loras = 0.5
     return block
 
 
@@ -73,15 +69,16 @@ def test_resnet_block_fuses_only_a_silu(fork, kernel_calls, activation):
     assert [call.silu for call in kernel_calls] == [activation is nn.SiLU] * 2
 
 
-@pytest.mark.parametrize("change", ["* 0.5", "* self.training", "* options.get('scale', 2)"])
-def test_a_block_that_the_fork_has_changed_is_not_fused(fork, change):
-    source = f"def _forward(self, x, emb, options): return self.out_layers(self.in_layers(x)) {change}"
-    exec(source, vars(fork.unet))
-    fork.unet.ResBlock._forward = fork.unet._forward
+@pytest.mark.parametrize(("change", "fused"), [("  # a remark", 1), (" * 0.5", 0), (" * options.get('scale', 2)", 0)])
+def test_a_block_that_the_fork_has_changed_is_not_fused(fork, change, fused, tmp_path):
+    line = "self.out_layers(h + self.emb_layers(emb)[..., None, None])"
+    source = (ROOT / "tests/support/fork_classes.py").read_text()
+    assert line in source
+    (file := tmp_path / "changed.py").write_text(source.replace(line, line + change))
     block, inputs = models.res_block()
-    expected = in_the_forks_classes(fork, block, fork.unet.ResBlock)(*inputs)
+    expected = in_the_forks_classes(fork, block, models.imported(file, fork.unet.__name__).ResBlock)(*inputs)
     report = lib_patch.apply(block)
-    assert (report.norms, report.fused_blocks) == (2, 0)
+    assert (report.norms, report.fused_blocks) == (2, fused)
     models.assert_same(block(*inputs), expected)
 
 

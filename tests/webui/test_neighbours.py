@@ -163,3 +163,24 @@ def test_training_gets_its_casting_back_under_force_fp16(host, job):
     host.load_scripts()
     for host.shared.state.job, expected in ((job, "casting"), ("txt2img", "no casting")):
         assert host.devices.autocast() == expected
+
+
+@pytest.mark.parametrize("where", ["layer", "block", "class", "hook", "pinned"])
+def test_half_mode_casts_for_as_long_as_an_extensions_attention_is_in_place(host, monkeypatch, where):
+    """Self-attention guidance multiplies float32 scores by half values. IP-Adapter leaves the class's own forward."""
+    host.flags.force_fp16, host.devices.device = True, torch.device("mps")
+    host.devices.autocast = lambda disable: "no casting" if host.devices.force_fp16 else "casting"
+    host.load_scripts()
+    host.load_model()
+    block = host.unet.middle_block[1].transformer_blocks[0]
+    theirs = models.doubled(block.attn1.forward)
+    with monkeypatch.context() as patch:
+        {
+            "layer": lambda: patch.setitem(vars(block.attn1), "forward", theirs),
+            "block": lambda: patch.setitem(vars(block), "_forward", theirs),
+            "class": lambda: patch.setattr(type(block.attn1), "forward", theirs),
+            "hook": lambda: patch.setitem(block.attn1._forward_hooks, 0, theirs),
+            "pinned": lambda: patch.setitem(vars(block.attn1), "forward", block.attn1.forward),
+        }[where]()
+        assert host.devices.autocast() == ("no casting" if where == "pinned" else "casting")
+    assert host.devices.autocast() == "no casting"

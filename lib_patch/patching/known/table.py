@@ -101,6 +101,8 @@ casting layer       927f27eca7bc0645  layers:Linear.forward_ldm_patched_cast_wei
 casting layer       5cc20a5a8126cf18  layers:Conv2d.forward_ldm_patched_cast_weights  Classic
 casting layer       dced8b208591aa63  layers:GroupNorm.forward_ldm_patched_cast_weights  Classic
 casting layer       9d9a728413b71acc  layers:LayerNorm.forward_ldm_patched_cast_weights  Classic
+weight lookup       01d8b4da4b78b3c7  layers:get_weight_and_bias  Forge Neo
+weight lookup       2e5975439dfc38c0  layers:weights_manual_cast  Forge Neo
 stream worker       8d70bbb7a1fb40bd  layers:main_stream_worker  Forge Neo
 stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
 stream worker       e17b6d5e4f2429a7  layers:main_stream_worker  Classic

@@ -86,7 +86,8 @@ def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     call = call_of(conv, x) if isinstance(conv, Conv2d) else None
     if call is None:
         return conv(x), None
-    y, bias = torch_compat.CONV2D(call.x, call.weight, None, *call[4:8]), call.bias
+    _, x, weight, bias, stride, padding, dilation, groups, _, _ = call
+    y = torch_compat.CONV2D(x, weight, None, stride, padding, dilation, groups)
     return y, bias if bias is None or bias.dtype is y.dtype else bias.to(y.dtype)  # as autocast would, for FP8 too
 
 
@@ -98,7 +99,7 @@ def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tens
         if (y := on_engine(layer, call)) is not None:
             return y, False
         function = functools.partial(widening.widened, function)
-    return function(*call[1:4], *(getattr(call, name) for name in names)), False
+    return function(*call[1:4], *[getattr(call, name) for name in names]), False
 
 
 def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor | None:

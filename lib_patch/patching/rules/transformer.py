@@ -9,7 +9,6 @@ from ...runtime import torch_compat
 from .. import edits, known
 from . import layers, transformer_block
 from .resblock import folds_biases
-from .skipping import Calls
 
 _FORMULAS = known.of("spatial transformer")
 
@@ -22,17 +21,14 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     if host == "reForge":
         options["activations_shape"] = list(x.shape)
 
-    fuses, calls = module.__dict__[edits.RECORD]["fuse"] and edits.may_fuse(x), Calls()
+    fuses = module.__dict__[edits.RECORD]["fuse"] and edits.may_fuse(x)
 
     def project(name: str, h: Tensor) -> Tensor:
         return layers.run(parts[name], h)[0] if fuses else parts[name](h)
 
     h = parts["norm"](x)
     h = project("proj_in", _to_tokens(h)) if module.use_linear else _to_tokens(project("proj_in", h))
-    for index, block in enumerate(parts["transformer_blocks"]):
-        options["block_index"] = index
-        given = contexts[index if len(contexts) > 1 else 0]
-        h = transformer_block.run(block, h, given, keywords, calls) if fuses else block(h, context=given, **keywords)
+    h = transformer_block.run(parts["transformer_blocks"], h, contexts, keywords, fuses)
     if module.use_linear:
         return _to_image(project("proj_out", h), x) + x
     if fuses and folds_biases(module, x):

@@ -41,23 +41,36 @@ def is_usual(block: Any) -> bool:
 def suits_sdp(attention: Any, x: Tensor) -> bool:
     """A1111's SDP ignores the layer's `scale`, takes its width from the input, and skips the call of `to_out`."""
     last = torch_compat.children(attention)["to_out"]
-    has_usual_scale = attention.scale == (x.shape[-1] // attention.heads) ** -0.5
-    return has_usual_scale and len(steps_of(last)) == 2 and torch_compat.is_unwatched(last)
+    return _has_usual_scale(attention, x) and len(steps_of(last)) == 2 and torch_compat.is_unwatched(last)
 
 
-def run(block: Any, x: Tensor, context: Any, keywords: dict[str, Any], calls: Calls) -> Any:
-    """`block(x, context=context, **keywords)`, for a caller that has checked `edits.may_fuse`."""
-    if unknown_in(type(block)) or not is_usual(block):
-        return block(x, context=context, **keywords)
+def _has_usual_scale(attention: Any, x: Tensor) -> bool:
+    """For heads that share the input's width."""
+    return attention.scale == (x.shape[-1] // attention.heads) ** -0.5
+
+
+def run(blocks: Any, x: Tensor, contexts: list[Any], keywords: dict[str, Any], fuses: bool) -> Tensor:
+    """Each block in turn. If it `fuses`, the caller has checked `edits.may_fuse`."""
+    calls, options = Calls(), keywords.get("transformer_options")  # a fork's
+    for index, block in enumerate(torch_compat.children(blocks).values()):
+        context = contexts[index if len(contexts) > 1 else 0]
+        if options is not None:
+            options["block_index"] = index
+        is_ours = fuses and not (options and _has_patches(options)) and not unknown_in(type(block)) and is_usual(block)
+        y = _run(block, x, context, options is not None, calls) if is_ours else None
+        x = block(x, context=context, **keywords) if y is None else y
+    return x
+
+
+def _run(block: Any, x: Tensor, context: Any, in_a_fork: bool, calls: Calls) -> Any:
     parts = torch_compat.children(block)
     first, second = parts["attn1"], parts.get("attn2")
-    hosts = _host_of(first, x), second and _host_of(second, x)
-    if keywords and (_has_patches(keywords["transformer_options"]) or not all(hosts)):  # a fork's
-        return block(x, context=context, **keywords)
-
+    steps = _steps_of(first, x), second and _steps_of(second, x)
+    if in_a_fork and not all(steps):  # its attention would get options that only its block can make
+        return None
     extras: Any = _SGM_KEYWORDS if _BLOCKS[known.formula(type(block).forward)].host == "sgm" else ({}, {})
-    x = _attend(first, hosts[0], parts["norm1"], x, context if block.disable_self_attn else None, extras[0], calls) + x
-    x = _attend(second, hosts[1], parts["norm2"], x, context, extras[1], calls) + x
+    x = _attend(first, steps[0], parts["norm1"], x, context if block.disable_self_attn else None, extras[0], calls) + x
+    x = _attend(second, steps[1], parts["norm2"], x, context, extras[1], calls) + x
     return geglu.feed_forward(parts["ff"], parts["norm3"], x, calls) + x
 
 
@@ -65,50 +78,61 @@ def _has_patches(options: dict[str, Any]) -> bool:
     return bool(options.get("patches_replace")) or not _PATCHES.isdisjoint(options.get("patches", ()))
 
 
-def _host_of(attention: Any, x: Tensor) -> str | None:
-    """Whose attention it is, if we can run its steps ourselves."""
+def _steps_of(attention: Any, x: Tensor) -> Any:
+    """If we can run an attention's steps ourselves: its host, its forward's globals, and its last linear layer."""
     forward = type(attention).forward
     entry = _ATTENTIONS.get(known.formula(forward))
     if entry is None:
         return None
-    last = torch_compat.children(attention)["to_out"]
+    scope, last = known.globals_of(forward), torch_compat.children(attention)["to_out"]
     steps = steps_of(last)
     if not (len(steps) == 2 and is_idle(steps[1]) and torch_compat.is_unwatched(attention, last)):
         return None
-    if entry.host == "A1111" and (known.globals_of(forward)["shared"].opts.upcast_attn or not suits_sdp(attention, x)):
+    if entry.host == "A1111" and (scope["shared"].opts.upcast_attn or not _has_usual_scale(attention, x)):
         return None
-    return entry.host
+    return entry.host, scope, steps[0]
 
 
-def _attend(attention: Any, host: Any, norm: Any, x: Tensor, context: Any, keywords: Any, calls: Calls) -> Any:
-    forward, parts = type(attention).forward, torch_compat.children(attention)
-    is_known = host or (known.formula(forward) in _OTHERS and torch_compat.is_unwatched(attention))
-    if not is_known:
-        return attention(calls.layer_norm(norm, x), context=context, **keywords)
-    scope, (to_q, to_k, to_v) = known.globals_of(forward), (parts["to_q"], parts["to_k"], parts["to_v"])
-    hypernetworks = scope["shared"].loaded_hypernetworks if host in ("A1111", None) else ()
-    x = calls.layer_norm(norm, x, (to_q,) if context is not None else () if hypernetworks else (to_q, to_k, to_v))
-    if host is None:
-        return attention(x, context=context, **keywords)
+def _readers(parts: dict[str, Any], context: Any, hypernetworks: Any) -> tuple[Any, ...]:
+    """The linear layers that read an attention's input, if nothing else does."""
+    if context is not None:
+        return (parts["to_q"],)
+    return () if hypernetworks else (parts["to_q"], parts["to_k"], parts["to_v"])
 
-    q, for_keys = calls.linear(to_q, x), x if context is None else context
-    for_values = for_keys
+
+def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any, calls: Calls) -> Any:
+    parts = torch_compat.children(attention)
+    if not steps:
+        forward = type(attention).forward
+        is_known = known.formula(forward) in _OTHERS and torch_compat.is_unwatched(attention)
+        readers = _readers(parts, context, forward.__globals__["shared"].loaded_hypernetworks) if is_known else ()
+        return attention(calls.layer_norm(norm, x, readers), context=context, **keywords)
+
+    host, scope, last = steps
+    hypernetworks = host == "A1111" and scope["shared"].loaded_hypernetworks
+    x = calls.layer_norm(norm, x, _readers(parts, context, hypernetworks))
+    q = calls.linear(parts["to_q"], x)
+    for_keys = for_values = x if context is None else context
     if host == "A1111":
         for_keys, for_values = scope["hypernetwork"].apply_hypernetworks(hypernetworks, for_keys)
-    k, v = calls.linear(to_k, for_keys), calls.linear(to_v, for_values)
+    k, v = calls.linear(parts["to_k"], for_keys), calls.linear(parts["to_v"], for_values)
     if host == "A1111":
-        y = _sdp(q, k, v, attention.heads)
-    elif host == "Forge":
-        y = scope["attention_function"](q, k, v, attention.heads, None)
-    else:
-        precision = {"attn_precision": attention.attn_precision} if host == "reForge" else {}
-        y = scope["optimized_attention"](q, k, v, attention.heads, **precision)
-    return calls.linear(steps_of(parts["to_out"])[0], y)
+        return calls.linear(last, _sdp(q, k, v, attention.heads))
+    if host == "Forge":
+        return calls.linear(last, scope["attention_function"](q, k, v, attention.heads, None))
+    precision = {"attn_precision": attention.attn_precision} if host == "reForge" else {}
+    return calls.linear(last, scope["optimized_attention"](q, k, v, attention.heads, **precision))
 
 
 def _sdp(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    by_heads = q.shape[0], -1, heads, q.shape[2] // heads
-    q, k, v = q.view(by_heads).transpose(1, 2), k.view(by_heads).transpose(1, 2), v.view(by_heads).transpose(1, 2)
-    y = functional.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False)
+    y = functional.scaled_dot_product_attention(
+        _by_heads(q, heads), _by_heads(k, heads), _by_heads(v, heads), attn_mask=None, dropout_p=0.0, is_causal=False
+    )
     y = y.transpose(1, 2).flatten(2)
     return y if y.dtype is q.dtype else y.to(q.dtype)
+
+
+def _by_heads(x: Tensor, heads: int) -> Tensor:
+    """One view, where stock makes two."""
+    (samples, tokens, width), (sample, token, step) = x.shape, x.stride()
+    return x.as_strided((samples, heads, tokens, width // heads), (sample, width // heads * step, token, step))

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
+from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel, UNet2DModel
+from diffusers.models import resnet
 from safetensors.torch import save
 
 from lib_patch import apply, remove
@@ -74,6 +76,28 @@ def test_a_pipeline():
     assert type(pipeline.text_encoder) is torch.nn.GroupNorm
     remove(pipeline)
     assert models.snapshot(pipeline.unet) == stock
+
+
+def test_a_pipelines_controlnet():
+    model = unet()[0]
+    control = ControlNetModel.from_unet(model, conditioning_embedding_out_channels=(8,))
+    inputs = (*unet()[1], torch.randn(2, 3, 8, 12))
+    expected = models.seeded(control)(*inputs, return_dict=False)
+    assert apply(SimpleNamespace(unet=model, controlnet=control)).fused_blocks == 8 + 4
+    assert_same(control(*inputs, return_dict=False), expected)
+
+
+def test_a_block_with_one_local_renamed_is_named_in_one_line(monkeypatch, tmp_path, caplog):
+    source = Path(resnet.__file__).read_text(encoding="utf-8")
+    (file := tmp_path / "resnet.py").write_text(source.replace("output_tensor", "result"), encoding="utf-8")
+    monkeypatch.setattr(resnet.ResnetBlock2D, "forward", models.imported(file, resnet.__name__).ResnetBlock2D.forward)
+    model, inputs = unet()
+    expected = model(*inputs).sample
+    report = apply(model)
+    why_not = "FastNorm does not know forward in diffusers.models.resnet"
+    assert {"rule": "diffusers block", "taken": 0, "total": 8, "why_not": [why_not]} in report.rules
+    assert [f"diffusers block (0 of 8; {why_not})" in line for line in caplog.messages] == [True]
+    assert_same(model(*inputs).sample, expected)
 
 
 def test_a_peft_lora_added_merged_and_removed_after_apply():

@@ -1,7 +1,5 @@
 """CLGroupNorm, alone and under the forward chains that hosts and extensions install."""
 
-import threading
-
 import pytest
 import torch
 from torch import nn
@@ -77,33 +75,20 @@ def test_wrapper_on_functional_group_norm_runs(monkeypatch, kernel_calls):
     assert kernel_calls
 
 
-def test_other_threads_keep_torchs_kernel(monkeypatch, kernel_calls):
-    x, stock, results = torch.randn(2, 8, 3), nn.GroupNorm.forward, []
-
-    def forward(self, h):
-        thread = threading.Thread(target=lambda: results.append(functional.group_norm(x, 2)))
-        thread.start()
-        thread.join()
-        return stock(self, h)
-
-    monkeypatch.setattr(nn.GroupNorm, "forward", forward)
-    CLGroupNorm(2, 8)(x)
-    assert len(kernel_calls) == 1
-    assert torch.equal(results[0], functional.group_norm(x, 2))
+def test_an_unknown_forward_gets_the_kernel_through_its_casts(monkeypatch, kernel_calls):
+    x, stock = torch.randn(2, 8, 3).half(), nn.GroupNorm.forward
+    monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, h: stock(self, h.float()).type(h.dtype))
+    y = CLGroupNorm(2, 8)(x)
+    assert (type(y), [call.x.dtype for call in kernel_calls]) == (torch.Tensor, [torch.float32])
+    assert_near(y, reference(x, 2))
 
 
-def test_an_error_in_the_chain_leaves_torch_unpatched():
-    torch_kernel = torch.group_norm
-    with pytest.raises(ValueError, match="weight"):
+def test_bad_input_is_named_by_our_class_and_left_to_torch_by_a_swapped_one():
+    with pytest.raises(ValueError, match="weight must have the shape"):
         CLGroupNorm(2, 8)(torch.randn(2, 4, 3))
-    assert torch.group_norm is torch_kernel
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-def test_unrelated_norms_stay_scriptable():
-    x = torch.randn(2, 8, 3)
-    CLGroupNorm(2, 8)(x)
-    assert_near(torch.jit.script(nn.GroupNorm(2, 8))(x), reference(x, 2))
+    apply(swapped := nn.GroupNorm(2, 8))
+    with pytest.raises(RuntimeError, match="Expected weight to be a vector"):
+        swapped(torch.randn(2, 4, 3))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from lib_patch import apply
-from lib_patch.patching import known, on_card
+from lib_patch.patching import on_card
+from lib_patch.patching.rules import layers
 from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models
@@ -39,7 +40,7 @@ def test_every_rewrite_runs(card, monkeypatch, known_forward, padding):
     for cls in () if known_forward else (nn.Conv2d, nn.GroupNorm):
         wrapped(monkeypatch, lambda stock, self, x: stock(self, x), cls)
     assert_as_stock(model, inputs)
-    upsamplers = {} if padding == "reflect" else {"upsample": 2}
+    upsamplers = {} if padding == "reflect" or not known_forward else {"upsample": 2}
     assert kernels(card) == {"whole": 2 * 24, "residual": 2 * (8 + 7), "geglu": 2 * 7, **upsamplers}
 
 
@@ -50,6 +51,19 @@ def for_this_call(stock, self, x):
     for parameter in self.parameters():
         parameter.div_(2)
     return y
+
+
+def swapped(afterwards):
+    def forward(stock, self, x):
+        own = [parameter.data for parameter in self.parameters()]
+        for parameter in self.parameters():
+            parameter.data = 1.5 * parameter.data
+        y = stock(self, x)
+        for parameter, data in zip(self.parameters(), own, strict=True):
+            parameter.data = data
+        return afterwards(x, y)
+
+    return forward
 
 
 def with_a_new_bias(stock, self, x):
@@ -101,10 +115,42 @@ def test_a_function_replaced_after_apply(name, monkeypatch):
     assert_as_stock(model, inputs)
 
 
-def test_an_embedding_edited_between_blocks():
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.GroupNorm, nn.Linear])
+@pytest.mark.parametrize("afterwards", [lambda x, y: y[: x.shape[0]], lambda x, y: y.contiguous()])
+def test_weights_swapped_for_one_call(cls, afterwards, monkeypatch):
     model, inputs = models.unet()
     apply(model)
-    model.middle_block.register_forward_pre_hook(lambda _, args: (args[0], args[1].mul_(2), *args[2:]))
+    wrapped(monkeypatch, swapped(afterwards), cls)
+    assert_as_stock(model, inputs)
+
+
+def test_torchs_own_method_set_on_each_layer_keeps_the_fast_paths(card):
+    """An extension for asymmetric tiling does so, merely by being installed."""
+    model, inputs = models.unet()
+    apply(model)
+    for layer in (layer for layer in model.modules() if type(layer) is nn.Conv2d):
+        layer._conv_forward = nn.Conv2d._conv_forward.__get__(layer)
+    assert layers.without_bias(model.out[2], torch.randn(1, 64, 3, 3))[1] is model.out[2].bias
+    assert_as_stock(model, inputs)
+    assert kernels(card)["upsample"] == 2
+
+
+def test_another_layers_method_is_followed():
+    model, inputs = models.unet()
+    apply(model)
+    model.middle_block[0].in_layers[2]._conv_forward = nn.Conv2d(1, 1, 3, padding=2, dilation=2)._conv_forward
+    assert_as_stock(model, inputs)
+
+
+@pytest.mark.parametrize("reach", [lambda x: x, lambda x: x.data])
+def test_an_embedding_edited_between_blocks(reach):
+    model, inputs = models.unet()
+    apply(model)
+
+    def edit(_, args):
+        reach(args[1]).mul_(2)
+
+    model.middle_block.register_forward_pre_hook(edit)
     assert_as_stock(model, inputs)
 
 
@@ -123,7 +169,7 @@ def test_a1111s_lora_wrapper_is_followed_without_being_called(monkeypatch, funct
     networks.shared.opts, networks.originals.Conv2d_forward = space(), nn.Conv2d.forward
     networks.shared.opts.lora_functional = functional_lora
     networks.network_apply_weights = lambda layer: layer.bias.fill_(0.3)
-    monkeypatch.setitem(shortcut.LORA_FORMULAS, known.formula(networks.forward), "Conv2d_forward")
+    models.know(monkeypatch, "layer", networks.forward, "A1111", "network_Conv2d_forward")
     monkeypatch.setattr(nn.Conv2d, "forward", networks.forward)
     block, inputs = models.res_block()
     apply(block, channels_last=True)

@@ -1,15 +1,14 @@
 """Transformer blocks that call torch directly. With SD_WEBUI_DIR, also under A1111's own attention and LoRA code."""
 
+import functools
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from lib_patch.patching import known
 from lib_patch.patching.edits import Options
 from lib_patch.patching.rules import transformer_block
 from lib_patch.patching.walk import patch
@@ -17,27 +16,13 @@ from support import a1111_code, models
 from support.models import EDITS, assert_as_stock, doubled
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-shared = hypernetwork = None  # as the globals of A1111's attention
-
-
-def like_a1111s(self, x, context=None, **_):
-    sources = hypernetwork.apply_hypernetworks(shared.loaded_hypernetworks, x if context is None else context)
-    q, k, v = (
-        layer(source).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        for layer, source in zip((self.to_q, self.to_k, self.to_v), (x, *sources), strict=True)
-    )
-    return self.to_out[1](self.to_out[0](functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)))
 
 
 @pytest.fixture(params=["stand-in", "A1111"])
 def sdp(request, monkeypatch):
     if request.param == "A1111":
         return a1111_code.sdp(os.environ.get("SD_WEBUI_DIR") or pytest.skip("needs SD_WEBUI_DIR"))
-    options = SimpleNamespace(upcast_attn=False)
-    monkeypatch.setitem(globals(), "shared", SimpleNamespace(opts=options, loaded_hypernetworks=[]))
-    monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=lambda _, x: (x, x)))
-    monkeypatch.setitem(transformer_block.SDP_FORMULAS, known.formula(like_a1111s), "stand-in")
-    return like_a1111s
+    return a1111_code.stand_in_for_sdp(monkeypatch)
 
 
 @pytest.fixture(params=["ldm", "sgm"])
@@ -146,3 +131,42 @@ def test_a1111s_loras(transformer, is_functional, monkeypatch):
     assert bool(modules_called(*transformer, monkeypatch)) == is_functional
     assert torch.equal(first, transformer[0](*transformer[1]))
     assert_as_stock(*transformer)
+
+
+class ForksAttention(nn.Module):
+    def forward(self, x, context=None, transformer_options=None):
+        source = x if context is None else context
+        return self.to_out(attention_function(self.to_q(x), self.to_k(source), self.to_v(source), self.heads, None))
+
+
+def attention_function(q, k, v, heads, mask):
+    return (q @ k.mT / heads).softmax(-1) @ v
+
+
+class ForksBlock(nn.Module):
+    def forward(self, x, context=None, transformer_options=None):
+        patches = [
+            *transformer_options["patches"].get("attn2_output_patch", ()),
+            *transformer_options["patches_replace"].values(),
+        ]
+        x = self.attn1(self.norm1(x)) + x
+        x = functools.reduce(lambda h, patch: patch(h), patches, self.attn2(self.norm2(x), context)) + x
+        return self.ff(self.norm3(x)) + x
+
+
+@pytest.mark.parametrize("patch", [None, "output_block_patch", "attn2_output_patch", "replace"])
+def test_a_forks_block_runs_itself_for_a_patch_of_its_own(patch, monkeypatch):
+    block = models.seeded(
+        models.library("ldm", "attention").BasicTransformerBlock(8, 2, 4, context_dim=8, checkpoint=False)
+    )
+    block.__class__, block.attn1.__class__, block.attn2.__class__ = ForksBlock, ForksAttention, ForksAttention
+    models.know(monkeypatch, "transformer block", ForksBlock.forward, "reForge")
+    models.know(monkeypatch, "attention", ForksAttention.forward, "Forge")
+    options = {"patches": {patch: [torch.neg]}, "patches_replace": {"attn2": torch.neg} if patch == "replace" else {}}
+    x, context, called, call = torch.randn(2, 6, 8), torch.randn(2, 5, 8), [], nn.Module.__call__
+    expected = block(x, context, options)
+    monkeypatch.setattr(nn.Module, "__call__", lambda self, *a, **k: called.append(self) or call(self, *a, **k))
+    models.assert_same(
+        transformer_block.run(nn.ModuleList([block]), x, [context], {"transformer_options": options}, True), expected
+    )
+    assert (block in called) == (block.attn1.to_q in called) == (patch in ("attn2_output_patch", "replace"))

@@ -93,6 +93,18 @@ def leave_free(megabytes: float):
     card.cap.value = card.used.value + int(megabytes * 2**20)
 
 
+def other_attention(is_on: bool):
+    """As an extension for self-attention guidance does: float32 scores times half values, which only casting allows."""
+    layer = sd_models.model_data.sd_model.model.diffusion_model.middle_block[1].transformer_blocks[0].attn1
+
+    def forward(x, context=None):
+        q, k, v = (f(x).unflatten(2, (layer.heads, -1)).transpose(1, 2) for f in (layer.to_q, layer.to_k, layer.to_v))
+        scores = (q @ k.mT).float() * layer.scale
+        return layer.to_out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    vars(layer).update(forward=forward) if is_on else vars(layer).pop("forward")
+
+
 def build_block():
     """Build from sgm's blocks with no callback, as ControlNet does."""
     block = sys.modules["sgm.modules.diffusionmodules.openaimodel"].ResBlock(32, 8, 0.0)
@@ -210,6 +222,7 @@ def add_routes(demo, app):
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
     app.post("/probe/leave-free")(leave_free)
+    app.post("/probe/other-attention")(other_attention)
     app.post("/probe/storage")(set_storage)
     app.post("/probe/keep-casting")(keep_casting)
     app.post("/probe/leave-out-cpu-hooks")(leave_out_cpu_hooks)
