@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, ".")
-sys.path.append("packages_3rdparty")
+sys.path += ["packages_3rdparty", "modules_forge/packages"]
 IS_FORGE = Path("backend/operations.py").exists()
 UNET = {"in_channels": 4, "out_channels": 4, "model_channels": 32, "num_res_blocks": 1, "channel_mult": (1, 2)}
 UNET |= {"num_heads": 2, "use_spatial_transformer": True, "context_dim": 16, "transformer_depth_middle": 1}
