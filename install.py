@@ -44,13 +44,17 @@ def check_cards() -> None:
     import torch
 
     from lib_patch.ops.registry import OPERATIONS
-    from lib_patch.runtime.cuda.self_check import may_pass_later
+    from lib_patch.patching.vae import runner
+    from lib_patch.runtime.cuda import self_check
 
     is_final = True
     for index in range(torch.cuda.device_count()):
-        for name, operation in OPERATIONS.items():
-            reason = operation.obstacle(torch.device("cuda", index), torch.float16)
-            is_final &= not (reason and may_pass_later(reason.partition("self-check")[2]))
+        device = torch.device("cuda", index)
+        reasons = {name: operation.obstacle(device, torch.float16) for name, operation in OPERATIONS.items()}
+        if not any(reasons.values()):  # or else it is checked when it first runs
+            reasons[runner.CHECK] = self_check.obstacle(device, runner.CHECK)
+        for name, reason in reasons.items():
+            is_final &= not (reason and self_check.may_pass_later(reason.partition("self-check")[2]))
             line = f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}."
             print(line.encode("ascii", "replace").decode())  # the host reads this pipe as UTF-8, whatever its code page
     if is_final:  # only now, so that an interrupted check runs again

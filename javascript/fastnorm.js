@@ -66,6 +66,7 @@
             ["Attention", status.attention ?? "the WebUI's own"],
             ["Half mode", status.half_mode ? "on" : "off"],
         ];
+        if (status.last_decode) facts.push(["Last decode", describeDecode(status.last_decode)]);
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
         return [
             make("h3.headline", make(swapped ? "span.lamp.lit" : "span.lamp"), headline),
@@ -73,6 +74,12 @@
             ...(status.rules.length ? [drawRules(status.rules)] : []),
             ...advice.map(({ text, remedy }) => make("p.advice", make("strong", text), " ", remedy)),
         ];
+    }
+
+    function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed }) {
+        if (whyNot) return `by the VAE's own steps, as ${whyNot}`;
+        const way = `${strips ? `in ${strips} strips` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
+        return `${width} × ${height}, ${way}, in about ${bytes(needed)}`;
     }
 
     function drawRules(rules) {

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import operator
 import os
@@ -15,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from support import hollow
-from support.hollow import forge, host, traffic
+from support.hollow import forge, host, traffic, vae
 
 WORKLOADS = {"sd15": "SD 1.5 UNet step, 512 px", "sdxl": "SDXL UNet step, 1024 px", "vae": "VAE decode, 512 px"}
 
@@ -45,6 +46,17 @@ def show(title, results):
         )
 
 
+def vae_memory(card):
+    sizes, found = ((2048, 2048), (4096, 4096), (8192, 5120)), {}
+    print(
+        "\nVAE in fp16: peak bytes a pixel (launches), at", ", ".join(f"{width} x {height}" for width, height in sizes)
+    )
+    for part, mode in itertools.product(("Decoder", "Encoder"), vae.MODES):
+        found[f"{part} {mode}"] = counts = [vae.count(card, part, mode, *size) for size in sizes]
+        print(f"{part} {mode:<21}", *(f"{count['bytes_a_pixel']:>6.0f} ({count['launches']:>5})" for count in counts))
+    return found
+
+
 def races(arguments):
     """Each race's key, title, baseline, a function that builds a contender, and the contenders' names."""
     webui = not arguments.unknown_wrappers and os.environ.get("SD_WEBUI_DIR")
@@ -60,14 +72,15 @@ def races(arguments):
                 ("stock", "FastNorm"),
             )
         return
-    host.wrap_for_loras(webui)
-    print("The attention and each layer's LoRA wrapper are", "A1111's." if webui else "unknown to FastNorm.")
+    attention = host.wrap_as_a1111(webui, not arguments.unknown_wrappers)
+    whose = "A1111's" if webui else "unknown to FastNorm" if arguments.unknown_wrappers else "stand-ins for A1111's"
+    print(f"The attention and each layer's LoRA wrapper are {whose}.")
     for name in arguments.only:
         yield (
             name,
             WORKLOADS[name],
             "stock half",
-            functools.partial(host.build, WORKLOADS[name], webui=webui),
+            functools.partial(host.build, WORKLOADS[name], attention=attention),
             host.MODES,
         )
 
@@ -77,11 +90,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--unknown-wrappers", action="store_true", help="not the code of the A1111 in SD_WEBUI_DIR")
+    parser.add_argument(
+        "--unknown-wrappers", action="store_true", help="wrap the layers in code that FastNorm does not know"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    launches, report = hollow.install(), {}
+    card, report = hollow.install(), {}
     print(f"Counts, not speed: no GPU runs anything. torch {torch.__version__}, SDP attention.")
     for key, title, baseline, build, modes in races(arguments):
         try:
@@ -90,8 +105,10 @@ def main():
             print(f"\n{title} is skipped: {error}")
             continue
         seconds = host_seconds(calls, baseline, arguments.rounds)
-        report[key] = {mode: traffic.count(call, launches) | seconds[mode] for mode, call in calls.items()}
+        report[key] = {mode: traffic.count(call, card.launches) | seconds[mode] for mode, call in calls.items()}
         show(title, report[key])
+    if "vae" in report and not arguments.unknown_wrappers:
+        report["vae memory"] = vae_memory(card)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))
 

@@ -16,7 +16,7 @@ def test_what_a_card_would_run(tmp_path):
     emulator.stand_in()
     options = ["--only", "sd15", "vae", "--rounds", "1", "--json", tmp_path / "counts.json"]
     subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
-    step, decode = json.loads((tmp_path / "counts.json").read_text()).values()
+    step, decode, memory = json.loads((tmp_path / "counts.json").read_text()).values()
 
     for mode in ("FastNorm", "FastNorm half"):
         ours = {name.removeprefix("FastNorm's "): n for name, n in step[mode]["calls"].items() if "FastNorm" in name}
@@ -31,3 +31,8 @@ def test_what_a_card_would_run(tmp_path):
     assert step["FastNorm half"]["bytes"] <= 6.1e9
     assert decode["FastNorm half"]["bytes"] <= 7.2e9
     assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
+    for part in ("Decoder", "Encoder"):
+        assert memory[f"{part} stock"][0]["bytes_a_pixel"] > 1400
+        for mode in ("strips", "strips, scores built"):
+            first, *larger = (count["bytes_a_pixel"] for count in memory[f"{part} {mode}"])
+            assert max(larger) <= first <= 600

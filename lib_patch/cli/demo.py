@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patching.walk import apply
+from ..patching.edits import Options
+from ..patching.walk import apply, patch
 from ..runtime.notices import one_line
 from .arguments import UsageError, blaming, positive
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
+OVERFLOWING_MODEL = "stabilityai/sdxl-vae"
 _ROUNDS = 3
 _SD_VAE = {
     "block_out_channels": (128, 256, 512, 512),
@@ -27,6 +29,7 @@ _SD_VAE = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="ID_OR_PATH", help=f"a diffusers VAE (default: {DEFAULT_MODEL})")
+    parser.add_argument("--overflow", action="store_true", help=f"run {OVERFLOWING_MODEL}, or --model, in fp16")
     parser.add_argument("--image", type=Path, metavar="FILE", help="a picture (default: a NASA portrait)")
     parser.add_argument("--size", type=_size, default=256, metavar="N", help="side of the square crop (default: 256)")
     parser.add_argument("--out", type=Path, default=Path("fastnorm-demo"), metavar="DIR", help="(default: %(default)s)")
@@ -42,8 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
     with blaming("--out"):
         arguments.out.mkdir(parents=True, exist_ok=True)
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    stock = _load_vae(arguments.model).eval().to(device).type(dtype)
-    patched = copy.deepcopy(stock)
+    dtype = torch.float16 if arguments.overflow else dtype
+    stock = _load_vae(arguments.model, OVERFLOWING_MODEL if arguments.overflow else DEFAULT_MODEL)
+    patched = copy.deepcopy(stock.eval().to(device).type(dtype))
+    if arguments.overflow and device == "cpu":
+        print("Stock fp16 would take hours on a CPU. So its products sum in fp32 and round to fp16, as a card's do.")
+        patch(stock, Options(on_cpu=True, pack=True))
     report = apply(patched)
     print(f"Layers swapped: {report.norms} group norms, {str(dtype).removeprefix('torch.')} on {device}")
 
@@ -56,11 +63,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     print(f"Stock:    {stock_seconds:.2f} s")
     print(f"FastNorm: {our_seconds:.2f} s ({stock_seconds / our_seconds:.2f}x; medians of {_ROUNDS} runs)")
-    print(f"PSNR:     {_psnr(after, before):.1f} dB against stock, {_psnr(after, photo):.1f} dB against the input")
+    against_stock = "stock overflows" if before.isnan().any() else f"{_psnr(after, before):.1f} dB against stock"
+    print(f"PSNR:     {against_stock}, {_psnr(after, photo):.1f} dB against the input")
     print(f"Pictures: {file}")
 
 
-def _load_vae(source: str | None) -> Any:
+def _load_vae(source: str | None, default: str) -> Any:
     from diffusers import AutoencoderKL
 
     def load(name: str) -> Any:
@@ -73,9 +81,9 @@ def _load_vae(source: str | None) -> Any:
         with blaming("--model"):
             return load(source)
     try:
-        return load(DEFAULT_MODEL)
+        return load(default)
     except Exception as error:
-        print(f"{DEFAULT_MODEL} cannot be had ({one_line(error)}).")
+        print(f"{default} cannot be had ({one_line(error)}).")
         print("Using seeded weights instead: the times and the comparison hold, but the pictures will be noise.")
         torch.manual_seed(0)
         return AutoencoderKL(**_SD_VAE)

@@ -26,9 +26,9 @@ def load(file: Path | None, size: int) -> Tensor:
 
 
 def side_by_side(panels: dict[str, Tensor]) -> Image.Image:
-    """Equal pictures in a row, each under its caption."""
+    """Equal pictures in a row, each under its caption. A NaN is black, as in the WebUI."""
     row = torch.cat(list(panels.values()), dim=3)[0].permute(1, 2, 0)
-    pixels = ((row.clamp(-1, 1) + 1) * 127.5).round().byte().numpy()
+    pixels = ((row.nan_to_num(-1).clamp(-1, 1) + 1) * 127.5).round().byte().numpy()
     sheet = ImageOps.expand(Image.fromarray(pixels), (0, _CAPTION_HEIGHT, 0, 0), "white")
     for index, caption in enumerate(panels):
         ImageDraw.Draw(sheet).text((index * sheet.width // len(panels) + 4, 4), caption, "black")

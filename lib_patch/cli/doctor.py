@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from ..measure import diagnosis
-from ..ops.registry import OPERATIONS
-from ..patching import report, walk
+from ..patching import on_card, report, walk
 from ..patching.edits import Options
 from ..runtime.cuda import cards, self_check
 from ..runtime.notices import one_line
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     devices = diagnosis.cuda_devices() if arguments.recheck else []
-    for device, name in itertools.product(devices, OPERATIONS):
+    for device, name in itertools.product(devices, on_card.NAMES):
         with contextlib.suppress(Exception):  # the report says why
             self_check.require_pass(cards.find(device), name, afresh=True)
     for line in diagnosis.lines(_known_code()):

@@ -11,7 +11,8 @@ from torch import nn
 from .. import __version__
 from ..ops.registry import OPERATIONS
 from ..patching.rules import channels_last
-from ..runtime.cuda import cache, cards, driver, nvrtc
+from ..patching.vae import runner
+from ..runtime.cuda import cache, cards, driver, nvrtc, self_check
 from ..runtime.notices import one_line
 from . import machine
 
@@ -50,6 +51,8 @@ def _choices(device: torch.device) -> Iterator[tuple[str, str]]:
             continue
         reason = operation.obstacle(device, torch.float16)
         yield f"  {name}", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
+    if device.type == "cuda":
+        yield "  VAE runner", self_check.obstacle(device, runner.CHECK) or "in use"
     convolution = nn.Conv2d(1, 1, 3, device="meta", dtype=torch.float16)
     yield "  fp16 layout", "channels-last" if channels_last.pays_for(convolution, device) else "left as it is"
 

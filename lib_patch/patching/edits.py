@@ -30,6 +30,7 @@ class Options(NamedTuple):
     on_cpu: bool = False
     any_size: bool = False
     """Small layers count too: the model is one whose calls are large, or the caller has asked."""
+    low_memory: bool | None = None
 
 
 @dataclass(eq=False)
@@ -120,6 +121,8 @@ class Override(Subclass):
     """Asked of the stock method at each call, as extensions replace methods at any time."""
     needs: str = field(default="fusing", kw_only=True)
     """For the report: what the rule asks of the options and the module."""
+    obstacle: Callable[[Any, Any], str | None] = field(default=lambda *_: None, kw_only=True)
+    """For the report: why `run` would decline every call of this module with this stock method, if so."""
     _methods: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
@@ -140,7 +143,7 @@ class Override(Subclass):
         """The stock method, if the module's class would now answer a call with `run`; or else None."""
         cls = type(module)
         stock = getattr(cls, STOCK, None)
-        is_ours = RECORD in module.__dict__ and getattr(cls, self.method) is self._methods.get(stock)
+        is_ours = RECORD in module.__dict__ and getattr(cls, self.method, NotImplemented) is self._methods.get(stock)
         return own if is_ours and self.is_known(own := getattr(stock, self.method)) else None
 
 

@@ -18,7 +18,9 @@ from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
 from . import edits, walk
 from .rules import resblock, upsample
+from .vae import runner, trial
 
+NAMES = (*OPERATIONS, runner.CHECK)
 _Forward = Callable[[Any, Tensor], Tensor]
 
 
@@ -82,9 +84,9 @@ def try_on(device: torch.device, operation: str) -> None:
 
 
 def main(index: int, *names: str) -> None:
-    """Try the named operations, or all."""
+    """Try what is named, or all."""
     try:
-        for name in names or OPERATIONS:
+        for name in names or NAMES:
             compare(torch.device("cuda", index), name)
         verdict = PASSED
     except Exception as error:
@@ -94,6 +96,9 @@ def main(index: int, *names: str) -> None:
 
 
 def compare(device: torch.device, name: str) -> None:
+    if name == runner.CHECK:
+        trial.try_on(device)
+        return
     OPERATIONS[name].on_cards.load_unchecked(cards.find(device))
     torch.manual_seed(0)
     OPERATIONS[name].try_on_card(device)

@@ -1,11 +1,9 @@
 """What each rule took of a model, and why not the rest."""
 
 import functools
-import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any, TypedDict
 
 from torch import nn
@@ -17,9 +15,6 @@ from .known.table import TABLE
 from .rules import RULES, transformer, transformer_block
 
 TOPIC = "unknown code"
-CHOSEN: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
-"""A host's wrappers that do something only because of a flag, and that flag."""
-_UNKNOWN = "FastNorm does not know "
 _WATCHED = "another extension has hooked or replaced them"
 _KINDS: dict[str, type] = {"group norm": GroupNorm, "convolution": Conv2d, "linear layer": Linear}
 
@@ -69,10 +64,14 @@ def describe(row: Row) -> str:
     return "; ".join([f"{row['taken']} of {row['total']}", *row["why_not"]])
 
 
-def tell(rows: Iterable[Row]) -> None:
+def tell(rows: list[Row]) -> None:
     """Log one line if code that we do not know has cost a fast path. What the user chose is no news."""
-    missed = [f"{row['rule']} ({describe(row)})" for row in rows if any(_UNKNOWN in why for why in row["why_not"])]
-    notices.post(TOPIC, f"some layers run their own, slower code. Taken: {', '.join(missed)}." if missed else None)
+    reasons = {row["rule"]: [why for why in row["why_not"] if why.startswith(known.UNKNOWN)] for row in rows}
+    missed = ", ".join(
+        f"{row['rule']} ({row['total'] - row['taken']} of {row['total']})" for row in rows if reasons[row["rule"]]
+    )
+    causes = "; ".join(sorted({why for found in reasons.values() for why in found}))
+    notices.post(TOPIC, f"these run their own, slower code: {missed}. {causes}." if missed else None)
 
 
 def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tuple[str, str | None]]:
@@ -82,29 +81,24 @@ def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tu
         if is_in_known_model or name == "group norm":
             reader = readers(cls, _KINDS[name])
             if type(reader) is layer_calls.Unknown:
-                yield name, _unknown(*reader)
+                yield name, known.unknown(*reader)
             else:
                 yield name, None if torch_compat.is_unwatched(module) else _WATCHED
     for rule in _rules_for(cls):
         own = getattr(cls, rule.method)
         if not rule.is_known(own):
-            yield rule.name, _unknown(own)
+            yield rule.name, known.unknown(own)
         elif not rule.is_on(module) and rule.method in vars(cls):
             yield rule.name, f"the rule needs {rule.needs}"
         else:
-            yield rule.name, None if rule.would_run(module) and rule.method not in vars(module) else _WATCHED
+            is_ours = rule.would_run(module) and rule.method not in vars(module)
+            yield rule.name, rule.obstacle(module, own) if is_ours else _WATCHED
     for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
         unknown, is_usual = transformer_block.unknown_in(type(block)), transformer_block.is_usual(block)
         yield (
             "transformer block",
-            _unknown(unknown) if unknown else None if is_usual else f"{_WATCHED}, or they checkpoint",
+            known.unknown(unknown) if unknown else None if is_usual else f"{_WATCHED}, or they checkpoint",
         )
-
-
-def _unknown(function: Any, setting: str = "") -> str:
-    if setting := setting or (CHOSEN.get(function, "") if isinstance(function, FunctionType) else ""):
-        return f"they run under {setting}"
-    return f"{_UNKNOWN}{getattr(function, '__name__', 'a function')} in {known.origin(function)}"
 
 
 def _kinds_of(cls: type) -> list[str]:

@@ -24,6 +24,7 @@ def apply(
     channels_last: bool | None = None,
     fuse: bool = True,
     pack: bool | None = None,
+    low_memory: bool | None = None,
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
@@ -33,6 +34,7 @@ def apply(
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there, for layers that are large enough.
+    `low_memory` runs a known VAE in row strips, with the same result; None does so when memory is short.
 
     Applying twice equals applying once, and new options replace the old. It also has every pack checked
     against its weight. If patching fails, the model is left stock and the error is raised.
@@ -42,11 +44,13 @@ def apply(
     checks.choice("channels_last", channels_last, (None, True, False))
     checks.choice("fuse", fuse, (True, False))
     checks.choice("pack", pack, (None, True, False))
+    checks.choice("low_memory", low_memory, (None, True, False))
     with _lock:
         parts = [part for part in known_parts(model) if pays_for(part)] if channels_last is None else []
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         asked = bool(channels_last or pack)
-        patch(model, Options(backend, bool(channels_last), fuse, on_cpu and pack is not False, on_cpu, asked), parts)
+        packs_weights = on_cpu and pack is not False
+        patch(model, Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory), parts)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)
         return Report(

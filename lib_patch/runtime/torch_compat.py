@@ -25,6 +25,7 @@ _CONVOLUTIONS = vars(nn.modules.conv)
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+convolution_method: Callable[[nn.Module], Any] = operator.attrgetter("_conv_forward")
 padding_sizes: Callable[[nn.Module], list[int]] = operator.attrgetter("_reversed_padding_repeated_twice")
 without_autocast = torch._C._DisableAutocast
 """A context, at a tenth of the public one's cost."""
@@ -97,6 +98,13 @@ def lacks(layer: Any, *names: str) -> bool:
         if own.get(name) is not None or name in own["_parameters"] or name in own["_buffers"]:
             return False
     return True
+
+
+def has_only_our_hooks(module: nn.Module) -> bool:
+    """As `is_unwatched`, for a caller that does the work of all our hooks itself."""
+    own = module.__dict__
+    is_ours = all(key == HOOK_KEY for table in ("_forward_pre_hooks", "_forward_hooks") for key in own[table])
+    return is_ours and "forward" not in own and "_compiled_call_impl" not in own
 
 
 def hooks_of(layer: Any) -> list[Any]:

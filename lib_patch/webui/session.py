@@ -226,6 +226,7 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
         pack=on_cpu and chosen.pack and not getattr(devices, "fp8", False),  # FP8 is chosen to save memory
         on_cpu=on_cpu,
         any_size=True,
+        low_memory={"on": True, "off": False}.get(chosen.low_memory),
     )
 
 

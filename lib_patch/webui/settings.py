@@ -23,14 +23,20 @@ class Settings:
     attention: bool = True
     fp16_sums: bool = False
     half_mode: bool = False
+    low_memory: str = "auto"
 
 
 _DEFAULTS = asdict(Settings())
-_CHOICES = {"backend": BACKENDS, "channels_last": ("auto", "on", "off")}
+_CHOICES = {"backend": BACKENDS, "channels_last": ("auto", "on", "off"), "low_memory": ("auto", "on", "off")}
 _TEXTS = {  # infotext key, label, hint
     "enabled": ("FastNorm", "Use FastNorm", "the same picture sooner, through fused kernels"),
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
     "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
+    "low_memory": (
+        "FastNorm low memory",
+        "Run the VAE in strips",
+        "the same picture in about a third of the memory; auto does so when memory is short",
+    ),
     "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for CPUs and tensor cores"),
     "pack": (
         "FastNorm pack",
@@ -54,7 +60,7 @@ _TEXTS = {  # infotext key, label, hint
         "picture change; needs torch 2.7 and a GeForce RTX card",
     ),
 }
-_PERSONAL = ("backend", "pack")  # they suit a machine, not a picture
+_PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
 # The host's search hides each row of Settings whose text lacks the words.
 _PANEL = '<span hidden>FastNorm</span><div id="fastnorm-panel"></div>'
 _SECTION = ("fastnorm", "FastNorm")

@@ -41,6 +41,25 @@ def test_demo_on_a_model_folder(capsys):
         assert sheet.width == 3 * 32
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+def test_demo_of_an_overflow(capsys):
+    vae = AutoencoderKL(block_out_channels=(32,))
+    vae.load_state_dict(models.overflowing(vae.state_dict(), "mid_block.resnets.0"))
+    vae.save_pretrained("vae")
+    main(["demo", "--overflow", "--model", "vae", "--size", "32"])
+    assert re.search(r"stock overflows, [\d.]+ dB against the input", capsys.readouterr().out)
+    with Image.open("fastnorm-demo/comparison.png") as sheet:
+        _, stock, ours = np.split(np.asarray(sheet)[-32:], 3, axis=1)
+    assert stock.max() == 0 < ours.std()
+
+
+def test_bench_of_the_vae(capsys, tmp_path):
+    main(["bench", "--only", "vae", "--tiny", "--rounds", "1", "--json", "out.json"])
+    found = json.loads((tmp_path / "out.json").read_text())["vae"]
+    assert list(found["seconds"]) == list(found["peak_bytes"]) == ["stock, fp32", "FastNorm, whole", "FastNorm, strips"]
+    assert 0 < found["levels"]["FastNorm, strips"] < 0.01
+
+
 def test_demo_without_the_default_weights(capsys, monkeypatch):
     def offline(*args, **kwargs):
         raise OSError("no network")

@@ -78,7 +78,7 @@ def draw(host, is_on, **request):
     """The picture, and its counts."""
     with contextlib.nullcontext() if is_on else host.options(fastnorm_enabled=False):
         host.call("GET", "/probe/counts")
-        picture = host.generate(**{"steps": 4 if KIND == "a1111" else 2} | request)
+        picture = host.generate(**{"steps": 4 if KIND == "a1111" else 1} | request)
         assert f"FastNorm: {is_on}" in host.infotext
         return picture, host.call("GET", "/probe/counts")
 
@@ -91,13 +91,15 @@ def test_the_same_picture(host, mode, family, match):
     kinds = ("norm", "conv", "linear") if KIND == "a1111" else ("lora",)
     with_loras = {"prompt": "a red fox" + "".join(f"<lora:{family}-{kind}:0.5>" for kind in kinds)}
     pictures = []
-    for request in ({}, with_loras, {"init_images": [PICTURE], "denoising_strength": 0.6}):
-        draw(host, True, **request | {"steps": 2})  # with FP8, stock's own first picture with a LoRA is another
+    for request in ({}, with_loras, {"init_images": [PICTURE], "denoising_strength": 0.4, "steps": 2}):
+        if KIND == "a1111":  # with FP8, stock's own first picture with a LoRA differs from its later ones
+            draw(host, True, **request)
         (off, stock), (on, ours) = (draw(host, is_on, **request) for is_on in (False, True))
         match(on, off, MEAN, WORST)
         pictures.append(on)
         if "torchs_convolutions" in ours:
-            assert ours["torchs_convolutions"] == stock["torchs_convolutions"]
+            as_products = 4 * (1 + ("init_images" in request))  # a VAE's attention has four of 1 x 1
+            assert ours["torchs_convolutions"] == stock["torchs_convolutions"] - as_products
             assert (ours["norms"], ours["torchs_group_norms"]) == (stock["torchs_group_norms"], 0)
         assert ours["with_silu"] > 0.7 * ours["norms"]  # an attention's norm has none
     assert differs(*pictures[:2])

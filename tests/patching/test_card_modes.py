@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply, remove
+from lib_patch.patching.vae import memory, runner
 from support import ROOT, a1111_code, models, solid
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -60,7 +61,8 @@ def compare(model, inputs, context=contextlib.nullcontext, **options):
     assert results[0].dtype == results[1].dtype
     assert (results[0] - results[1]).float().norm() < 5e-3 * results[1].float().norm()
     assert all(map(torch.equal, results[:2], results[2:]))
-    assert counts[0]["convolution"] == counts[1]["convolution"]
+    as_products = 4 * hasattr(model, "conv_out")  # a VAE's attention
+    assert counts[0]["convolution"] == counts[1]["convolution"] - as_products
     return counts[:2]
 
 
@@ -203,3 +205,42 @@ def test_remove_on_a_full_card(monkeypatch):
     assert all(parameter.is_contiguous() for parameter in model.parameters())
     with autocast():
         assert torch.equal(model(*inputs), stock(*inputs))
+
+
+@pytest.mark.parametrize("part", ["Encoder", "Decoder"])
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("mode", ["fp16", "autocast", "contiguous", "no fused attention"])
+def test_a_vae_that_overflows(part, low_memory, mode):
+    model, (x,) = models.vae(part)
+    model.load_state_dict(models.overflowing(model.state_dict()))
+    expected, dtype = model(x), torch.float32 if mode == "autocast" else torch.float16
+    model, x = model.to("cuda", dtype), x.to("cuda", dtype)
+    with torch.autocast("cuda", enabled=mode == "autocast"), contextlib.ExitStack() as stack:
+        assert model(x).isnan().all()
+        if mode == "no fused attention":
+            stack.callback(torch.backends.cuda.enable_mem_efficient_sdp, True)
+            torch.backends.cuda.enable_mem_efficient_sdp(False)
+        apply(model, low_memory=low_memory, channels_last=mode != "contiguous")
+        y = model(x)
+    assert (y.dtype, y.is_contiguous(), runner.LAST_RUNS[model]["scaled"]) == (torch.float16, True, True)
+    assert (y.cpu() - expected).abs().mean() < 0.2 * 2 / 255
+
+
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
+    if not vars(solid.card):
+        pytest.skip("it fills the solid card")
+    model, x = models.vae("Decoder", ch_mult=(1, 2, 2, 2))[0].half().cuda(), torch.randn(1, 4, 32, 8).half().cuda()
+    expected, before = model(x), solid.card.used.value
+    monkeypatch.setattr(solid.card.cap, "value", before + 220 * expected[0, 0].numel())
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        model(x)
+    apply(model)
+    if not foreseen:
+        monkeypatch.setattr(memory, "free", lambda _: 2**40)
+    assert (model(x) - expected).abs().float().mean() < 0.2 * 2 / 255
+    assert runner.LAST_RUNS[model]["strips"] == 16
+    solid.card.cap.value = before + 50 * expected[0, 0].numel()
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
+        model(x)
+    assert solid.card.used.value < before + 1000

@@ -1,4 +1,4 @@
-"""Functions from a real A1111's files, which cannot be imported without starting it, and a stand-in for one."""
+"""Functions from a real A1111's files, which cannot be imported without starting it, and stand-ins for them."""
 
 import inspect
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch.nn import functional
 from . import models
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
-shared = hypernetwork = None  # as the globals of A1111's attention
+shared = hypernetwork = originals = None  # as the globals of A1111's attention and LoRA code
 
 
 def _functions_in(file, **scope):
@@ -53,8 +53,34 @@ def _like_a1111s(self, x, context=None, **_):
 
 
 def stand_in_for_sdp(monkeypatch):
-    options = SimpleNamespace(upcast_attn=False)
+    options = SimpleNamespace(upcast_attn=False, lora_functional=False)
     monkeypatch.setitem(globals(), "shared", SimpleNamespace(opts=options, loaded_hypernetworks=[]))
     monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=lambda _, x: (x, x)))
     models.know(monkeypatch, "attention", _like_a1111s, "A1111")
     return _like_a1111s
+
+
+def network_apply_weights(layer):
+    """With no LoRA loaded, each layer still looks for one."""
+    names = ("network_layer_name", "network_current_names", "network_weights_backup", "network_bias_backup")
+    return [getattr(layer, name, None) for name in names]
+
+
+def stand_ins_for_loras(monkeypatch, are_known):
+    """A forward for each of `LAYERS`. They differ in their text, as the table tells them apart by that."""
+    stand_in_for_sdp(monkeypatch)
+    monkeypatch.setitem(globals(), "originals", SimpleNamespace(**{f"{c.__name__}_forward": c.forward for c in LAYERS}))
+    forwards = {
+        nn.Linear: lambda layer, x: _with_loras(originals.Linear_forward, layer, x),
+        nn.Conv2d: lambda layer, x: _with_loras(originals.Conv2d_forward, layer, x),
+        nn.GroupNorm: lambda layer, x: _with_loras(originals.GroupNorm_forward, layer, x),
+        nn.LayerNorm: lambda layer, x: _with_loras(originals.LayerNorm_forward, layer, x),
+    }
+    for cls in LAYERS if are_known else ():
+        models.know(monkeypatch, "layer", forwards[cls], "A1111", f"network_{cls.__name__}_forward")
+    return forwards
+
+
+def _with_loras(forward, layer, x):
+    network_apply_weights(layer)
+    return forward(layer, x)

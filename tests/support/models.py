@@ -47,9 +47,11 @@ def unet(name="ldm", **options):
     return seeded(model), (torch.randn(2, 4, 8, 12), torch.tensor([10.0, 500.0]), torch.randn(2, 5, 16))
 
 
-def vae(part, name="ldm"):
+def vae(part, name="ldm", **options):
     sizes = {"ch": 32, "ch_mult": (1, 2), "num_res_blocks": 1, "attn_resolutions": (), "resolution": 16}
-    model = getattr(library(name, "diffusionmodules.model"), part)(**sizes, in_channels=3, out_ch=3, z_channels=4)
+    model = getattr(library(name, "diffusionmodules.model"), part)(
+        **sizes | options, in_channels=3, out_ch=3, z_channels=4
+    )
     return seeded(model), (torch.randn(1, 3 if part == "Encoder" else 4, 8, 12),)
 
 
@@ -110,3 +112,15 @@ EDITS = {  # that extensions make to one layer
 def know(monkeypatch, role, function, host, name=""):
     """Put a stand-in for a host's function into the table of known code."""
     monkeypatch.setitem(known.of(role), known.formula(function), Known(host, name, ()))
+
+
+def overflowing(weights, block="mid.block_1"):
+    """A VAE's state dict, in which each middle block adds far more to the residual stream than fp16 can hold.
+
+    As in SDXL's, no weight and no activation inside a block overflows.
+    """
+    shares = {"norm2": 2**7, "conv2": 2**11}
+    factors = {f"{block}.{layer}.{part}": share for layer, share in shares.items() for part in ("weight", "bias")}
+    return {
+        key: value * next((n for name, n in factors.items() if key.endswith(name)), 1) for key, value in weights.items()
+    }

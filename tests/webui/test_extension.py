@@ -58,6 +58,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "channels_last": True,
         "packed_bytes": 0,
         "attention": None,
+        "last_decode": None,
         "half_mode": False,
         "pending": False,
         "fallback": None,
@@ -104,11 +105,34 @@ def test_unknown_code_is_named_once_in_the_log_and_in_the_status(host, monkeypat
             "total": 7,
             "why_not": [f"FastNorm does not know forward in {models.__name__}"],
         }
-        assert ["GEGLU (0 of 7; FastNorm does not know" in line for line in caplog.messages] == [True]
+        assert ["GEGLU (7 of 7). FastNorm does not know" in line for line in caplog.messages] == [True]
         assert "0 of 7; FastNorm does not know" in host.client.get("/fastnorm/panel/report").json()
         assert ["GEGLU" in advice["text"] for advice in host.panel()["advice"]] == [True]
     host.generate()
     assert host.status()["notices"] == []
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_the_status_says_how_the_last_decode_ran(host):
+    host.load_scripts()
+    host.load_model()
+    z = torch.randn(1, 4, 16, 8)
+    for host.options["fastnorm_low_memory"], strips in (("auto", 0), ("on", 16), ("off", 0)):
+        host.generate()
+        host.vae(z)
+        found = host.status()["last_decode"]
+        assert found.pop("bytes") > 0
+        assert found == {
+            "width": 16,
+            "height": 32,
+            "dtype": "float32",
+            "scaled": False,
+            "strips": strips,
+            "why_not": None,
+        }
+    host.vae.conv_in.register_forward_hook(lambda *_: None)
+    host.vae(z)
+    assert "hooked" in host.status()["last_decode"]["why_not"]
 
 
 def test_a_running_job_is_left_alone(host):

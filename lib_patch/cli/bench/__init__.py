@@ -11,17 +11,19 @@ from ...measure import machine
 from ...ops.group_norm import GROUP_NORM
 from ...runtime.notices import one_line
 from ..arguments import UsageError, blaming, positive
-from . import cpu_models, filters, group_norm, models
+from . import cpu_models, filters, group_norm, models, vae
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _OPERATIONS = ("group_norm", *filters.SUITES)
-_USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models")}
-SUITES = (*_OPERATIONS, "models", "cpu_models")
+_USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models", "vae")}
+SUITES = (*_OPERATIONS, "models", "cpu_models", "vae")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", choices=SUITES, nargs="+", help="(default: the operations, and on cuda models)")
+    parser.add_argument(
+        "--only", choices=SUITES, nargs="+", help="(default: the operations, and on cuda models and vae)"
+    )
     parser.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help="race just this group norm")
     parser.add_argument("--dtype", choices=DTYPES, help="(default: fp16, but on cpu only for the group norm)")
     parser.add_argument("--rounds", type=positive, default=21, help="turns for each contender (default: 21)")
@@ -57,6 +59,9 @@ def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) 
     if suite == "cpu_models":
         print(f"\n== {suite}, fp32")
         return {suite: cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
+    if suite == "vae":
+        print(f"\n== {suite}")
+        return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}
     # Most CPUs convolve fp16 very slowly, which would flatter us.
     name = arguments.dtype or ("fp16" if suite == "group_norm" or device.type == "cuda" else "fp32")
     print(f"\n== {suite}, {name}")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...runtime import operands
 from ...runtime.cpu import jit, memory, threads
+from . import parts
 from .cpu_job import COUNTER_BYTES, MEASURE, NORMALISE, SCRATCH_ROWS, Job
 from .reference import with_torchs_kernel
 
@@ -71,9 +72,53 @@ def plan(x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, *options
         job.scratch = workspace.data_ptr()
         job.sums = job.scratch + scratch_bytes
         for job.passes in (MEASURE, NORMALISE) if sums_bytes else (MEASURE | NORMALISE,):
-            counters = bytearray(COUNTER_BYTES * (1 + job.threads))
-            job.counters = ctypes.addressof(ctypes.c_char.from_buffer(counters))
-            threads.run(kernel.address, ctypes.addressof(job), job.threads)
+            _launch(kernel, job)
         return y
 
     return run
+
+
+def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
+    """As in `parts`, and in the same form."""
+    sums = _one_pass(MEASURE, x, None, (None, None, channel_add), num_groups, lambda _: None)
+    count, (total, squares) = x.numel() // num_groups, sums[..., :2].sum(0).T
+    offset = total / count
+    return torch.stack([torch.full_like(offset, count), sums[0, :, 2] + offset, (squares / count - offset**2).clamp(0)])
+
+
+def normaliser(
+    moments: list[Tensor], like: Tensor, weight: Any, bias: Any, channel_add: Any, num_groups: int, eps: float
+) -> parts.Normalise:
+    mean, variance = parts.merged(moments)
+
+    def normalise(x: Tensor, y: Tensor) -> None:
+        def fill(sums: Tensor) -> None:  # with those that this part would have, if it had the whole's moments
+            sums[0, :, 1], sums[0, :, 2] = (variance + eps) * (x.numel() // num_groups), mean
+
+        _one_pass(NORMALISE, x, y, (weight, bias, channel_add), num_groups, fill)
+
+    return normalise
+
+
+def _one_pass(passes: int, x: Tensor, y: Any, small: Any, num_groups: int, fill: Callable[[Tensor], None]) -> Tensor:
+    """Return the sums, by chunk and group."""
+    geometry, scratch_bytes, _ = _cut(x.shape, num_groups, True, torch.get_num_threads())
+    job, small = Job.from_buffer_copy(geometry), [*map(operands.readable, small)]
+    scratch, sums = (
+        x.new_empty(scratch_bytes, dtype=torch.uint8),
+        x.new_zeros((job.chunks, num_groups, 3), dtype=torch.float64),
+    )
+    fill(sums)
+    job.x, job.y, job.weight, job.bias, job.add, job.scratch, job.sums = map(
+        operands.address, (x, y, *small, scratch, sums)
+    )
+    job.weight_kind, job.bias_kind, job.add_kind = map(operands.kind_of, small)
+    job.passes, job.silu = passes, True
+    _launch(KERNEL.compiled[x.dtype], job)
+    return sums
+
+
+def _launch(kernel: Any, job: Job) -> None:
+    counters = bytearray(COUNTER_BYTES * (1 + job.threads))
+    job.counters = ctypes.addressof(ctypes.c_char.from_buffer(counters))
+    threads.run(kernel.address, ctypes.addressof(job), job.threads)

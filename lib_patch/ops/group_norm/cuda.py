@@ -4,12 +4,14 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...runtime import operands
 from ...runtime.cuda.kernels import Kernels
 from ...runtime.operands import address
-from .cuda_tiles import PROGRAM, cut
+from .cuda_tiles import PROGRAM, RECORD_BYTES, Tiling, cut
+from .parts import Normalise
 
 KERNELS = Kernels(PROGRAM)
 prepare = KERNELS.prepare
@@ -42,3 +44,43 @@ def plan(x: Tensor, *arguments: Any) -> Callable[..., Tensor]:
         return y
 
     return run
+
+
+def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
+    """As in `parts`. The moments are the kernel's own, by channel and chunk."""
+    tiling = cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True)
+    moments = x.new_empty((x.shape[1], tiling.job.chunks, RECORD_BYTES), dtype=torch.uint8)
+    _launch(x.device, tiling, 0, x=x, channel_add=operands.readable(channel_add), moments=moments)
+    return moments
+
+
+def normaliser(
+    moments: list[Tensor], like: Tensor, weight: Any, bias: Any, channel_add: Any, num_groups: int, eps: float
+) -> Normalise:
+    """`fold` takes the chunks of all parts as it would those of one tensor."""
+    tiling, together = cut(like.shape, like.dtype, num_groups, channels_last=True, in_parts=True), torch.cat(moments, 1)
+    tiling.job.chunks, tiling.job.eps = together.shape[1], eps
+    affines = like.new_empty(tiling.affines_bytes, dtype=torch.uint8)
+    small = {"weight": weight, "bias": bias, "channel_add": channel_add}
+    _launch(
+        like.device, tiling, 1, moments=together, affines=affines, **{k: operands.readable(v) for k, v in small.items()}
+    )
+
+    def normalise(x: Tensor, y: Tensor) -> None:
+        _launch(
+            x.device, cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True), 2, x=x, y=y, affines=affines
+        )
+
+    return normalise
+
+
+def _launch(device: torch.device, tiling: Tiling, step: int, **tensors: Tensor | None) -> None:
+    """One of the three steps of a large tensor."""
+    job = tiling.job
+    for name, tensor in tensors.items():
+        setattr(job, name, address(tensor))
+    job.weight_kind, job.bias_kind, job.channel_add_kind = (
+        operands.kind_of(tensors.get(name)) for name in ("weight", "bias", "channel_add")
+    )
+    job.silu = True
+    KERNELS.launcher(device, tiling.launches[step : step + 1])(bytes(job))

@@ -44,7 +44,7 @@ PROGRAM = Program(
 )
 
 
-def cut(shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: bool) -> Tiling:
+def cut(shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: bool, in_parts: bool = False) -> Tiling:
     """Tiles depend on one sample's shape alone, so neither the batch size nor the card changes the order of a sum."""
     samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
     size = 16 // dtype.itemsize
@@ -59,7 +59,7 @@ def cut(shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: b
     # The narrowest tile that ends where a group does, widened to four packs so that its rows fill memory sectors.
     narrowest = math.lcm(job.group_channels, lanes) // lanes
     across = narrowest * math.ceil(4 / narrowest)
-    if across * lanes <= THREADS and rows <= THREADS // across * HELD:
+    if not in_parts and across * lanes <= THREADS and rows <= THREADS // across * HELD:
         tiles = samples * _set_tile(job, across, rows)
         return Tiling(job, ((name_of("whole", dtype, form), tiles),), size * dtype.itemsize)
 

@@ -6,6 +6,7 @@ of the small input runs them all, and a kernel puts the results in their places.
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from .reference import interleave
 UPSAMPLE = Operation("upsample", interleave, interleave, {"cuda": cuda}, cases.try_on)
 
 
-def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """With `padding` 0, `x` has its border of one pixel already. No gradient may be wanted."""
+def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any) -> Tensor:
+    """Along an axis with no `padding`, `x` has its border of one pixel already. No gradient may be wanted."""
     outputs, channels = weight.shape[:2]
     if weight.element_size() == 1:  # FP8, which autocast would widen
         weight = weight.to(x.dtype)

@@ -11,6 +11,9 @@ from typing import Any
 
 from ...runtime import torch_compat
 
+UNKNOWN = "FastNorm does not know "
+CHOSEN: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+"""A host's wrappers that do something only because of a flag, and that flag."""
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
 _formulas: dict[int, tuple[CodeType, str | None]] = {}  # by id, as a weak dictionary costs a Python call
 
@@ -88,3 +91,10 @@ def globals_of(function: Any) -> dict[str, Any]:
 def origin(function: Any) -> str:
     """The module in which a function was written, whatever `functools.wraps` says."""
     return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
+def unknown(function: Any, setting: str = "") -> str:
+    """Why a fast path leaves the layers that run this function. `setting` is the user's choice that is the cause."""
+    if setting := setting or (CHOSEN.get(function, "") if type(function) is FunctionType else ""):
+        return f"they run under {setting}"
+    return f"{UNKNOWN}{getattr(function, '__name__', type(function).__name__)} in {origin(function)}"

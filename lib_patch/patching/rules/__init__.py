@@ -3,7 +3,6 @@
 from ..edits import Rule
 from . import (
     channels_last,
-    decoder,
     geglu,
     graph_module,
     layers,
@@ -13,6 +12,7 @@ from . import (
     sequential,
     transformer,
     upsample,
+    vae,
     widening,
 )
 
@@ -21,7 +21,7 @@ BLOCKS = resblock.RULES
 RULES: tuple[Rule, ...] = (
     *NORMS,
     *BLOCKS,
-    decoder.RULE,
+    *vae.RULES,
     *upsample.RULES,
     *geglu.RULES,
     transformer.RULE,

@@ -90,7 +90,7 @@ def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
 
 
 def _diffusers_block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not (edits.may_fuse(input_tensor) and _is_usual_in_diffusers(block)):
+    if args or kwargs or not (edits.may_fuse(input_tensor) and is_usual_in_diffusers(block)):
         return NotImplemented
     if not is_silu(block.nonlinearity) or block.nonlinearity.inplace or (block.time_emb_proj is None) != (temb is None):
         return NotImplemented
@@ -106,7 +106,7 @@ def _is_usual(block: Any) -> bool:
     return not any(map(block.__dict__.get, _VARIANTS))
 
 
-def _is_usual_in_diffusers(block: Any) -> bool:
+def is_usual_in_diffusers(block: Any) -> bool:
     kinds = ("default",) if block.time_emb_proj is not None else ("default", "group")
     return block.upsample is None and block.downsample is None and block.time_embedding_norm in kinds
 
@@ -131,5 +131,5 @@ def _rule(name: str, method: str, forward: Any, is_usual: Callable[[Any], bool])
 RULES = (
     _rule("UNet block", "ResBlock._forward", _unet_block, _is_usual),  # training replaces `forward`
     _rule("VAE block", "ResnetBlock.forward", _vae_block, _is_usual),
-    _rule("diffusers block", "ResnetBlock2D.forward", _diffusers_block, _is_usual_in_diffusers),
+    _rule("diffusers block", "ResnetBlock2D.forward", _diffusers_block, is_usual_in_diffusers),
 )

@@ -1,12 +1,15 @@
 """Trust the kernels on a card only after a subprocess has tried them. A crash there cannot reach the WebUI."""
 
+import functools
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from .. import notices
-from . import cache, driver, nvrtc
+from . import cache, cards, driver, nvrtc
 from .cards import Card
 from .errors import CudaError
 
@@ -40,6 +43,18 @@ def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
         cache.write(name, verdict.encode())
     if verdict != PASSED:
         raise CudaError(f"the self-check of {operation} failed: {verdict}")
+
+
+@functools.cache
+def obstacle(device: torch.device, name: str) -> str | None:
+    """For a rewrite with no kernel of its own: why it may not run on this device, if that is an NVIDIA card."""
+    try:
+        if card := cards.nvidia(device):
+            require_pass(card, name)
+    except Exception as error:
+        notices.post(name, f"{notices.one_line(error)}; using the WebUI's own steps.")
+        return notices.one_line(error)
+    return None
 
 
 def may_pass_later(verdict: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from modules import devices, sd_models, shared
 from torch import nn
 
-from ...patching import known, report
+from ...patching import known
 from ...runtime.undo import UndoLog
 from .attention import Attention
 from .half_mode import HalfMode, flag_is_given
@@ -96,7 +96,7 @@ class A1111:
             if is_idle or known.formula(substitute) in known.of("same as it wraps"):
                 known.vouch(forward, original)
             elif condition is for_upcasting:
-                report.CHOSEN[forward] = "--upcast-sampling"
+                known.CHOSEN[forward] = "--upcast-sampling"
 
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""

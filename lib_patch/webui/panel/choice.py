@@ -72,7 +72,9 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
     best = replace(chosen, enabled=True, vae=True, **changes)
     text = "Use FastNorm" + "".join(f", with {name.removeprefix('On, ')}" for name in better)
     text = "Keep your settings" if best == chosen else text
-    if OFF not in pictures:
+    if OFF in wrong:
+        text += ". With FastNorm off, the VAE overflows and gives a black picture."
+    elif OFF not in pictures:
         text += ". Off was not timed, as half precision on a CPU takes hours without FastNorm."
     elif _beats(fastest, pictures[OFF]):
         gain = median(pictures[OFF]) / median(fastest)

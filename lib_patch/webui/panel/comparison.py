@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     samples: list[float]
     peak_bytes: int
     difference: float | None
-    """From the output with FastNorm off, as a share of that. None if either holds a NaN."""
+    """From the first output that holds no NaN, as a share of that. None if this one holds a NaN."""
 
     @property
     def seconds(self) -> float:
@@ -39,7 +39,7 @@ def run(
     switch_to: Callable[[Settings], None],
     on_progress: Callable[[float, str], None],
 ) -> list[Entry]:
-    """The first of `settings` gives the output that the others are compared with."""
+    """The first of `settings` that gives no NaN gives the output that the others are compared with."""
     turns, current = 0, None
 
     def call_under(name: str) -> Tensor:
@@ -59,7 +59,7 @@ def run(
         samples[name] = [time.perf_counter() - start]
     if device.type != "cpu" or max(samples.values())[0] < _SLOW_SECONDS:
         samples = timing.sample(calls, ROUNDS, device, _TURN_SECONDS)  # a turn's untimed call does the switch
-    reference = next(iter(outputs.values()))
+    reference = next((y for y in outputs.values() if y.isfinite().all()), outputs[name])  # stock's VAE may overflow
     return [Entry(name, samples[name], peaks[name], _difference(outputs[name], reference)) for name in settings]
 
 

@@ -138,9 +138,10 @@ class Measurement:
                 self._compare(title, model, functools.partial(self._call, title, model, args, kwargs))
 
         hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
-        for block in model.modules():  # on a CPU, one call can take minutes
-            if type(block).__name__ in ("ResBlock", "ResnetBlock", "ResnetBlock2D"):
-                cleanup.enter_context(block.register_forward_pre_hook(self._check))
+        blocks = [layer for layer in model.modules() if type(layer).__name__ in ("ResBlock", "ResnetBlock2D")]
+        # On a CPU, one step can take minutes. A hook inside the VAE would keep its runner off.
+        for place in blocks if title == _TITLES[0] else [model]:
+            cleanup.enter_context(place.register_forward_pre_hook(self._check))
 
     def _compare(self, title: str, model: nn.Module, call: Callable[[], Tensor]) -> None:
         def on_progress(share: float, contender: str) -> None:

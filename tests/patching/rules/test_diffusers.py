@@ -96,7 +96,7 @@ def test_a_block_with_one_local_renamed_is_named_in_one_line(monkeypatch, tmp_pa
     report = apply(model)
     why_not = "FastNorm does not know forward in diffusers.models.resnet"
     assert {"rule": "diffusers block", "taken": 0, "total": 8, "why_not": [why_not]} in report.rules
-    assert [f"diffusers block (0 of 8; {why_not})" in line for line in caplog.messages] == [True]
+    assert [f"diffusers block (8 of 8). {why_not}" in line for line in caplog.messages] == [True]
     assert_same(model(*inputs).sample, expected)
 
 

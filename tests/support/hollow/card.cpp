@@ -4,7 +4,7 @@
 #include <ATen/ops/empty.h>
 
 extern "C" {
-long launches;
+long launches, used, peak;
 }
 static void launch(int n = 1) { launches += n; }
 
@@ -13,7 +13,8 @@ struct Hollow : c10::Allocator {
     DataPtr allocate(size_t n) override {
         void* p = (void*)next;
         next += (n + 511) / 512 * 512;
-        return {p, CARD};
+        peak = std::max(peak, used += n);
+        return {p, (void*)n, [](void* bytes) { used -= (long)bytes; }, CARD};
     }
     void copy_data(void*, const void*, size_t) const override {}
 } hollow;
@@ -68,6 +69,14 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
         launch();
         return a;
     });
+    m.impl("mul.out", [](const Tensor&, const Tensor&, Tensor& y) -> Tensor& {
+        launch();
+        return y;
+    });
+    m.impl("fill_.Scalar", [](Tensor& y, const Scalar&) -> Tensor& {
+        launch();
+        return y;
+    });
     m.impl("_softmax", [](const Tensor& x, int64_t, bool) {
         launch();
         return like(x.contiguous(), x.sizes());
@@ -116,9 +125,10 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
         return make({x.size(0), x.size(1), s[0], s[1]}, x.scalar_type(), x.suggest_memory_format());
     });
     m.impl("cat", [](const ITensorListRef& list, int64_t dim) {
-        const Tensor &a = list.front(), &b = *++list.begin();
+        const Tensor &a = list.front(), &b = list.materialize().back();
         auto size = a.sizes().vec();
-        dim = (dim + a.dim()) % a.dim(), size[dim] += b.size(dim);
+        dim = (dim + a.dim()) % a.dim(), size[dim] = 0;
+        for (const Tensor& part : list) size[dim] += part.size(dim);
         bool same = a.suggest_memory_format() == b.suggest_memory_format();
         launch(same && a.dtype() == b.dtype() ? 1 : 2);
         return make(size, promoteTypes(a.scalar_type(), b.scalar_type()),

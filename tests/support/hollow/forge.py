@@ -10,8 +10,6 @@ import torch
 
 import lib_patch
 
-from .. import device
-
 STORAGES = {"fp16": torch.float16, "FP8": torch.float8_e4m3fn}
 _SD15 = {"in_channels": 4, "out_channels": 4, "model_channels": 320, "num_res_blocks": 2, "channel_mult": (1, 2, 4, 4)}
 _SD15 |= {"num_heads": 8, "use_spatial_transformer": True, "context_dim": 768, "transformer_depth_middle": 1}
@@ -20,9 +18,6 @@ _SD15 |= {"num_heads": 8, "use_spatial_transformer": True, "context_dim": 768, "
 def build(webui, storage, mode):
     """Return a function that makes one step. As in Forge's loader, FP8 weights are cast by each layer's forward."""
     sys.path += [str(webui), str(Path(webui, "packages_3rdparty"))]
-    device.answer(
-        mem_get_info=(8 << 30,) * 2, memory_stats={"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
-    )
     with contextlib.redirect_stdout(io.StringIO()):
         operations, unet = (importlib.import_module(f"backend.{name}") for name in ("operations", "nn.unet"))
     depths = {"transformer_depth": [1] * 6 + [0] * 2, "transformer_depth_output": [1] * 9 + [0] * 3}

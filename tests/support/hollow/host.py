@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 from types import SimpleNamespace
 
 import torch
@@ -23,23 +24,13 @@ MODES = {  # autocast, FastNorm
 _HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": layer_calls.without_upcast})
 
 
-def wrap_for_loras(webui=None):
-    """With no LoRA loaded, each layer still looks for one: by that A1111's own code, or by code that nobody knows."""
-    shared = SimpleNamespace(opts=SimpleNamespace(lora_functional=False))
-    scope = webui and a1111_code.loras(webui)
+def wrap_as_a1111(webui, is_known):
+    """Give the layers that A1111's own LoRA code, or a stand-in. Return its SDP attention, or a stand-in."""
+    for_good, scope = SimpleNamespace(setitem=operator.setitem), webui and a1111_code.loras(webui)
+    forwards = a1111_code.stand_ins_for_loras(for_good, is_known)
     for cls in a1111_code.LAYERS:
-
-        def forward(self, x, original=cls.forward):
-            if not shared.opts.lora_functional:
-                _look_for_loras(self)
-            return original(self, x)
-
-        cls.forward = scope[f"network_{cls.__name__}_forward"] if webui else forward
-
-
-def _look_for_loras(layer):
-    names = ("network_layer_name", "network_current_names", "network_weights_backup", "network_bias_backup")
-    return [getattr(layer, name, None) for name in names]
+        cls.forward = scope[f"network_{cls.__name__}_forward"] if webui else forwards[cls]
+    return a1111_code.sdp(webui) if webui else a1111_code.stand_in_for_sdp(for_good) if is_known else _attention
 
 
 def _timestep_embedding(steps, width, **_):
@@ -53,7 +44,7 @@ def _attention(self, x, context=None, **_):
     return workloads.cross_attention(self, x, context)
 
 
-def build(name, mode, webui=None):
+def build(name, mode, attention):
     """Return a function that makes one call of the workload."""
     autocast, patched = MODES[mode]
     with torch.device("meta"), contextlib.redirect_stdout(io.StringIO()):
@@ -62,7 +53,7 @@ def build(name, mode, webui=None):
     inputs = [torch.empty(x.shape, dtype=torch.float16, device="cuda") for x in inputs]
     library = type(model).__module__.partition(".")[0]
     workloads.speed_up_ldm(UndoLog())
-    libraries.load(library, "attention").CrossAttention.forward = a1111_code.sdp(webui) if webui else _attention
+    libraries.load(library, "attention").CrossAttention.forward = attention
     libraries.load(library, "diffusionmodules.openaimodel").timestep_embedding = _timestep_embedding
 
     is_unet = hasattr(model, "time_embed")

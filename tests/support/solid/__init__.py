@@ -5,6 +5,7 @@ freed memory and no workspace, so it shows a picture's path, dtypes, layouts and
 """
 
 import ctypes
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +31,7 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
     device.answer(**dict.fromkeys(_IDLE), _exchange_device=0, _maybe_exchange_device=0, get_rng_state_all=[])
     device.answer(is_bf16_supported=CARDS[name] >= 80, get_allocator_backend="native")
     _report_memory()
+    sys.modules.setdefault("triton", None)  # it would look for a real driver
     torch.Generator = type("Generator", (torch.Generator,), {"__new__": _host_generator})
 
     driver.LIBRARY, driver.MANAGEMENT_LIBRARY = emulator.Card(None, CARDS[name]).driver._name, "no such library"

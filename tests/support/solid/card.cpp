@@ -4,6 +4,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <malloc.h>
+
 #include <atomic>
 #include <set>
 
@@ -145,6 +147,7 @@ static void on_the_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
     plug_in(m);
+    mallopt(M_ARENA_MAX, 1), mallopt(M_MMAP_MAX, 0), mallopt(M_TRIM_THRESHOLD, 1 << 30);  // against page faults
     c10::SetAllocator(kCUDA, memory, 255);
     const std::set<std::string> need_no_card = {"aten::empty", "aten::empty_strided",  "aten::as_strided",
                                                 "aten::view",  "aten::_reshape_alias", "aten::set_"};

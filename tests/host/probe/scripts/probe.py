@@ -93,6 +93,20 @@ def leave_free(megabytes: float):
     card.cap.value = card.used.value + int(megabytes * 2**20)
 
 
+_starving = []
+
+
+def starve_vae(megabytes: float):
+    """Leave the encoder and the decoder only so much of the solid card, or with 0 all of it."""
+    model, card = sd_models.model_data.sd_model, sys.modules["support.solid"].card
+    vae, cap = model.forge_objects.vae.first_stage_model if IS_FORK else model.first_stage_model, card.cap.value
+    while _starving:
+        _starving.pop().remove()
+    for part in (vae.encoder, vae.decoder) if megabytes else ():
+        _starving.append(part.register_forward_pre_hook(lambda *_: leave_free(megabytes)))
+        _starving.append(part.register_forward_hook(lambda *_: setattr(card.cap, "value", cap), always_call=True))
+
+
 def other_attention(is_on: bool):
     """As an extension for self-attention guidance does: float32 scores times half values, which only casting allows."""
     layer = sd_models.model_data.sd_model.model.diffusion_model.middle_block[1].transformer_blocks[0].attn1
@@ -223,6 +237,7 @@ def add_routes(demo, app):
     app.get("/probe/build-block")(build_block)
     app.post("/probe/leave-free")(leave_free)
     app.post("/probe/other-attention")(other_attention)
+    app.post("/probe/starve-vae")(starve_vae)
     app.post("/probe/storage")(set_storage)
     app.post("/probe/keep-casting")(keep_casting)
     app.post("/probe/leave-out-cpu-hooks")(leave_out_cpu_hooks)

@@ -1,0 +1,60 @@
+"""What a run needs, counted from its stages, and what the device has."""
+
+import re
+from collections.abc import Iterator
+
+import psutil
+import torch
+from torch import Tensor
+
+from ...runtime.cuda import cards
+from .stages import Stage
+
+MARGIN = 1.25
+"""For what the count leaves out: the libraries' workspaces, and the gaps in torch's cache."""
+_FULL = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|unable to find an engine", re.I)
+
+
+def sizes(stages: list[Stage], height: int, width: int) -> Iterator[tuple[int, int]]:
+    """Of each stage's result."""
+    for stage in stages:
+        if stage.kind in ("double", "halve"):
+            height, width = (2 * height, 2 * width) if stage.kind == "double" else (height // 2, width // 2)
+        yield height, width
+
+
+def in_strips(stages: list[Stage], x: Tensor) -> list[bool]:
+    """Which stages are large enough to need strips: those at more than a quarter of the picture's size each way."""
+    heights = [x.shape[2], *(height for height, _ in sizes(stages, *x.shape[2:]))]
+    return [stage.kind != "attention" and 4 * max(heights[i : i + 2]) > max(heights) for i, stage in enumerate(stages)]
+
+
+def needed(stages: list[Stage], x: Tensor, strips: int) -> int:
+    """The bytes of the tensors that are alive at once, at most. Strips take one sample at a time."""
+    results = [stage.channels * h * w for stage, (h, w) in zip(stages, sizes(stages, *x.shape[2:]), strict=True)]
+    peaks = []
+    for stage, before, after, is_split in zip(
+        stages, [x[0].numel(), *results], results, in_strips(stages, x), strict=False
+    ):
+        whole = {"block": max(2 * before + (before != after) * after, 4 * after), "attention": 12 * after}.get(
+            stage.kind, 2 * max(before, after) + min(before, after)
+        )
+        held = max(before, after * (1 + (stage.kind == "block")))
+        peaks.append(held + (whole - held) // strips if strips and is_split else whole)
+    return max(peaks) * x.element_size() * (1 if strips else len(x))
+
+
+def free(device: torch.device) -> int | None:
+    """On a card, with what torch has cached. None for a device that cannot tell."""
+    if device.type == "cuda":
+        statistics = torch.cuda.memory_stats(device)
+        cached = statistics.get("reserved_bytes.all.current", 0) - statistics.get("allocated_bytes.all.current", 0)
+        return torch.cuda.mem_get_info(cards.index_of(device))[0] + cached
+    if device.type != "cpu":
+        return None
+    return psutil.virtual_memory().available
+
+
+def has_run_out(error: Exception) -> bool:
+    """cuDNN finds no engine when none has room for its workspace."""
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or bool(_FULL.search(str(error)))

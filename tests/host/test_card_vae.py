@@ -1,0 +1,94 @@
+"""A VAE that overflows fp16, and one that lacks memory, in a real WebUI on the solid card."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from support import models
+
+from .webui import KIND, PICTURE, has_card, only_on, running
+
+pytestmark = only_on("a1111", "forge")
+IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"], ["--vae-in-fp16"])}.get(
+    KIND, ((), ())
+)
+REQUESTS = {"txt2img": {"steps": 2}, "img2img": {"init_images": [PICTURE], "denoising_strength": 0.3, "steps": 4}}
+SIGNS_OF_A_RETRY = ("NaNs was produced", "retrying with tiled")
+
+
+@pytest.fixture(scope="module")
+def start(request):
+    data = request.getfixturevalue("data" if KIND == "a1111" else "full_data")
+    usual, file = (
+        data / f"models/VAE/{'other' if KIND == 'a1111' else 'full-size'}.safetensors",
+        "overflowing.safetensors",
+    )
+    save_file(models.overflowing(load_file(usual)), usual.with_name(file))
+    options = {"sd_vae": file} if KIND == "a1111" else {"forge_additional_modules": [str(usual.with_name(file))]}
+    choices = {"options": options, "checkpoint": "sd1" if KIND == "a1111" else "sd15"}
+    return lambda flags: running(data, *flags, card=None if has_card() else ("RTX 2060", 12), **choices)
+
+
+@pytest.fixture(scope="module")
+def in_fp32(start):
+    with start(IN_FP32) as host, host.options(fastnorm_enabled=False):
+        if KIND == "a1111":  # whose autocast would round even this VAE's encoder to fp16
+            host.set(fastnorm_half_mode=True)
+        return {name: host.generate(**request) for name, request in REQUESTS.items()}
+
+
+@pytest.fixture(scope="module")
+def host(start, in_fp32):
+    with start(IN_FP16) as webui:
+        yield webui
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_an_overflowing_vae_gives_its_picture_with_no_retry(host, in_fp32, match, name):
+    match(host.generate(**REQUESTS[name]), in_fp32[name], 0.5, 8)
+    status = host.status()
+    assert status["dtypes"]["vae"] == "float16"
+    assert status["last_decode"] | {"bytes": 0} == {
+        "width": 64,
+        "height": 64,
+        "dtype": "float16",
+        "scaled": True,
+        "strips": 0,
+        "bytes": 0,
+        "why_not": None,
+    }
+    assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
+
+
+@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+@pytest.mark.parametrize("name", REQUESTS)
+def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name):
+    request = REQUESTS[name] | {"width": 128, "height": 256, "steps": 1 if name == "txt2img" else 2}
+    untiled = host.generate(**request)
+    host.call("POST", "/probe/starve-vae", params={"megabytes": 0.6 * host.status()["last_decode"]["bytes"] / 2**20})
+    try:
+        match(host.generate(**request), untiled, 0.2, 4)
+        assert host.status()["last_decode"]["strips"]
+        assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
+    finally:
+        host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
+
+
+@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_webui_working(host):
+    request = {"width": 128, "height": 256, "steps": 1, "sampler_name": "Euler"}
+    expected = host.generate(**request)
+    needed = host.status()["last_decode"]["bytes"] / 2**20
+    for is_on, share in ((False, 0.6), (True, 0.1)):
+        host.call("POST", "/probe/starve-vae", params={"megabytes": share * needed})
+        with host.options(fastnorm_enabled=is_on):
+            reply = host.client.post("/sdapi/v1/txt2img", json=request)
+        assert reply.status_code == 500 or "retrying with tiled" in host.log()
+        assert ("even in strips" in reply.text + host.log()) == is_on
+    host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
+    assert (host.generate(**request) == expected).all()
+
+
+def test_stock_does_overflow(host):
+    """Last, as A1111 then keeps its VAE in float32."""
+    with host.options(fastnorm_enabled=False):
+        assert host.generate(steps=1).std() == 0 or "NaNs was produced" in host.log()
