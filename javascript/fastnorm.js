@@ -52,7 +52,7 @@
         return reply.json();
     }
 
-    function drawStatus(status, advice) {
+    function drawStatus(status, advice, isOpen) {
         const swapped = status.norms.unet + status.norms.vae > 0;
         const idle = status.model ? "On, but nothing is swapped" : "On, waiting for a model";
         const headline = swapped ? "On" : status.enabled && !status.pending ? idle : "Off";
@@ -71,7 +71,7 @@
         return [
             make("h3.headline", make(swapped ? "span.lamp.lit" : "span.lamp"), headline),
             make("dl.facts", ...facts.map(([name, value]) => make("div", make("dt", name), make("dd", value)))),
-            ...(status.rules.length ? [drawRules(status.rules)] : []),
+            ...(status.rules.length ? [drawRules(status.rules, isOpen)] : []),
             ...advice.map(({ text, remedy }) => make("p.advice", make("strong", text), " ", remedy)),
         ];
     }
@@ -82,13 +82,13 @@
         return `${width} × ${height}, ${way}, in about ${bytes(needed)}`;
     }
 
-    function drawRules(rules) {
+    function drawRules(rules, isOpen) {
         const short = rules.filter(({ taken, total }) => taken < total).length;
         const summary = short ? `Fast paths: ${short} of ${rules.length} leave some layers as they are` : "Fast paths: all in use";
         const rows = rules.map(({ rule, taken, total, why_not: whyNot }) =>
             make("li", make("strong", rule), `: ${[`${taken} of ${total}`, ...whyNot].join("; ")}`),
         );
-        return make("details.rules", make("summary", summary), make("ul", ...rows));
+        return Object.assign(make("details.rules", make("summary", summary), make("ul", ...rows)), { open: isOpen });
     }
 
     function drawResult(result, device) {
@@ -191,7 +191,7 @@
             const phase = measurement?.phase;
             const busy = ["waiting", "running", "stopping"].includes(phase);
             this.trouble.hidden = true;
-            this.update(this.status, [status, advice], () => drawStatus(status, advice));
+            this.update(this.status, [status, advice], () => drawStatus(status, advice, this.status.querySelector("details")?.open));
             this.update(this.size, sizes, () => sizes.map((n) => new Option(`${n} × ${n}`, n, false, n === usual)));
             this.start.disabled = this.size.disabled = busy;
             this.stop.hidden = this.progress.hidden = !busy;

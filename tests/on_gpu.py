@@ -17,6 +17,7 @@ def steps(device, out):
     """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
     python = [sys.executable, "-u"]
     tests = [*python, "-m", "pytest", "-q", *(f"tests/ops/test_{name}.py" for name in SUITES)]
+    tests += ["tests/patching/test_card_modes.py", "tests/patching/test_vae.py"]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
     yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 70
     if device == "cpu":

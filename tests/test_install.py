@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from lib_patch.ops.dispatch import Operation
+from lib_patch.patching import on_card
 from support import ROOT, emulator
 
 
@@ -47,7 +48,7 @@ def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(sys, "executable", str(tmp_path))  # another WebUI, with the same kernels in its cache
     runpy.run_path(str(ROOT / "install.py"))
-    assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(emulator.KERNELS)
+    assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(on_card.NAMES)
     monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start
     runpy.run_path(str(ROOT / "install.py"))
     assert capsys.readouterr().out == ""

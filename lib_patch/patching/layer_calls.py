@@ -69,8 +69,9 @@ class _Chain:
     def follow(self, owner: Any, name: str) -> Reader:
         forward, kind = self.look(owner, name), self.kind.__name__
         entry = _LAYERS.get(known.formula(forward))
+        self.look(forward, "__code__")
         if forward is without_upcast or (entry and entry.host == "ldm"):  # our kernel needs no copies to float32
-            return self.follow(GroupNorm, "forward")
+            return self.follow(GroupNorm, "forward") if self.cls.__base__ is GroupNorm else Unknown(forward)
         if entry is None:
             is_torchs = known.is_torchs(forward, "forward") and forward.__qualname__ == f"{kind}.forward"
             return _own if is_torchs else Unknown(forward)

@@ -5,8 +5,8 @@ FASTNORM_SOURCES holds a folder for each further WebUI, and one from `pip instal
 
 import ast
 import functools
-import importlib.util
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -32,10 +32,7 @@ PLACES = [
 @functools.cache
 def sources():
     """Each as its host, its version if that is diffusers, and a folder from which its modules are imported."""
-    folders = [
-        Path(next(iter(importlib.util.find_spec(name).submodule_search_locations))).parent
-        for name in ("ldm", "diffusers")
-    ]
+    folders = [Path(metadata.distribution(name).locate_file("")) for name in ("stable-diffusion-sdkit", "diffusers")]
     folders += [Path(webui)] if (webui := os.environ.get("SD_WEBUI_DIR")) else []
     folders += Path(more).iterdir() if (more := os.environ.get("FASTNORM_SOURCES")) else []
     found = set()

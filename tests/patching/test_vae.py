@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -245,6 +246,14 @@ def test_it_tries_strips_after_running_out_then_says_what_it_needs(error, monkey
     apply(model, low_memory=False)
     with pytest.raises(type(error)):
         model(x)
+
+
+def test_an_operation_that_fails_leaves_the_picture_to_stock(monkeypatch, caplog):
+    model, x = build("Decoder")
+    apply(model)
+    monkeypatch.setattr(whole, "attention", mock.Mock(side_effect=NotImplementedError("not on this device")))
+    assert_as_stock(model, [x])
+    assert ["not on this device" in line for line in caplog.messages] == [True]
 
 
 @each_part

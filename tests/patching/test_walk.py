@@ -26,7 +26,7 @@ def test_same_output_with_every_norm_on_the_kernel(build, kernel_calls):
     report = apply(model)
     assert_same(model(*inputs), expected)
     assert report.norms == len(kernel_calls) == sum(isinstance(layer, nn.GroupNorm) for layer in model.modules())
-    assert sum(call.silu for call in kernel_calls) == 2 * report.fused_blocks + ("Encoder" not in type(model).__name__)
+    assert sum(call.silu for call in kernel_calls) == 2 * report.fused_blocks + 1
 
 
 @each_model

@@ -46,7 +46,7 @@ def test_status_and_infotext_follow_the_settings(host):
     assert {row["rule"]: (row["taken"], row["total"]) for row in status.pop("rules")} == {
         **{"UNet block": (8, 8), "spatial transformer": (7, 7), "transformer block": (7, 7)},
         **{"feed-forward": (7, 7), "GEGLU": (7, 7), "VAE block": (6, 6), "VAE decoder": (1, 1), "upsampler": (2, 2)},
-        **{"group norm": (38, 38), "convolution": (60, 60), "linear layer": (80, 80)},
+        **{"group norm": (38, 38), "convolution": (59, 59), "linear layer": (80, 80)},
     }
     assert status == {
         "enabled": True,

@@ -12,6 +12,7 @@ import lib_patch
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.patching.rules import norm, widening
+from lib_patch.patching.vae import runner
 from lib_patch.runtime.cuda import cards
 from support import models
 from support.fake_host import PANEL
@@ -159,6 +160,22 @@ def test_recommendation(card, host, times, differences, words, changes):
     text, settings = choice.recommend(chosen, tried, steps, [])
     assert words in text
     assert settings == (changes and dataclasses.replace(chosen, **changes))
+
+
+def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(loaded):
+    def overflow_unless_scaled(decoder, _, y):
+        how = runner.LAST_RUNS.pop(decoder, None)
+        seen.append(how and how["why_not"])
+        return y if how else y * torch.nan
+
+    seen = []
+    loaded.vae.register_forward_hook(overflow_unless_scaled)
+    loaded.client.put(f"{PANEL}/measurement", params={"size": 128})
+    measurement = loaded.wait_for("done", "failed")
+    assert set(seen) == {None}
+    assert [row["difference"] is None for row in measurement["results"][1]["rows"]] == [True, False, False]
+    assert "With FastNorm off, the VAE overflows" in measurement["recommendation"]
+    assert "Turn FastNorm off" not in measurement["recommendation"]
 
 
 def test_on_a_cpu_stock_half_precision_is_not_timed(loaded, monkeypatch):

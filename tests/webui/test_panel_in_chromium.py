@@ -6,6 +6,7 @@ import re
 import threading
 
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
@@ -69,6 +70,18 @@ def test_it_follows_the_toggle_and_the_model(host, page):
     host.load_model(name="other.safetensors")
     expect(page.panel).to_contain_text("other.safetensors")
     expect(page.panel.locator(".fastnorm-advice:visible")).to_contain_text("without --no-half")
+
+
+def test_it_shows_the_fast_paths_and_the_last_decode(host, page):
+    host.options["fastnorm_low_memory"] = "on"
+    host.generate()
+    with torch.no_grad():
+        host.vae(torch.randn(1, 4, 16, 8))
+    expect(page.panel).to_contain_text("16 \u00d7 32, in 16 strips, float32, in about")
+    page.panel.get_by_text("Fast paths: all in use").click()
+    expect(page.panel.get_by_text("UNet block: 8 of 8")).to_be_visible()
+    host.vae.conv_in.register_forward_hook(lambda *_: None)
+    expect(page.panel.get_by_text("VAE decoder: 0 of 1; another extension has hooked")).to_be_visible()
 
 
 def test_measuring_waits_then_draws_a_chart(host, page):

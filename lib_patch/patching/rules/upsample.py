@@ -11,6 +11,7 @@ from torch.nn import functional
 from ...ops.convolution.call import Call
 from ...ops.dispatch import is_recorded
 from ...ops.upsample import UPSAMPLE, double_and_convolve
+from ...runtime import layout
 from .. import edits, known
 from . import layers
 
@@ -37,7 +38,7 @@ def convolve(conv: Any, call: Call, may_rewrite: bool) -> Tensor:
     if y is None:
         y = layers.compute(conv, call._replace(x=functional.interpolate(call.x, scale_factor=2.0)))[0]
     rows, columns = (slice(None) if padding else slice(1, -1) for padding in call.padding)
-    return y[:, :, rows, columns]
+    return y if all(call.padding) else layout.match(y[:, :, rows, columns], y)
 
 
 def _suits_cards(x: Tensor) -> bool:

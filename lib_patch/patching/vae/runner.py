@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.registry import OPERATIONS
-from ...runtime import torch_compat
+from ...runtime import notices, torch_compat
 from ...runtime.cuda import self_check
-from ...runtime.cuda.errors import CudaError
 from .. import edits
 from . import memory, stages, strips, whole
 from .arithmetic import Arithmetic
@@ -29,10 +28,13 @@ def run(model: Any, stock: Any, x: Tensor) -> Any:
         return _run(model, stages.of(model, stock), x)
     except Declined as reason:
         LAST_RUNS[model] = {"why_not": str(reason)}
-    except CudaError as error:  # the driver refused a launch, and that kernel has retired
-        LAST_RUNS[model] = {"why_not": str(error)}
+    except RuntimeError as error:  # the driver refused a launch, or this device lacks an operation
+        if memory.has_run_out(error):
+            raise
+        LAST_RUNS[model] = {"why_not": notices.one_line(error)}
+        notices.post(CHECK, f"the VAE runs its own steps ({notices.one_line(error)}).")
         for operation in OPERATIONS.values():
-            operation.forget()
+            operation.forget()  # a kernel may have retired
     return NotImplemented
 
 

@@ -51,9 +51,7 @@ def test_no_layout_copies(build, tiling, kernel_calls):
     with LayoutChanges() as changes:
         y = model(*inputs)
     assert all(is_channels_last(call.x) for call in kernel_calls)
-    # A VAE's one attention may project to NCHW (ldm's always, sgm's on torch 2.1), and its residual add returns.
-    allowed = [[], ["add"], ["convolution", "add"]] if type(model).__name__ in ("Encoder", "Decoder") else [[]]
-    assert changes.found in allowed
+    assert changes.found == []
     assert y.is_contiguous()
     remove(model)
     assert_same(y, model(*inputs))
