@@ -65,7 +65,7 @@ class Session:
             chosen = wanted[0]
             try:
                 self._choose_precision(chosen)
-                if wanted != self._synced:
+                if self._synced is None or _for_layers(*wanted) != _for_layers(*self._synced):
                     self._restore()
                     if chosen.enabled:
                         self._builders.start(_options(*wanted, devices.device), vae=chosen.vae)
@@ -228,6 +228,11 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
         any_size=True,
         low_memory={"on": True, "off": False}.get(chosen.low_memory),
     )
+
+
+def _for_layers(chosen: Settings, fuse: bool) -> tuple[Any, ...]:
+    """The settings whose change starts from stock layers again, which costs a CPU its packs."""
+    return chosen.enabled, chosen.vae, chosen.backend, chosen.channels_last, chosen.pack, fuse
 
 
 def _all_models() -> list[Any]:

@@ -14,7 +14,8 @@ from .webui import ENVIRONMENT, HERE, INSTALL, KIND, PICTURE, PROJECT, differs, 
 
 pytestmark = only_on("a1111", "forge", "reforge")
 MEAN, WORST = 0.5, 8  # levels of 255
-USUAL_CARD = ("RTX 3060", 12)
+IN_BF16 = 2, 16  # stock itself is then so far from float32, which test_card_vae.py shows
+USUAL_CARD = ("RTX 3060" if KIND == "a1111" else "RTX 2060", 12)  # from the RTX 30s on, the forks' VAE is in bfloat16
 
 
 class Mode(NamedTuple):
@@ -40,6 +41,7 @@ MODES = {
     },
     "forge": {
         "no flags": Mode(families=("sd15", "sd21", "sdxl")),
+        "no flags, with a bfloat16 VAE": Mode(card=("RTX 3060", 12), families=_SD15),
         "half mode": Mode(options=_HALF, families=_SD15),
         "FP8": Mode(storage="float8-e4m3fn", families=("sd15", "sdxl")),
         "FP8 with online LoRAs": Mode(storage="float8-e4m3fn (fp16 LoRA)", families=_SD15),
@@ -95,7 +97,7 @@ def test_the_same_picture(host, mode, family, match):
         if KIND == "a1111":  # with FP8, stock's own first picture with a LoRA differs from its later ones
             draw(host, True, **request)
         (off, stock), (on, ours) = (draw(host, is_on, **request) for is_on in (False, True))
-        match(on, off, MEAN, WORST)
+        match(on, off, *IN_BF16 if host.status()["dtypes"]["vae"] == "bfloat16" else (MEAN, WORST))
         pictures.append(on)
         if "torchs_convolutions" in ours:
             as_products = 4 * (1 + ("init_images" in request))  # a VAE's attention has four of 1 x 1

@@ -25,7 +25,7 @@ def start(request):
     save_file(models.overflowing(load_file(usual)), usual.with_name(file))
     options = {"sd_vae": file} if KIND == "a1111" else {"forge_additional_modules": [str(usual.with_name(file))]}
     choices = {"options": options, "checkpoint": "sd1" if KIND == "a1111" else "sd15"}
-    return lambda flags: running(data, *flags, card=None if has_card() else ("RTX 2060", 12), **choices)
+    return lambda flags: running(data, *flags, card=None if has_card() else ("RTX 3060", 12), **choices)
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,18 @@ def in_fp32(start):
         if KIND == "a1111":  # whose autocast would round even this VAE's encoder to fp16
             host.set(fastnorm_half_mode=True)
         return {name: host.generate(**request) for name, request in REQUESTS.items()}
+
+
+@only_on("forge")
+def test_in_bfloat16_we_are_as_near_to_float32_as_stock(start, in_fp32):
+    with start([]) as host:
+        on = host.generate(**REQUESTS["txt2img"])
+        with host.options(fastnorm_enabled=False):
+            off = host.generate(**REQUESTS["txt2img"])
+        assert host.status()["dtypes"]["vae"] == "bfloat16"
+    ours, stock = (abs(picture - in_fp32["txt2img"]).mean() for picture in (on, off))
+    print(f"Levels from float32: FastNorm {ours:.2f}, stock {stock:.2f}")
+    assert ours < 1.05 * stock
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +93,7 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
     for is_on, share in ((False, 0.6), (True, 0.1)):
         host.call("POST", "/probe/starve-vae", params={"megabytes": share * needed})
         with host.options(fastnorm_enabled=is_on):
-            reply = host.client.post("/sdapi/v1/txt2img", json=request)
+            reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
         assert reply.status_code == 500 or "retrying with tiled" in host.log()
         assert ("even in strips" in reply.text + host.log()) == is_on
     host.call("POST", "/probe/starve-vae", params={"megabytes": 0})

@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply, remove
-from lib_patch.patching.vae import memory, runner
+from lib_patch.patching.vae import runner
+from lib_patch.runtime import shortage
 from support import ROOT, a1111_code, models, solid
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -237,7 +238,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
         model(x)
     apply(model)
     if not foreseen:
-        monkeypatch.setattr(memory, "free", lambda _: 2**40)
+        monkeypatch.setattr(shortage, "free", lambda _: 2**40)
     assert (model(x) - expected).abs().float().mean() < 0.2 * 2 / 255
     assert runner.LAST_RUNS[model]["strips"] == 16
     solid.card.cap.value = before + 50 * expected[0, 0].numel()

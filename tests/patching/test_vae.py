@@ -17,6 +17,7 @@ from lib_patch import apply, remove
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import GROUP_NORM, parts
 from lib_patch.patching.vae import arithmetic, memory, runner, strips, trial, whole
+from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models
 from support.models import EDITS, assert_as_stock, assert_same
@@ -220,7 +221,7 @@ def test_auto_decides_from_free_memory(free, expected, monkeypatch):
     apply(model)
     whole_picture = model(x)
     needed = runner.LAST_RUNS[model]["bytes"]
-    monkeypatch.setattr(memory, "free", lambda _: free and free * needed)
+    monkeypatch.setattr(shortage, "free", lambda _: free and free * needed)
     assert_same(model(x), whole_picture)
     assert runner.LAST_RUNS[model]["strips"] == expected
 

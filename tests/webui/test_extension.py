@@ -135,6 +135,18 @@ def test_the_status_says_how_the_last_decode_ran(host):
     assert "hooked" in host.status()["last_decode"]["why_not"]
 
 
+@pytest.mark.usefixtures("no_grad")
+def test_a_setting_that_has_nothing_to_do_with_packs_keeps_them(host):
+    host.load_scripts()
+    host.load_model()
+    host.unet(*models.unet()[1])
+    packed = host.status()["packed_bytes"]
+    host.options.update(fastnorm_attention=False, fastnorm_low_memory="on", fastnorm_fp16_sums=True)
+    assert host.status()["packed_bytes"] == packed > 0
+    host.options["fastnorm_pack"] = False
+    assert host.status()["packed_bytes"] == 0
+
+
 def test_a_running_job_is_left_alone(host):
     host.load_scripts()
     host.load_model()

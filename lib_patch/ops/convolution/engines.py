@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime import notices, torch_compat
+from ...runtime import notices, shortage, torch_compat
 from ...runtime.cpu import identity, memory
 from . import onednn, packs, winograd
 from .call import Activation, Call, Epilogue
@@ -25,6 +25,17 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
 
     `owner` is the layer that may keep a pack. No tensor may need gradients: a pack gives wrong ones, silently.
     """
+    owner = owner if packs.have_room() else None
+    try:
+        return _run(call, epilogue, owner)
+    except (RuntimeError, MemoryError) as error:
+        if owner is None or not shortage.has_run_out(error):
+            raise
+    packs.give_way()
+    return None
+
+
+def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     x, weight, shape = call.x, call.weight, call.output_shape()
     if (
         shape is None
@@ -76,7 +87,8 @@ def _into_huge_pages(call: Call, shape: tuple[int, ...]) -> Tensor | None:
 
 
 def _is_like(x: Tensor, tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype == x.dtype and not tensor.is_nested
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_neg())
+    return is_plain and tensor.is_cpu and tensor.dtype == x.dtype
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...runtime import torch_compat
+from ...runtime import notices, torch_compat
 
 _SAMPLES = 127
 
 
 @dataclass
 class _Pack:
-    packed: Tensor
-    purpose: Hashable
+    made: tuple[Hashable, Tensor]  # the purpose and the pack, which another thread must find together
     storage: StorageWeakRef  # keeps the storage's address from being reused, without keeping its memory
     stamp: Hashable
     samples: Tensor
@@ -28,7 +27,7 @@ class _Pack:
 
 
 _packs: "weakref.WeakKeyDictionary[object, _Pack]" = weakref.WeakKeyDictionary()
-_epoch = 0
+_epoch, _gave_way = 0, -1
 
 
 def get(layer: object, weight: Tensor, purpose: Hashable, make: Callable[[], Tensor]) -> Tensor:
@@ -48,13 +47,26 @@ def get(layer: object, weight: Tensor, purpose: Hashable, make: Callable[[], Ten
         and ((pack.checked == _epoch and not versionless) or torch.equal(pack.digest, _digest(weight)))
     ):
         pack.checked = _epoch
-        if pack.purpose != purpose:
-            pack.packed, pack.purpose = make(), purpose
-        return pack.packed
+        if (made := pack.made)[0] != purpose:
+            made = pack.made = purpose, make()
+        return made[1]
     del pack
     drop(layer)  # first, so that two never take memory at once
-    pack = _packs[layer] = _Pack(make(), purpose, storage, stamp, _samples(weight).clone(), _digest(weight), _epoch)
-    return pack.packed
+    made = purpose, make()
+    _packs[layer] = _Pack(made, storage, stamp, _samples(weight).clone(), _digest(weight), _epoch)
+    return made[1]
+
+
+def have_room() -> bool:
+    return _gave_way != _epoch
+
+
+def give_way() -> None:
+    """Free every pack, since memory has run out. No more are made until the next `distrust`."""
+    global _gave_way
+    _gave_way = _epoch
+    _packs.clear()
+    notices.post("packs", "there is too little memory for packed weights, so the layers run more slowly without them.")
 
 
 def distrust() -> None:
@@ -70,7 +82,7 @@ def drop(layer: object) -> None:
 def size(layer: object) -> int:
     """The bytes of the layer's pack, without oneDNN's padding."""
     pack = _packs.get(layer)
-    return pack.packed.numel() * pack.packed.element_size() if pack else 0
+    return pack.made[1].numel() * pack.made[1].element_size() if pack else 0
 
 
 def _samples(weight: Tensor) -> Tensor:

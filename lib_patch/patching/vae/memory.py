@@ -1,18 +1,13 @@
-"""What a run needs, counted from its stages, and what the device has."""
+"""What a run needs, counted from its stages."""
 
-import re
 from collections.abc import Iterator
 
-import psutil
-import torch
 from torch import Tensor
 
-from ...runtime.cuda import cards
 from .stages import Stage
 
 MARGIN = 1.25
 """For what the count leaves out: the libraries' workspaces, and the gaps in torch's cache."""
-_FULL = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|unable to find an engine", re.I)
 
 
 def sizes(stages: list[Stage], height: int, width: int) -> Iterator[tuple[int, int]]:
@@ -42,19 +37,3 @@ def needed(stages: list[Stage], x: Tensor, strips: int) -> int:
         held = max(before, after * (1 + (stage.kind == "block")))
         peaks.append(held + (whole - held) // strips if strips and is_split else whole)
     return max(peaks) * x.element_size() * (1 if strips else len(x))
-
-
-def free(device: torch.device) -> int | None:
-    """On a card, with what torch has cached. None for a device that cannot tell."""
-    if device.type == "cuda":
-        statistics = torch.cuda.memory_stats(device)
-        cached = statistics.get("reserved_bytes.all.current", 0) - statistics.get("allocated_bytes.all.current", 0)
-        return torch.cuda.mem_get_info(cards.index_of(device))[0] + cached
-    if device.type != "cpu":
-        return None
-    return psutil.virtual_memory().available
-
-
-def has_run_out(error: Exception) -> bool:
-    """cuDNN finds no engine when none has room for its workspace."""
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or bool(_FULL.search(str(error)))

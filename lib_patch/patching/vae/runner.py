@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.registry import OPERATIONS
-from ...runtime import notices, torch_compat
+from ...runtime import notices, shortage, torch_compat
 from ...runtime.cuda import self_check
 from .. import edits
 from . import memory, stages, strips, whole
@@ -29,7 +29,7 @@ def run(model: Any, stock: Any, x: Tensor) -> Any:
     except Declined as reason:
         LAST_RUNS[model] = {"why_not": str(reason)}
     except RuntimeError as error:  # the driver refused a launch, or this device lacks an operation
-        if memory.has_run_out(error):
+        if shortage.has_run_out(error):
             raise
         LAST_RUNS[model] = {"why_not": notices.one_line(error)}
         notices.post(CHECK, f"the VAE runs its own steps ({notices.one_line(error)}).")
@@ -49,7 +49,7 @@ def _run(model: Any, steps: list[Stage], x: Tensor) -> Tensor:
     x, (height, width) = x.to(cast) if cast else x, max(map(tuple, sizes))
     is_encoder = not hasattr(model, "up") and not hasattr(model, "up_blocks")
     how = Arithmetic(x.new_empty(0), "naive" if record["backend"] == "naive" else "auto", bool(cast), is_encoder)
-    low_memory, free = record.get("low_memory"), memory.free(x.device)
+    low_memory, free = record.get("low_memory"), shortage.free(x.device)
     counts = [0] if low_memory is False else [*STRIPS] if low_memory else [0, *STRIPS]
     while len(counts) > 1 and free is not None and memory.MARGIN * memory.needed(steps, x, counts[0]) > free:
         del counts[0]  # beforehand, since NVIDIA's driver on Windows spills into RAM and crawls, with no error
@@ -58,7 +58,7 @@ def _run(model: Any, steps: list[Stage], x: Tensor) -> Tensor:
             with torch_compat.without_autocast():
                 y = run_stages(how, steps, x, count)
         except (RuntimeError, MemoryError) as error:
-            if low_memory is False or not memory.has_run_out(error):
+            if low_memory is False or not shortage.has_run_out(error):
                 raise
             continue  # which frees the attempt's tensors
         LAST_RUNS[model] = {

@@ -199,6 +199,65 @@ def test_eager(build, reason, engine_calls):
     assert engine_calls == []
 
 
+def test_threads_whose_sizes_differ():
+    conv, inputs = nn.Conv2d(160, 160, 3), [torch.randn(1, 160, side, side) for side in (9, 10, 14)]
+    expected = [conv(x) for x in inputs]
+    apply(conv)
+
+    @torch.no_grad()
+    def run(index):
+        for _ in range(300):
+            assert_same(conv(inputs[index]), expected[index])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+
+
+def test_a_pack_for_one_size_is_never_handed_to_a_call_of_another():
+    """Here another thread's turn comes at the worst moment, each time that a pack is stored."""
+
+    class Interrupted(packs._Pack):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, ("theirs", "their pack") if name == "made" else value)
+
+    layer = nn.Linear(2, 2)
+    packs.get(layer, layer.weight, "first", lambda: "a pack")
+    packs._packs[layer].__class__ = Interrupted
+    assert packs.get(layer, layer.weight, "ours", lambda: "our pack") == "our pack"
+
+
+@each_layer
+@pytest.mark.parametrize("negated", ["input", "weight", "bias"])
+def test_a_lazily_negated_tensor(build, negated):
+    layer, x = build()
+    x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+    if negated == "input":
+        x = torch._neg_view(x)
+    else:
+        setattr(layer, negated, nn.Parameter(torch._neg_view(getattr(layer, negated))))
+    expected = layer(x)
+    apply(layer)
+    assert_same(layer(x), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_no_room_for_the_packs():
+    code = """
+import resource, psutil, torch, lib_patch
+torch.set_grad_enabled(False)
+model = torch.nn.Sequential(*(torch.nn.Conv2d(1280, 1280, 3, padding=1) for _ in range(6)))
+x = torch.randn(1, 1280, 8, 8)
+expected = model(x)
+lib_patch.apply(warm := torch.nn.Conv2d(1280, 64, 3)), warm(x), lib_patch.apply(model)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 200 * 10**6, resource.RLIM_INFINITY))
+for _ in range(2):
+    torch.testing.assert_close(model(x), expected)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("FastNorm: there is too little memory for packed weights") == 1
+
+
 def test_fewer_instructions():
     code = """
 import torch, lib_patch

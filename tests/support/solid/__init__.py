@@ -32,6 +32,7 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
     device.answer(is_bf16_supported=CARDS[name] >= 80, get_allocator_backend="native")
     _report_memory()
     sys.modules.setdefault("triton", None)  # it would look for a real driver
+    torch.UntypedStorage.clone = _clone_storage
     torch.Generator = type("Generator", (torch.Generator,), {"__new__": _host_generator})
 
     driver.LIBRARY, driver.MANAGEMENT_LIBRARY = emulator.Card(None, CARDS[name]).driver._name, "no such library"
@@ -55,3 +56,8 @@ def _report_memory():
 def _host_generator(cls, device="cpu"):
     """The CPU's kernels draw the card's numbers."""
     return torch._C.Generator.__new__(cls, "cpu")
+
+
+def _clone_storage(storage):
+    """Torch's own would ask the real card's allocator."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
