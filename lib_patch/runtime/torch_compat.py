@@ -19,6 +19,7 @@ __all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_m
 NATIVE_LIBRARY = torch._C.__file__
 # Torch's own, whatever others have put in their public places.
 LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
+ATTENTION = torch._C._nn.scaled_dot_product_attention
 CONV2D, GROUP_NORM = torch._C._VariableFunctions.conv2d, torch._C._VariableFunctions.group_norm
 _CONVOLUTIONS = vars(nn.modules.conv)
 

@@ -14,7 +14,7 @@ from .webui import ENVIRONMENT, HERE, INSTALL, KIND, PICTURE, PROJECT, differs, 
 
 pytestmark = only_on("a1111", "forge", "reforge")
 MEAN, WORST = 0.5, 8  # levels of 255
-IN_BF16 = 2, 16  # stock itself is then so far from float32, which test_card_vae.py shows
+IN_BF16 = 2, 16  # a seeded VAE in bfloat16 is itself over a level from float32, with FastNorm or without
 USUAL_CARD = ("RTX 3060" if KIND == "a1111" else "RTX 2060", 12)  # from the RTX 30s on, the forks' VAE is in bfloat16
 
 
@@ -93,7 +93,11 @@ def test_the_same_picture(host, mode, family, match):
     kinds = ("norm", "conv", "linear") if KIND == "a1111" else ("lora",)
     with_loras = {"prompt": "a red fox" + "".join(f"<lora:{family}-{kind}:0.5>" for kind in kinds)}
     pictures = []
-    for request in ({}, with_loras, {"init_images": [PICTURE], "denoising_strength": 0.4, "steps": 2}):
+    for request in (
+        {},
+        with_loras,
+        {"init_images": [PICTURE], "denoising_strength": 0.6, "steps": 4 if KIND == "a1111" else 2},
+    ):
         if KIND == "a1111":  # with FP8, stock's own first picture with a LoRA differs from its later ones
             draw(host, True, **request)
         (off, stock), (on, ours) = (draw(host, is_on, **request) for is_on in (False, True))

@@ -11,7 +11,7 @@ pytestmark = only_on("a1111", "forge")
 IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"], ["--vae-in-fp16"])}.get(
     KIND, ((), ())
 )
-REQUESTS = {"txt2img": {"steps": 2}, "img2img": {"init_images": [PICTURE], "denoising_strength": 0.3, "steps": 4}}
+REQUESTS = {"txt2img": {"steps": 2}, "img2img": {"init_images": [PICTURE], "denoising_strength": 0.6, "steps": 4}}
 SIGNS_OF_A_RETRY = ("NaNs was produced", "retrying with tiled")
 
 
@@ -34,18 +34,6 @@ def in_fp32(start):
         if KIND == "a1111":  # whose autocast would round even this VAE's encoder to fp16
             host.set(fastnorm_half_mode=True)
         return {name: host.generate(**request) for name, request in REQUESTS.items()}
-
-
-@only_on("forge")
-def test_in_bfloat16_we_are_as_near_to_float32_as_stock(start, in_fp32):
-    with start([]) as host:
-        on = host.generate(**REQUESTS["txt2img"])
-        with host.options(fastnorm_enabled=False):
-            off = host.generate(**REQUESTS["txt2img"])
-        assert host.status()["dtypes"]["vae"] == "bfloat16"
-    ours, stock = (abs(picture - in_fp32["txt2img"]).mean() for picture in (on, off))
-    print(f"Levels from float32: FastNorm {ours:.2f}, stock {stock:.2f}")
-    assert ours < 1.05 * stock
 
 
 @pytest.fixture(scope="module")

@@ -78,11 +78,11 @@ diffusers middle    e15ceb609f81ea37  unets.unet_2d_blocks:UNetMidBlock2D.forwar
 diffusers level     8c2d7c27ba500498  unets.unet_2d_blocks:UpDecoderBlock2D.forward  diffusers@0.27-0.43
 diffusers level     e0e16b3983f9f83f  unets.unet_2d_blocks:DownEncoderBlock2D.forward  diffusers@0.27-0.43
 downsampler         bfe99a9e978c5c8d  downsampling:Downsample2D.forward  diffusers@0.27-0.43
-VAE attention       567871ed06081b7f  attention_processor:Attention.forward  diffusers@0.27-0.28
-VAE attention       1f7444cfc84efe44  attention_processor:Attention.forward  diffusers@0.29-0.31
-VAE attention       5ce89f39d051a766  attention_processor:Attention.forward  diffusers@0.32-0.43
-VAE attention core  8a4795ba7a0a84b6  attention_processor:AttnProcessor2_0.__call__  diffusers@0.27-0.29
-VAE attention core  445e5bb4cf13b854  attention_processor:AttnProcessor2_0.__call__  diffusers@0.30-0.43
+diffusers attention 567871ed06081b7f  attention_processor:Attention.forward  diffusers@0.27-0.28
+diffusers attention 1f7444cfc84efe44  attention_processor:Attention.forward  diffusers@0.29-0.31
+diffusers attention 5ce89f39d051a766  attention_processor:Attention.forward  diffusers@0.32-0.43
+diffusers processor 8a4795ba7a0a84b6  attention_processor:AttnProcessor2_0.__call__  diffusers@0.27-0.29
+diffusers processor 445e5bb4cf13b854  attention_processor:AttnProcessor2_0.__call__  diffusers@0.30-0.43
 upsampler           bfec3e8d6924a5dd  unet:Upsample.forward  ldm
 upsampler           05cfcd93a92b552a  unet:Upsample.forward  sgm
 upsampler           4c98bdfb42176755  unet:Upsample.forward  Forge Neo

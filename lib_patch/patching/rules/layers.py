@@ -113,7 +113,7 @@ def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor |
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     record = layer.__dict__.get(edits.RECORD)
-    if not (record and args and type(args[0]) in (Tensor, widening.Widening)):
+    if not (record and args and type(args[0]) in (Tensor, widening.Widening, widening.Attending)):
         return None
     x = args[0]
     if record["channels_last"]:

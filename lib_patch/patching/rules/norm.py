@@ -47,8 +47,8 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
             return type(self).forward(self, x)
         if torch_compat.is_recording():
             return super().forward(x)
-        if type(x) is Widening:
-            return torch_compat.as_subclass(CLGroupNorm.forward(self, torch_compat.as_subclass(x, Tensor)), Widening)
+        if isinstance(x, Widening):
+            return torch_compat.as_subclass(CLGroupNorm.forward(self, torch_compat.as_subclass(x, Tensor)), type(x))
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)

@@ -1,4 +1,8 @@
-"""Compute a CPU's half-precision products in float32, where it has no half arithmetic and torch's take minutes."""
+"""Answer the products inside a CPU's attention modules, however the host spells them.
+
+Half-precision ones are computed in float32, where the CPU has no half arithmetic and torch's take minutes. In attention
+that we know, a large scaled dot-product goes to our kernel.
+"""
 
 import functools
 import re
@@ -8,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops import attention
 from ...ops.convolution import engines
 from ...runtime import torch_compat
-from .. import edits
+from .. import edits, known
 
 PRODUCTS = {  # by name, as hosts spell attention with functions, methods and operators
     *("linear", "conv1d", "conv2d", "conv_transpose2d", "matmul", "__matmul__", "bmm", "baddbmm", "einsum"),
@@ -28,6 +33,22 @@ class Widening(Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+class Attending(Widening):
+    """The same, for attention that we know."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch_compat.ATTENTION and len(args) == 3 and _is_plain(**kwargs or {}):
+            operands = [torch_compat.as_subclass(x, Tensor) if type(x) is cls else x for x in args]
+            if attention.gains(*operands):
+                return torch_compat.as_subclass(attention.ATTENTION.run("auto", operands), cls)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _is_plain(attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **others: Any) -> bool:
+    return attn_mask is None and not (dropout_p or is_causal or others)
+
+
 def is_needed(x: Any) -> bool:
     return (
         isinstance(x, Tensor) and engines.needs_widening(x.dtype) and x.is_cpu and not torch_compat.cpu_is_autocasting()
@@ -43,20 +64,30 @@ def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return torch_compat.tree_map_only(Tensor, Tensor.half, function(*args, **kwargs))
 
 
+def _suits_the_kernel(module: Any, x: Tensor) -> bool:
+    record, forward = module.__dict__.get(edits.RECORD), known.formula(type(module).forward)
+    if not (record and record["fuse"] and record["backend"] != "naive" and x.is_cpu and x.dim() == 3):
+        return False
+    if x.shape[1] < attention.cpu.FEW_QUERIES or torch.is_grad_enabled() or torch_compat.cpu_is_autocasting():
+        return False
+    if hasattr(module, "processor"):  # diffusers
+        processor = known.formula(type(module.processor).__call__)
+        return forward in known.of("diffusers attention") and processor in known.of("diffusers processor")
+    return forward in known.of("attention") and "forward" not in module.__dict__
+
+
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """One stand-in for each tensor, as torch's own attention asks whether its three inputs are the same."""
-    found = {
-        id(x): torch_compat.as_subclass(x, Widening)
-        for x in (*args, *kwargs.values())
-        if type(x) is Tensor and is_needed(x)
-    }
+    tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor]
+    cls = Attending if tensors and _suits_the_kernel(module, tensors[0]) else Widening
+    found = {id(x): torch_compat.as_subclass(x, cls) for x in tensors if cls is Attending or is_needed(x)}
     if not found:
         return None
     return tuple(found.get(id(x), x) for x in args), {name: found.get(id(x), x) for name, x in kwargs.items()}
 
 
 def _leave(module: nn.Module, args: Any, output: Any) -> Any:
-    if type(output) is Tensor or not any(type(y) is Widening for y in torch_compat.tree_flatten(output)[0]):
+    if type(output) is Tensor or not any(isinstance(y, Widening) for y in torch_compat.tree_flatten(output)[0]):
         return None
     return torch_compat.tree_map_only(Widening, lambda y: torch_compat.as_subclass(y, Tensor), output)
 

@@ -96,14 +96,14 @@ def _block(block: Any) -> Stage:
 
 def _attention(layer: Any) -> Stage:
     forward = type(layer).forward
-    host, scope = _known("VAE attention", forward).host, known.globals_of(forward)
-    if host == "diffusers":
-        _known("VAE attention core", type(layer.processor).__call__)
+    if known.formula(forward) in known.of("diffusers attention"):
+        _known("diffusers processor", type(layer.processor).__call__)
         extras = layer.spatial_norm, getattr(layer, "norm_q", None), getattr(layer, "norm_k", None)
         _usual(extras == (None,) * 3 and layer.heads == layer.rescale_output_factor == 1 and layer.residual_connection)
         _idle(layer.to_out[1])
         linears = [_readable(part, Linear) for part in (layer.to_q, layer.to_k, layer.to_v, layer.to_out[0])]
         return Stage("attention", (_norm(layer.group_norm), *linears), layer.group_norm.num_channels)
+    host, scope = _known("VAE attention", forward).host, known.globals_of(forward)
     if host == "sgm":
         _known("VAE attention core", getattr(layer.attention, "__func__", layer.attention))
     elif host == "Forge":

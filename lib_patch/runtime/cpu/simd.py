@@ -211,6 +211,12 @@ def leak(builder: Any, value: Any, slope: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", value, _FLOATS(None)), value, builder.fmul(value, slope))
 
 
+@_instruction(_vector(_vector, _vector))
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    """Where either is NaN, `b`."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 def matrix_product(rows: int, vectors: int, row_step: int) -> Any:
     """A function (sums, left, right, depth, adds) that multiplies float32 matrices, with every sum in a register.
 
@@ -240,6 +246,38 @@ def matrix_product(rows: int, vectors: int, row_step: int) -> Any:
             builder.store(builder.load(register), at(sums, i), align=4)
 
     return _instruction(types.none(*[types.int64] * 4, types.boolean))(emit)
+
+
+def strided_product(rows: int, vectors: int, width: int, transposed: bool) -> Any:
+    """As `matrix_product`, for a `left` that is read in place: a function (sums, left, step, right, depth, factors).
+
+    `left`'s rows lie `step` numbers apart, or if it is `transposed`, its columns. The rows of `right` and `sums` lie
+    `width` apart. The product is added to the sums times the vectors at `factors`, or replaces them if that is 0.
+    """
+
+    def emit(builder: Any, sums: Any, left: Any, step: Any, right: Any, depth: Any, factors: Any) -> None:
+        def at(address: Any, index: Any, kind: Any = _FLOATS) -> Any:
+            return builder.inttoptr(builder.add(address, builder.mul(index, _I64(4))), kind.as_pointer())
+
+        places = [_I64(row * width + i * LANES) for row in range(rows) for i in range(vectors)]
+        held = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in places]
+        with builder.if_then(builder.icmp_signed("!=", factors, _I64(0))):
+            for i, (place, register) in enumerate(zip(places, held, strict=True)):
+                factor = builder.load(at(factors, _I64(i % vectors * LANES)), align=4)
+                builder.store(builder.fmul(builder.load(at(sums, place), align=4), factor), register)
+        with cgutils.for_range(builder, depth) as loop:
+            start = builder.mul(loop.index, _I64(width))
+            operands = [builder.load(at(right, builder.add(start, _I64(i * LANES))), align=4) for i in range(vectors)]
+            for row in range(rows):
+                far, near = (loop.index, _I64(row)) if transposed else (_I64(row), loop.index)
+                number = builder.load(at(left, builder.add(builder.mul(far, step), near), ir.FloatType()))
+                for operand, register in zip(operands, held[row * vectors :], strict=False):
+                    total = _multiply_add(builder, _broadcast(builder, number), operand, builder.load(register))
+                    builder.store(total, register)
+        for place, register in zip(places, held, strict=True):
+            builder.store(builder.load(register), at(sums, place), align=4)
+
+    return _instruction(types.none(*[types.int64] * 6))(emit)
 
 
 def _floor(builder: Any, value: Any) -> Any:

@@ -1,0 +1,16 @@
+"""Scaled dot-product attention with no mask, for (batch, heads, tokens, size). A card has torch's fused kernels."""
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Operation, is_recorded, needs_gradients
+from . import cpu
+from .reference import attention, with_torchs_kernel
+
+ATTENTION = Operation("attention", attention, with_torchs_kernel, {"cpu": cpu}, lambda _: None)
+
+
+def gains(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether our kernel can take this call, and is the faster. In bfloat16, torch may have arithmetic that we lack."""
+    is_plain = q.is_cpu and q.dtype is not torch.bfloat16 and not (is_recorded(q, k, v) or needs_gradients(q, k, v))
+    return is_plain and cpu.takes(q, k, v) and cpu.pays(q, k) and ATTENTION.suits(q)

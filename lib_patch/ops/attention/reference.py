@@ -1,0 +1,17 @@
+"""Attention in plain torch operations."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from ...runtime.operands import widened
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The definition, in float32 or better."""
+    wide = widened(q.dtype)
+    scores = q.to(wide) @ k.to(wide).mT * q.shape[-1] ** -0.5
+    return (scores.softmax(-1) @ v.to(wide)).to(q.dtype)
+
+
+def with_torchs_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v)
