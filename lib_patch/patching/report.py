@@ -94,11 +94,10 @@ def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tu
             is_ours = rule.would_run(module) and rule.method not in vars(module)
             yield rule.name, rule.obstacle(module, own) if is_ours else _WATCHED
     for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
-        unknown, is_usual = transformer_block.unknown_in(type(block)), transformer_block.is_usual(block)
-        yield (
-            "transformer block",
-            known.unknown(unknown) if unknown else None if is_usual else f"{_WATCHED}, or they checkpoint",
-        )
+        if function := transformer_block.unknown_in(type(block)):
+            yield "transformer block", known.unknown(function)
+        else:
+            yield "transformer block", None if transformer_block.is_usual(block) else f"{_WATCHED}, or they checkpoint"
 
 
 def _kinds_of(cls: type) -> list[str]:

@@ -34,11 +34,11 @@ def convolve(conv: Any, call: Call, may_rewrite: bool) -> Tensor:
     """Along an axis with no padding, the small picture has its border of one pixel already."""
     if may_rewrite and _suits_cards(call.x):
         return double_and_convolve(call.x, call.weight, call.bias, call.padding)
+    inside = (..., *(slice(None) if padding else slice(1, -1) for padding in call.padding))  # the border is doubled too
     y = layers.on_engine(conv, call._replace(doubled=True)) if may_rewrite and layers.gains(conv, call.x) else None
     if y is None:
-        y = layers.compute(conv, call._replace(x=functional.interpolate(call.x, scale_factor=2.0)))[0]
-    rows, columns = (slice(None) if padding else slice(1, -1) for padding in call.padding)
-    return y if all(call.padding) else layout.match(y[:, :, rows, columns], y)
+        return layers.compute(conv, call._replace(x=functional.interpolate(call.x, scale_factor=2.0)[inside]))[0]
+    return y if all(call.padding) else layout.match(y[inside], y)
 
 
 def _suits_cards(x: Tensor) -> bool:

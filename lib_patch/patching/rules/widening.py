@@ -77,7 +77,7 @@ def _suits_the_kernel(module: Any, x: Tensor) -> bool:
 
 
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """One stand-in for each tensor, as torch's own attention asks whether its three inputs are the same."""
+    """One alias for each tensor, as torch's own attention asks whether its three inputs are the same."""
     tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor]
     cls = Attending if tensors and _suits_the_kernel(module, tensors[0]) else Widening
     found = {id(x): torch_compat.as_subclass(x, cls) for x in tensors if cls is Attending or is_needed(x)}

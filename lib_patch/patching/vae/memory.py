@@ -27,13 +27,19 @@ def in_strips(stages: list[Stage], x: Tensor) -> list[bool]:
 def needed(stages: list[Stage], x: Tensor, strips: int) -> int:
     """The bytes of the tensors that are alive at once, at most. Strips take one sample at a time."""
     results = [stage.channels * h * w for stage, (h, w) in zip(stages, sizes(stages, *x.shape[2:]), strict=True)]
-    peaks = []
-    for stage, before, after, is_split in zip(
-        stages, [x[0].numel(), *results], results, in_strips(stages, x), strict=False
-    ):
-        whole = {"block": max(2 * before + (before != after) * after, 4 * after), "attention": 12 * after}.get(
-            stage.kind, 2 * max(before, after) + min(before, after)
-        )
-        held = max(before, after * (1 + (stage.kind == "block")))
-        peaks.append(held + (whole - held) // strips if strips and is_split else whole)
+    peaks, before = [], x[0].numel()
+    for stage, after, is_split in zip(stages, results, in_strips(stages, x), strict=True):
+        whole = _alive(stage.kind, before, after)
+        queued = max(before, 2 * after if stage.kind == "block" else after)  # a block also queues its shortcut
+        peaks.append(queued + (whole - queued) // strips if strips and is_split else whole)
+        before = after
     return max(peaks) * x.element_size() * (1 if strips else len(x))
+
+
+def _alive(kind: str, before: int, after: int) -> int:
+    """The elements that a stage holds at once when it runs whole, from those of its input and its result."""
+    if kind == "block":  # the input, its norm and the shortcut; or the shortcut, a norm, a convolution and their sum
+        return max(2 * before + (before != after) * after, 4 * after)
+    if kind == "attention":  # the input, its norm, queries, keys, values and their result, in float32 at worst
+        return 12 * after
+    return 2 * max(before, after) + min(before, after)

@@ -39,42 +39,59 @@ def run(model: Any, stock: Any, x: Tensor) -> Any:
 
 
 def _run(model: Any, steps: list[Stage], x: Tensor) -> Tensor:
-    fits = edits.may_fuse(x) and x.dim() == 4 and x.shape[1] == steps[0].layers[0].in_channels and x.dtype in _DTYPES
-    sizes = [x.shape[2:], *memory.sizes(steps, *x.shape[2:])] if fits else [(0,)]
-    if not (x.numel() and min(map(min, sizes))) or (x.is_cpu and torch_compat.cpu_is_autocasting()):
+    if not (edits.may_fuse(x) and _is_usual(steps, x)):
         raise Declined("its input is not a usual one, or is followed for gradients")
     if reason := self_check.obstacle(x.device, CHECK):
         raise Declined(reason)
     record, cast = model.__dict__[edits.RECORD], x.is_cuda and torch_compat.autocast_dtype()
-    x, (height, width) = x.to(cast) if cast else x, max(map(tuple, sizes))
-    is_encoder = not hasattr(model, "up") and not hasattr(model, "up_blocks")
-    how = Arithmetic(x.new_empty(0), "naive" if record["backend"] == "naive" else "auto", bool(cast), is_encoder)
-    low_memory, free = record.get("low_memory"), shortage.free(x.device)
-    counts = [0] if low_memory is False else [*STRIPS] if low_memory else [0, *STRIPS]
+    x, backend = x.to(cast) if cast else x, "naive" if record["backend"] == "naive" else "auto"
+    how = Arithmetic(x.new_empty(0), backend, bool(cast), is_encoder=type(model).__name__ == "Encoder")
+    with torch_compat.without_autocast():
+        y, count = _in_the_memory_there_is(how, steps, x, record.get("low_memory"))
+    height, width = _picture_size(steps, x)
+    LAST_RUNS[model] = {
+        "width": width,
+        "height": height,
+        "dtype": str(x.dtype).removeprefix("torch."),
+        "scaled": how.scale != 1,
+        "strips": count,
+        "bytes": memory.needed(steps, x, count),
+        "why_not": None,
+    }
+    return y
+
+
+def _is_usual(steps: list[Stage], x: Tensor) -> bool:
+    if x.dim() != 4 or x.dtype not in _DTYPES or (x.is_cpu and torch_compat.cpu_is_autocasting()):
+        return False
+    has_pixels = x.numel() > 0 and all(map(all, memory.sizes(steps, *x.shape[2:])))
+    return has_pixels and x.shape[1] == steps[0].layers[0].in_channels
+
+
+def _picture_size(steps: list[Stage], x: Tensor) -> tuple[int, int]:
+    return max(memory.sizes(steps, *x.shape[2:]))
+
+
+def _in_the_memory_there_is(
+    how: Arithmetic, steps: list[Stage], x: Tensor, low_memory: bool | None
+) -> tuple[Tensor, int]:
+    """The result, and the number of strips that it took."""
+    if low_memory is False:
+        return run_stages(how, steps, x, 0), 0
+    counts, free = [*STRIPS] if low_memory else [0, *STRIPS], shortage.free(x.device)
     while len(counts) > 1 and free is not None and memory.MARGIN * memory.needed(steps, x, counts[0]) > free:
         del counts[0]  # beforehand, since NVIDIA's driver on Windows spills into RAM and crawls, with no error
     for count in counts:
         try:
-            with torch_compat.without_autocast():
-                y = run_stages(how, steps, x, count)
-        except (RuntimeError, MemoryError) as error:
-            if low_memory is False or not shortage.has_run_out(error):
+            return run_stages(how, steps, x, count), count
+        except (RuntimeError, MemoryError) as error:  # leaving this clause frees the attempt's tensors
+            if not shortage.has_run_out(error):
                 raise
-            continue  # which frees the attempt's tensors
-        LAST_RUNS[model] = {
-            **{
-                "width": width,
-                "height": height,
-                "dtype": str(x.dtype).removeprefix("torch."),
-                "scaled": how.scale != 1,
-            },
-            **{"strips": count, "bytes": memory.needed(steps, x, count), "why_not": None},
-        }
-        return y
+    (height, width), needed = _picture_size(steps, x), memory.MARGIN * memory.needed(steps, x, counts[-1])
     raise torch.cuda.OutOfMemoryError(  # Forge catches this one, and tries tiles
         f"FastNorm: the VAE ran out of memory at {width} x {height}, even in strips. That size needs about "
-        f"{memory.MARGIN * memory.needed(steps, x, counts[-1]) / 1e6:.0f} MB, and {x.device} has "
-        f"{'less' if free is None else f'{free / 1e6:.0f} MB'} free. Try a smaller picture, or close other programs."
+        f"{needed / 1e6:.0f} MB, and {x.device} has {'less' if free is None else f'{free / 1e6:.0f} MB'} free. "
+        "Try a smaller picture, or close other programs."
     )
 
 

@@ -24,7 +24,7 @@ class Declined(Exception):
 
 class Stage(NamedTuple):
     kind: str
-    """ "first", "block", "attention", "double", "halve" or "last"."""
+    """One of "first", "block", "attention", "double", "halve" or "last"."""
     layers: tuple[Any, ...]
     channels: int
     """Of its result."""
@@ -40,7 +40,7 @@ def of(model: Any, stock: Any) -> list[Stage]:
     try:
         inner = _diffusers if hasattr(model, "mid_block") else _ldm
         return [_convolving("first", model.conv_in), *inner(model, stock)]
-    except (AttributeError, IndexError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError) as error:
         raise Declined("it has other parts than usual") from error
 
 
