@@ -101,6 +101,8 @@ def test_a_norm_in_parts_loses_nothing_at_a_large_mean(backend, dtype, channels)
 
 
 def in_half(model, x, **options):
+    if torch.__version__ < "2.3" and hasattr(model, "up"):
+        pytest.skip("this torch cannot interpolate in half precision on the CPU")
     half = copy.deepcopy(model).half()
     apply(half, **options)
     y = half(x.half()).float()
@@ -269,7 +271,8 @@ def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part):
     assert max(found[2:]) <= found[1] < (0.7 if part == "Encoder" else 0.6) * found[0]
 
 
-@pytest.mark.parametrize("path", [whole, strips])
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+@pytest.mark.parametrize("path", [whole, strips], ids=["whole", "strips"])
 def test_the_self_check_tries_both_paths(card, path, monkeypatch):
     trial.try_on(emulator.CPU)
     monkeypatch.setattr(
