@@ -14,7 +14,6 @@ from .webui import ENVIRONMENT, HERE, INSTALL, KIND, PICTURE, PROJECT, differs, 
 
 pytestmark = only_on("a1111", "forge", "reforge")
 MEAN, WORST = 0.5, 8  # levels of 255
-IN_BF16 = 2, 16  # a seeded VAE in bfloat16 is itself over a level from float32, with FastNorm or without
 USUAL_CARD = ("RTX 3060" if KIND == "a1111" else "RTX 2060", 12)  # from the RTX 30s on, the forks' VAE is in bfloat16
 
 
@@ -101,7 +100,7 @@ def test_the_same_picture(host, mode, family, match):
         if KIND == "a1111":  # with FP8, stock's own first picture with a LoRA differs from its later ones
             draw(host, True, **request)
         (off, stock), (on, ours) = (draw(host, is_on, **request) for is_on in (False, True))
-        match(on, off, *IN_BF16 if host.status()["dtypes"]["vae"] == "bfloat16" else (MEAN, WORST))
+        match(on, off, MEAN, WORST)
         pictures.append(on)
         if "torchs_convolutions" in ours:
             as_products = 4 * (1 + ("init_images" in request))  # a VAE's attention has four of 1 x 1

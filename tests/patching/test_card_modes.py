@@ -108,7 +108,7 @@ def test_a_vae_with_no_casting(name, dtype):
 
 @pytest.mark.parametrize("name", ["ldm encoder", "ldm decoder"])
 def test_in_bfloat16_a_vae_is_as_near_to_float32_as_stock(name):
-    """The forks choose that from the RTX 30s on. Two ways of rounding to it differ by more than half a level."""
+    """The forks choose that from the RTX 30s on."""
     exact, (x,) = on_the_card(name, torch.float32)
     model = copy.deepcopy(exact).bfloat16()
     stock = (model(x.bfloat16()) - exact(x)).abs().mean()
