@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from lib_patch.ops.convolution import engines, onednn, winograd
+from lib_patch.ops.convolution import engines, linear, onednn, winograd
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.ops.registry import OPERATIONS
 from lib_patch.patching.rules import geglu, layers, norm, response_norm, upsample
@@ -107,12 +107,13 @@ def engine_calls(monkeypatch):
     calls = []
     assert all(map(engines._works, ("linear", "conv2d", "conv_transpose2d")))
     monkeypatch.setattr(onednn, "has_fp16_arithmetic", lambda: False)
-    for engine in (onednn, winograd):
+    for engine in (onednn, winograd, linear):
 
-        def recording(call, packed, epilogue, engine=engine, run=engine.run):
+        def recording(call, *rest, engine=engine, run=engine.run):
+            packed, epilogue = (None, *rest)[-2:]
             fused = [name for name in (epilogue.join, epilogue.activation.name) if name not in (None, "none")]
-            calls.append(SimpleNamespace(engine=engine, packed=packed, fused=fused))
-            return run(call, packed, epilogue)
+            calls.append(SimpleNamespace(engine=engine, packed=packed, fused=fused + ["gate"] * epilogue.gates))
+            return run(call, *rest)
 
         monkeypatch.setattr(engine, "run", recording)
     return calls

@@ -116,6 +116,7 @@ def _rules_for(cls: type) -> list[edits.Override]:
         rule
         for rule in RULES
         if isinstance(rule, edits.Override)
+        and hasattr(cls, rule.method)
         and any(
             (module, entry.name.partition(".")[0]) in lineage
             for entry in TABLE.get(rule.name, {}).values()

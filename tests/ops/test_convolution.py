@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lib_patch import apply
 from lib_patch.ops.convolution import engines, onednn, packs, winograd
 from lib_patch.ops.convolution.call import Activation, Call, Epilogue
-from lib_patch.runtime.cpu import identity, memory
+from lib_patch.runtime.cpu import identity
 from support import models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -76,42 +76,22 @@ def test_any_linear(rows, features, biased, pack):
     assert_near(model(*inputs), expected)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: (nn.Linear(8, 24), torch.randn(2, 600, 8), True),
-        lambda: (nn.Linear(8, 24), torch.randn(600, 2, 8).transpose(0, 1), False),
-        lambda: (nn.Linear(8, 24, bias=False), torch.randn(1200, 8), False),
-        *(
-            lambda options=options: (
-                nn.Conv2d(8, 24, 1, **options),
-                torch.randn(2, 8, 90, 110).to(memory_format=torch.channels_last),
-                not options,
-            )
-            for options in ({}, {"stride": 2}, {"groups": 2}, {"padding": 1})
-        ),
-    ],
-)
+@pytest.mark.parametrize("rows", [100, 1200])
 @pytest.mark.parametrize("cpu", ["Intel(R) Xeon(R) Processor", "AMD EPYC", "AMD64 Family 25 Model 97, AuthenticAMD"])
-def test_a_large_product_goes_to_onednn_on_amd_and_into_memory_of_ours_elsewhere(build, cpu, monkeypatch):
-    (layer, x, is_taken), made, calls, run = build(), [], [], onednn.run
+def test_a_linear_layer_that_our_kernel_cannot_take_goes_to_onednn_only_on_amd(rows, cpu, monkeypatch, engine_calls):
+    layer, x = nn.Linear(8, 24), torch.randn(rows, 8)
     expected = layer(x)
     monkeypatch.setattr(identity, "cpu_name", lambda: cpu)
-    monkeypatch.setattr(onednn, "run", lambda call, *rest: calls.append(call.weight) or run(call, *rest))
-    monkeypatch.setattr(memory, "gains_from_huge_pages", lambda size: True)
-    monkeypatch.setattr(memory, "prefer_huge_pages", made.append)
     apply(layer)
-    y = layer(x)
-    assert_near(y, expected.double())
-    assert (y.stride(), len(made)) == (expected.stride(), is_taken and "AMD" not in cpu)
-    assert any(weight is layer.weight for weight in calls) == ("AMD" in cpu and isinstance(layer, nn.Linear))
-    assert packs.size(layer) == 0
+    assert_near(layer(x), expected.double())
+    assert [call.engine for call in engine_calls] == [onednn] * ("AMD" in cpu)
+    assert bool(packs.size(layer)) == ("AMD" in cpu and rows == 100)
 
 
 def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):
     assert winograd.KERNEL.prepare(x.device, x.dtype) is None
     call = Call("conv2d", x, weight, bias, (1, 1), padding, (1, 1), doubled=doubled)
-    return winograd.run(call, winograd.pack(call), epilogue or Epilogue())
+    return winograd.run(call, epilogue or Epilogue())
 
 
 @settings(max_examples=120)
@@ -121,15 +101,17 @@ def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False)
     pairs(3, 37),
     pairs(0, 2),
     st.sampled_from([torch.float32, torch.float16]),
-    LAYOUTS,
+    st.tuples(LAYOUTS, LAYOUTS),
     st.booleans(),
     st.sampled_from([None, "add", "sub"]),
     st.sampled_from([Activation(), Activation("relu"), Activation("leaky_relu", (0.2,))]),
 )
-def test_winograd(samples, panels, sides, padding, dtype, memory_format, biased, join, activation):
+def test_winograd(samples, panels, sides, padding, dtype, layouts, biased, join, activation):
     torch.manual_seed(0)
-    x = torch.randn(samples, 16 * panels[0], *sides).to(dtype, memory_format=memory_format)
-    conv = nn.Conv2d(16 * panels[0], 16 * panels[1], 3, padding=padding, bias=biased).to(dtype)
+    x = torch.randn(samples, 16 * panels[0], *sides).to(dtype, memory_format=layouts[0])
+    conv = nn.Conv2d(16 * panels[0], 16 * panels[1], 3, padding=padding, bias=biased).to(
+        dtype, memory_format=layouts[1]
+    )
     expected = copy.deepcopy(conv).double()(x.double())
     other = join and torch.randn(expected.shape).to(dtype)
     expected = getattr(torch, join)(expected, other) if join else expected
@@ -146,7 +128,7 @@ def test_winograd_reads_a_small_picture_as_the_doubled_one(samples, sides, paddi
 
 
 UPSAMPLERS = {  # what the convolution's forward does, and whether that needs the doubled picture
-    "as it is": (lambda stock, conv, x: stock(conv, x), False),
+    "as it is": (None, False),
     "a wrapper that uses the input": (lambda stock, conv, x: stock(conv, x) + x, True),
     "a weight for this call": (lambda _, conv, x: conv._conv_forward(x, 2 * conv.weight, None), True),
     "tiling": (lambda stock, conv, x: setattr(conv, "padding_mode", "circular") or stock(conv, x), True),
@@ -156,7 +138,8 @@ UPSAMPLERS = {  # what the convolution's forward does, and whether that needs th
 @pytest.mark.parametrize(("forward", "builds"), UPSAMPLERS.values(), ids=UPSAMPLERS)
 def test_an_upsampler_builds_the_doubled_picture_only_if_it_must(forward, builds, monkeypatch):
     stock, model = nn.Conv2d.forward, models.library("ldm", "diffusionmodules.model").Upsample(64, True)
-    monkeypatch.setattr(nn.Conv2d, "forward", lambda conv, x: forward(stock, conv, x))
+    if forward:
+        monkeypatch.setattr(nn.Conv2d, "forward", lambda conv, x: forward(stock, conv, x))
     apply(model, channels_last=True)
     with torch.profiler.profile() as profile:
         model(x := torch.randn(2, 64, 13, 10))

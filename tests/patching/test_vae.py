@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from lib_patch import apply, remove
 from lib_patch.measure import peak
+from lib_patch.ops.convolution import onednn
 from lib_patch.ops.group_norm import GROUP_NORM, parts
 from lib_patch.patching.vae import arithmetic, memory, runner, strips, trial, whole
 from lib_patch.runtime import shortage
@@ -260,11 +261,12 @@ def test_an_operation_that_fails_leaves_the_picture_to_stock(monkeypatch, caplog
 
 
 @each_part
-def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part):
+def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypatch):
+    monkeypatch.setattr(onednn, "is_on", lambda: False)  # a CPU kernel's scratch would outweigh so small a picture
     factor, found = 8 if part == "Encoder" else 1, []
     for low_memory, height, width in ((False, 32, 4), (True, 32, 4), (True, 64, 8), (True, 64, 20)):
         model, x = build(part, widths=(1, 2, 4, 4), height=height * factor, width=width * factor)
-        apply(model, low_memory=low_memory, pack=False)
+        apply(model, low_memory=low_memory)
         most = peak.in_tensors(lambda: model(x))  # noqa: B023
         assert most < memory.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
         found.append(most / (height * width))

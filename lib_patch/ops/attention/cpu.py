@@ -38,20 +38,19 @@ def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
 def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
     (samples, heads, queries, size), keys = q.shape, k.shape[2]
-    blocks = _padded(q, BLOCK).unflatten(2, (-1, BLOCK)).mT.contiguous().mul_(math.log2(math.e) / math.sqrt(size))
-    k, v, y = _padded(k, STEP), _padded(v, STEP), torch.empty_like(blocks)
-    workers = min(torch.get_num_threads(), blocks.shape[:3].numel())
-    scratch, counters = y.new_empty(workers * SCRATCH), (ctypes.c_int64 * 2)()
-    addresses = *map(Tensor.data_ptr, (blocks, k, v, y, scratch)), ctypes.addressof(counters)
-    job = Job(*addresses, samples * heads, blocks.shape[2], keys, k.shape[2], size)
+    wide, k, v = q.float().resolve_neg(), _padded(k), _padded(v)
+    y = wide.new_empty((samples, queries, heads, size))
+    workers = min(torch.get_num_threads(), samples * heads * math.ceil(queries / BLOCK))
+    scratch, counters = y.new_empty(workers * (SCRATCH + 2 * size * BLOCK)), (ctypes.c_int64 * 2)()
+    addresses = *map(Tensor.data_ptr, (wide, k, v, y, scratch)), ctypes.addressof(counters)
+    job = Job(*addresses, samples, heads, queries, keys, k.shape[2], size, *wide.stride())
     threads.run(KERNEL.compiled[torch.float32].address, ctypes.addressof(job), workers)
-    by_token = y.permute(0, 2, 4, 1, 3).reshape(samples, -1, heads, size)[:, :queries]
-    return by_token.to(q.dtype).contiguous().transpose(1, 2)
+    return y.to(q.dtype).transpose(1, 2)
 
 
-def _padded(x: Tensor, multiple: int) -> Tensor:
-    """Dense and in float32, with zeros up to a multiple of tokens."""
+def _padded(x: Tensor) -> Tensor:
+    """Dense and in float32, with zeros up to a whole step of keys."""
     tokens = x.shape[2]
-    y = x.new_empty((*x.shape[:2], tokens + -tokens % multiple, x.shape[3]), dtype=torch.float32)
+    y = x.new_empty((*x.shape[:2], tokens + -tokens % STEP, x.shape[3]), dtype=torch.float32)
     y[:, :, :tokens], y[:, :, tokens:] = x, 0
     return y

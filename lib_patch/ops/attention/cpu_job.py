@@ -9,13 +9,17 @@ CHUNK = 96
 STEP = 8
 """The kernel takes keys, and the numbers of a head, so many at a time."""
 SCRATCH = (CHUNK + 3) * BLOCK
-"""A thread's floats: the scores, then each query's highest score, its total, and what its sums shrink by."""
+"""A thread's floats: the scores, then each query's highest score, its total, and what its sums shrink by.
+
+A block's queries and its sums follow."""
+
+_FIELDS = (
+    *("q", "k", "v", "y", "scratch", "counters", "samples", "heads", "queries", "keys", "padded_keys", "size"),
+    *("sample_step", "head_step", "query_step", "number_step"),  # q's strides
+)
 
 
 class Job(ctypes.Structure):
     """Tensors are given by address. `counters` count the threads started, then the tasks taken."""
 
-    _fields_ = [
-        (name, ctypes.c_int64)
-        for name in ("q", "k", "v", "y", "scratch", "counters", "heads", "blocks", "keys", "padded_keys", "size")
-    ]
+    _fields_ = [(name, ctypes.c_int64) for name in _FIELDS]

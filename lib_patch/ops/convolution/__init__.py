@@ -1,1 +1,1 @@
-"""Convolution and linear layers on the CPU, each with what follows it, on oneDNN or our Winograd kernel."""
+"""Convolution and linear layers on the CPU, each with what follows it, on our own kernels or oneDNN."""

@@ -20,6 +20,8 @@ class Epilogue(NamedTuple):
     join: str | None = None
     other: Tensor | None = None
     activation: Activation = Activation()
+    gates: bool = False
+    """Instead of those, GEGLU's gate, which halves a linear layer's outputs. Only our own kernel takes that."""
 
 
 class Call(NamedTuple):
@@ -63,7 +65,16 @@ class Call(NamedTuple):
         fits = fits and (self.bias is None or self.bias.shape == (channels,))
         return shape if fits and min(*shape, *x) > 0 else None
 
+    def is_product(self) -> bool:
+        """Whether it is one product of matrices, as a 1 x 1 convolution of channels-last pixels is too."""
+        geometry = self.kind, *self.weight.shape[2:], self.stride, self.padding, self.groups
+        return self.kind == "linear" or geometry == ("conv2d", 1, 1, (1, 1), (0, 0), 1)
+
     def reuse(self) -> int:
         """About how many times the call reads each weight."""
         channels = self.x.shape[-1 if self.kind == "linear" else 1]
         return math.prod(self.input_shape()) // channels // math.prod(self.stride)
+
+
+def pieces(total: int, size: int) -> int:
+    return -(-total // size)

@@ -1,18 +1,15 @@
-"""Pick the engine for a convolution or linear call: our Winograd kernel, oneDNN, or none."""
+"""Pick the engine for a convolution or linear call: one of our two kernels, oneDNN, or none."""
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime import notices, shortage, torch_compat
-from ...runtime.cpu import identity, memory
-from . import onednn, packs, winograd
+from ...runtime.cpu import identity
+from . import linear, onednn, packs, winograd
 from .call import Activation, Call, Epilogue
-
-_POINTWISE = ("conv2d", 1, 1, (1, 1), (0, 0), 1)  # the kind, the kernel's sides, stride, padding and groups
 
 
 def needs_widening(dtype: torch.dtype) -> bool:
@@ -50,40 +47,27 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
         return None
     other = epilogue.other
     matches = other is None or (_is_like(x, other) and other.shape == shape and _is_dense(other, channels_last))
-    if not (matches and onednn.can_finish(call, epilogue)):
+    if not matches:
         return None
-    finishes = epilogue.join is not None or epilogue.activation != Activation()
-
-    engine: Any = winograd if owner is not None and winograd.suits(call, epilogue) else onednn
-    if call.doubled and engine is not winograd:
+    if winograd.suits(call, epilogue):
+        y = winograd.run(call, epilogue)
+    elif linear.suits(call, epilogue):
+        y = linear.run(call, epilogue)
+    elif call.doubled or epilogue.gates or not onednn.can_finish(call, epilogue):
         return None
-    packed = None
-    if owner is not None and (engine is winograd or onednn.packing_pays(call)):
-        packed = packs.get(owner, weight, engine.purpose(call), functools.partial(engine.pack, call))
-    elif not (finishes or _beats_torchs_product(call)):
-        return _into_huge_pages(call, shape)
-    y = engine.run(call, packed, epilogue)
+    elif owner is not None and onednn.packing_pays(call):
+        packed = packs.get(owner, weight, onednn.purpose(call), functools.partial(onednn.pack, call))
+        y = onednn.run(call, packed, epilogue)
+    elif epilogue.join is not None or epilogue.activation != Activation() or _beats_torchs_product(call):
+        y = onednn.run(call, None, epilogue)
+    else:
+        return None
     return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
 def _beats_torchs_product(call: Call) -> bool:
     """Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long as oneDNN's, even with no pack."""
     return call.kind == "linear" and not onednn.packing_pays(call) and identity.is_amd()
-
-
-def _into_huge_pages(call: Call, shape: tuple[int, ...]) -> Tensor | None:
-    """Torch's own product, for a large linear layer or 1 x 1 convolution. Page faults would take a quarter more."""
-    x, is_linear = call.x, call.kind == "linear"
-    is_product = is_linear or (call.kind, *call.weight.shape[2:], *call[4:6], call.groups) == _POINTWISE
-    if not (is_product and x.dtype == torch.float32 and memory.gains_from_huge_pages(4 * math.prod(shape))):
-        return None
-    if call.bias is None or not _is_dense(x, not is_linear) or identity.is_amd():  # there it would be the slower
-        return None
-    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=None if is_linear else torch.channels_last)
-    memory.prefer_huge_pages(y)
-    rows, sums = (tensor.movedim(-1 if is_linear else 1, -1).flatten(0, -2) for tensor in (x, y))
-    torch.addmm(call.bias, rows, call.weight.flatten(1).T, out=sums)
-    return y
 
 
 def _is_like(x: Tensor, tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import torch_compat
+from ...runtime.cpu import identity
 from .call import Activation, Call, Epilogue
 
 _MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
@@ -27,6 +28,9 @@ def has_fp16_arithmetic() -> bool:
 
 
 def packing_pays(call: Call) -> bool:
+    """On Intel's CPUs, torch's own float32 linear layer is as fast as a packed one."""
+    if call.kind == "linear" and call.x.dtype == torch.float32 and not identity.is_amd():
+        return False
     return call.reuse() <= _MAX_REUSE[call.kind]
 
 

@@ -1,14 +1,13 @@
 """Plan and launch the 3 x 3 convolution. The kernel's header explains tiles, blocks and panels."""
 
 import ctypes
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.cpu import jit, memory, threads
-from .call import Call, Epilogue
+from .call import Call, Epilogue, pieces
 from .winograd_job import BAND, FILTER_STEP, LINE, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
 
 _BLOCK = 48
@@ -30,17 +29,7 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
     )
 
 
-def purpose(call: Call) -> Hashable:
-    """One pack serves every input size."""
-    return __name__
-
-
-def pack(call: Call) -> Tensor:
-    """(panel, input channel, 3, 3, output channel), in the weight's own dtype."""
-    return call.weight.detach().unflatten(0, (-1, PANEL)).movedim(1, -1).contiguous()
-
-
-def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
+def run(call: Call, epilogue: Epilogue) -> Tensor:
     """The result is channels-last."""
     shape: Any = call.output_shape()
     x = call.x.contiguous(memory_format=torch.channels_last)
@@ -48,13 +37,14 @@ def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
     memory.prefer_huge_pages(y)
     job, workers = _plan(call.input_shape(), y.shape, torch.get_num_threads())
     (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
+    job.runs = 1 if call.weight.is_contiguous() else 9
 
     zeros = x.new_zeros(max(x.shape[1], y.shape[1]))
     bias = zeros if call.bias is None else call.bias.contiguous()
     scratch = x.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
     memory.prefer_huge_pages(scratch)
     job.x, job.y, job.weights, job.bias, job.zeros, job.scratch = map(
-        Tensor.data_ptr, (x, y, packed, bias, zeros, scratch)
+        Tensor.data_ptr, (x, y, call.weight, bias, zeros, scratch)
     )
     if epilogue.other is not None:
         other = epilogue.other.contiguous(memory_format=torch.channels_last)
@@ -68,19 +58,16 @@ def run(call: Call, packed: Tensor, epilogue: Epilogue) -> Tensor:
 
 def _plan(x: tuple[int, ...], y: torch.Size, max_threads: int) -> tuple[Job, int]:
     job = Job(channels=x[1], height=x[2], width=x[3], panels=y[1] // PANEL, out_height=y[2], out_width=y[3])
-    job.tiles_y, job.tiles_x = _pieces(y[2], TILE), _pieces(y[3], TILE)
+    job.tiles_y, job.tiles_x = pieces(y[2], TILE), pieces(y[3], TILE)
     job.tiles = y[0] * job.tiles_y * job.tiles_x
-    job.block = _pieces(_pieces(job.tiles, _pieces(job.tiles, _BLOCK)), BAND) * BAND  # even shares, in whole bands
-    job.blocks = _pieces(job.tiles, job.block)
+    job.block = pieces(pieces(job.tiles, pieces(job.tiles, _BLOCK)), BAND) * BAND  # even shares, in whole bands
+    job.blocks = pieces(job.tiles, job.block)
     job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
 
     job.input_step, job.product_step = job.block * SLICE + LINE, job.block * MOST_PANELS * PANEL + LINE
     job.inputs = POINTS**2 * 2 * LINE * 4  # after room for one tile's vectors, and its pixels' addresses
-    job.filters = job.inputs + _pieces(job.channels, SLICE) * POINTS**2 * job.input_step * 4
+    job.taps = job.inputs + pieces(job.channels, SLICE) * POINTS**2 * job.input_step * 4
+    job.filters = job.taps + MOST_PANELS * SLICE * 9 * PANEL * 4
     job.products = job.filters + POINTS * FILTER_STEP * 4
     job.scratch_bytes = job.products + POINTS**2 * job.product_step * 4
     return job, min(max_threads, job.blocks * job.parts)
-
-
-def _pieces(total: int, size: int) -> int:
-    return -(-total // size)

@@ -1,13 +1,14 @@
 """The Numba source of the 3 x 3 convolution: Winograd's F(4 x 4, 3 x 3), with a quarter of the multiplications.
 
 Layout. Images are channels-last. A *tile* is 4 x 4 output pixels and the 6 x 6 input pixels under them. A *panel* is
-16 output channels, and the weights are (panel, input channel, 3, 3, 16).
+16 output channels. The weights are the layer's own, in either layout.
 
 One thread takes a *block* of tiles, and all the panels or one of their `parts`:
 1. It transforms each tile's input to 36 *points*.
-2. It takes up to four panels, and the input channels a *slice* of 64 at a time. It transforms those filters likewise,
-   one row of points at a time, so that they stay in the cache and are never stored. At each point it multiplies
-   (tiles x slice) by (slice x panels), a *band* of 6 tiles at a time, and adds that to the products so far.
+2. It takes up to four panels, and the input channels a *slice* of 64 at a time. It gathers those weights as *taps*, in
+   the order (panel, input channel, 3, 3, 16). It transforms the taps likewise, one row of points at a time, so that
+   they stay in the cache and are never stored. At each point it multiplies (tiles x slice) by (slice x panels), a
+   *band* of 6 tiles at a time, and adds that to the products so far.
 3. It transforms each tile's 36 products back to 16 pixels, and finishes them with bias, `other` and activation.
 
 The transforms interpolate at 0, +-A, +-B and infinity. These A and B lose fewer digits than 1 and 2, and their powers
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 from numba import carray, from_dtype, types
 
-from ...runtime.cpu import simd
+from ...runtime.cpu import matrices, simd
 from ...runtime.cpu.simd import FP32, LANES, inlined, int64s, load, multiply_add, size_of, splat, store
 from .winograd_job import BAND, FILTER_STEP, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
 
@@ -120,11 +121,33 @@ def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) ->
 
 
 @inlined
-def _down_a_filter(weights: int, kind: int, index: int, factors: Any) -> Any:
-    top, middle = load(weights, kind, index, LANES), load(weights, kind, index + 3 * PANEL, LANES)
-    return _plus(
-        _plus(top * splat(factors[0]), factors[1], middle), factors[2], load(weights, kind, index + 6 * PANEL, LANES)
-    )
+def _gather_taps(job: Any, kind: int, to: int, panel: int, count: int, first: int, depth: int) -> None:
+    """An output's weights for the slice lie in nine runs if they are channels-last, and else in one."""
+    runs, width = job.runs, 9 * job.channels
+    for n in range(count):
+        for run in range(runs):
+            start = (panel + n) * PANEL * width + run * job.channels + first * 9 // runs
+            for i in range(0, 9 * depth // runs, 4):
+                place = to + (n * SLICE * 9 + i * runs + run) * PANEL * 4
+                matrices.transpose(place, runs * PANEL, job.weights + (start + i) * size_of(kind), kind, width)
+
+
+@inlined
+def _fetch_weights(job: Any, kind: int, panel: int, count: int, first: int, point: int) -> None:
+    """One point's share of a slice's weights, ahead of their use: the processor cannot follow so many short runs."""
+    if first >= job.channels:
+        panel, first = panel + count, 0
+    ninth, quarter = divmod(point, 4)
+    start = ninth * job.channels + first if job.runs > 1 else first * 9 + ninth * SLICE
+    for output in range(panel * PANEL + quarter, (panel + count) * PANEL, 4):
+        for i in range(0, SLICE, LANES):
+            simd.prefetch(job.weights, kind, output * 9 * job.channels + start + i)
+
+
+@inlined
+def _down_a_filter(taps: int, index: int, factors: Any) -> Any:
+    top, middle, bottom = _get(taps, index), _get(taps, index + 3 * PANEL), _get(taps, index + 6 * PANEL)
+    return _plus(_plus(top * splat(factors[0]), factors[1], middle), factors[2], bottom)
 
 
 _FILTER_ROWS = (
@@ -135,19 +158,18 @@ _FILTER_ROWS = (
 
 
 @inlined
-def _transform_filters(job: Any, kind: int, to: int, panel: int, count: int, first: int, depth: int, row: int) -> None:
-    """One row of points, for `count` panels and the slice that starts at channel `first`."""
-    factors, weights, channels = _FILTER_ROWS[row], job.weights, job.channels
+def _transform_filters(to: int, taps: int, count: int, depth: int, row: int) -> None:
+    """One row of points, for `count` panels."""
+    factors = _FILTER_ROWS[row]
     for n in range(count):
         for c in range(depth):
-            at = ((panel + n) * channels + first + c) * 9 * PANEL
-            left = _down_a_filter(weights, kind, at, factors)
-            middle = _down_a_filter(weights, kind, at + PANEL, factors)
-            right = _down_a_filter(weights, kind, at + 2 * PANEL, factors)
+            at = (n * SLICE + c) * 9 * PANEL
+            left, middle = _down_a_filter(taps, at, factors), _down_a_filter(taps, at + PANEL, factors)
+            right = _down_a_filter(taps, at + 2 * PANEL, factors)
             _put_six(to, (c * count + n) * PANEL, FILTER_STEP, _filter_points(left, middle, right))
 
 
-_by_one, _by_two, _by_four = (simd.matrix_product(BAND, panels, SLICE) for panels in (1, 2, 4))
+_by_one, _by_two, _by_four = (matrices.matrix_product(BAND, panels, SLICE) for panels in (1, 2, 4))
 
 
 @inlined
@@ -185,9 +207,11 @@ def _run_panels(job: Any, kind: int, scratch: int, first: int, tiles: int, panel
     inputs, filters, products = scratch + job.inputs, scratch + job.filters, scratch + job.products
     for channel in range(0, job.channels, SLICE):
         depth = min(SLICE, job.channels - channel)
+        _gather_taps(job, kind, scratch + job.taps, panel, count, channel, depth)
         for point in range(POINTS * POINTS):
             if point % POINTS == 0:
-                _transform_filters(job, kind, filters, panel, count, channel, depth, point // POINTS)
+                _transform_filters(filters, scratch + job.taps, count, depth, point // POINTS)
+            _fetch_weights(job, kind, panel, count, channel + SLICE, point)
             at_point = filters + point % POINTS * FILTER_STEP * 4
             for slot in range(0, tiles, BAND):
                 sums = products + (point * job.product_step + slot * count * PANEL) * 4

@@ -7,29 +7,17 @@ import numpy as np
 from numba import carray, from_dtype, types
 
 from ...runtime.cpu import simd
-from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
+from ...runtime.cpu.curves import gelu
+from ...runtime.cpu.simd import LANES, inlined, load, store
 from .cpu_job import Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 
 @inlined
-def _gelu(gate: Any) -> Any:
-    """max(g, 0) - |g| erfc(|g| / sqrt 2) / 2, by formula 7.1.26 of Abramowitz and Stegun: erfc to within 1.5e-7."""
-    size = simd.leak(gate, splat(-1.0))
-    t = splat(1.0) / multiply_add(size, splat(0.3275911 * 0.70710678), splat(1.0))
-    p = multiply_add(t, splat(1.061405429 / 2), splat(-1.453152027 / 2))
-    p = multiply_add(t, p, splat(1.421413741 / 2))
-    p = multiply_add(t, p, splat(-0.284496736 / 2))
-    p = multiply_add(t, p, splat(0.254829592 / 2))
-    tail = t * p * simd.power_of_two(gate * gate * splat(-1.44269504 / 2), FP32)
-    return simd.leak(gate, splat(0.0)) - size * tail
-
-
-@inlined
 def _write(x: int, y: int, kind: int, width: int, row: int, column: int, count: int) -> None:
     at = 2 * row * width + column
-    store(y, kind, row * width + column, count, load(x, kind, at, count) * _gelu(load(x, kind, at + width, count)))
+    store(y, kind, row * width + column, count, load(x, kind, at, count) * gelu(load(x, kind, at + width, count)))
 
 
 def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:

@@ -20,6 +20,7 @@ import numpy as np
 from numba import carray, from_dtype, njit, types
 
 from ...runtime.cpu import simd
+from ...runtime.cpu.curves import power_of_two
 from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
 from .cpu_job import COUNTER_BYTES, MEASURE, SCRATCH_ROWS, Job
 
@@ -33,7 +34,7 @@ SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 @inlined
 def _silu_divisor(y: Any, kind: int) -> Any:
-    return simd.power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
+    return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
 
 
 @inlined

@@ -16,7 +16,7 @@ HOSTS: dict[str, tuple[str, str, dict[str, str]]] = {
     "Neo": ("January 2026", "backend.", _FORGE),
     "reForge": ("3b56b268", "ldm_patched.", _REFORGE),
     "Classic": ("1f95d717", "ldm_patched.", _REFORGE),
-    "diffusers": ("0.27-0.43", "diffusers.models.", {}),
+    "diffusers": ("0.27-0.43", "diffusers.models.", {"tokens": "transformers.transformer_2d"}),
 }
 """The versions that were read, the package, and short names for modules. A row may give other versions, after @."""
 
@@ -101,6 +101,7 @@ spatial transformer 33a48e98e973bde5  attention:SpatialTransformer.forward  ldm
 spatial transformer 3e9bc38ab3c97224  attention:SpatialTransformer.forward  sgm
 spatial transformer 1eb98177ba0903e5  attention:SpatialTransformer.forward  Forge Neo Classic
 spatial transformer 26cfa904a099c2f0  attention:SpatialTransformer.forward  reForge
+diffusers output    f29dffea968b61b6  tokens:Transformer2DModel._get_output_for_continuous_inputs  diffusers@0.28-0.43
 transformer block   0b490d4ed9128822  attention:BasicTransformerBlock.forward  ldm
 transformer block   6fcfdb55a6356954  attention:BasicTransformerBlock.forward  sgm
 transformer block   66ce249501436d8a  attention:BasicTransformerBlock.forward  Forge Neo

@@ -25,6 +25,7 @@ RULES: tuple[Rule, ...] = (
     *upsample.RULES,
     *geglu.RULES,
     transformer.RULE,
+    transformer.DIFFUSERS_RULE,
     *channels_last.RULES,
     layers.RULE,
     *widening.RULES,

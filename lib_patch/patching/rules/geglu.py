@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.convolution.call import Epilogue
 from ...ops.geglu import GEGLU
 from ...runtime import torch_compat
 from .. import edits, known
+from . import layers
 from .skipping import Calls, is_idle, steps_of
 
 SMALL = 1 << 13
@@ -22,7 +24,16 @@ def _suits(stock: Any, x: Tensor) -> bool:
 
 
 def _forward(module: Any, stock: Any, x: Tensor) -> Any:
-    return GEGLU.run("auto", (torch_compat.children(module)["proj"](x),)) if _suits(stock, x) else NotImplemented
+    if not _suits(stock, x):
+        return NotImplemented
+    layer = torch_compat.children(module)["proj"]
+    return _with_engine(layer, x) if layers.gains(layer, x) and edits.may_fuse(x) else GEGLU.run("auto", (layer(x),))
+
+
+def _with_engine(layer: Any, x: Tensor) -> Tensor:
+    """On a CPU, the linear layer's kernel may apply the gate itself."""
+    y, is_gated = layers.run(layer, x, Epilogue(gates=True))
+    return y if is_gated else GEGLU.run("auto", (y,))
 
 
 def _diffusers_forward(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +56,9 @@ def feed_forward(module: Any, norm: Any, x: Tensor, calls: Calls) -> Any:
     if not (stock and _suits(stock, x)):
         return module(calls.layer_norm(norm, x))
     first = torch_compat.children(steps[0])["proj"]
-    return calls.linear(steps[1], GEGLU.run("auto", (calls.linear(first, calls.layer_norm(norm, x, (first,))),)))
+    x = calls.layer_norm(norm, x, (first,))
+    on_engine = x.is_cpu and layers.gains(first, x)
+    return calls.linear(steps[1], _with_engine(first, x) if on_engine else GEGLU.run("auto", (calls.linear(first, x),)))
 
 
 def _two_steps(module: Any) -> Any:

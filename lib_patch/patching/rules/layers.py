@@ -174,22 +174,28 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
     return not x.is_nested and x.numel() >= record["least"] and not torch_compat.cpu_is_autocasting()
 
 
+def _is_linear(layer: Any) -> bool:
+    """Forge's is no subclass of torch's."""
+    return isinstance(layer, Linear) or type(layer).__qualname__ == "ForgeOperations.Linear"
+
+
 def _least_input(layer: Any, weight: Tensor) -> int:
     """The elements of the smallest float32 input that gains."""
     rows = SMALL_CALL // weight.numel()
-    return max(FEW_ROWS, rows) * weight.shape[-1] if isinstance(layer, Linear) else rows * layer.in_channels
+    return max(FEW_ROWS, rows) * weight.shape[-1] if _is_linear(layer) else rows * layer.in_channels
 
 
 def _applies(layer: Any, options: edits.Options) -> bool:
     if channels_last.converts(layer, options):
         return True
     cls = type(layer)
-    if not (options.on_cpu and isinstance(layer, TYPES) and (cls in TYPES or cls.__module__ in known.FORK_OPERATIONS)):
+    is_a_forks = cls.__module__ in known.FORK_OPERATIONS and (isinstance(layer, TYPES) or _is_linear(layer))
+    if not (options.on_cpu and (cls in TYPES or is_a_forks)):
         return False
     weight = torch_compat.parameters(layer).get("weight")
     if options.any_size or weight is None or weight.element_size() < 4:  # Forge's weights come later
         return True
-    if isinstance(layer, Linear):
+    if _is_linear(layer):
         return weight.numel() >= SMALL_LINEAR
     return weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1
 

@@ -1,13 +1,14 @@
-"""SpatialTransformer with views where the stock one copies: channels-last pixels already are its tokens."""
+"""SpatialTransformer and diffusers' Transformer2DModel with views for copies: channels-last pixels are their tokens."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
-from . import layers, transformer_block
+from . import epilogues, layers, transformer_block
 from .resblock import folds_biases
 
 _FORMULAS = known.of("spatial transformer")
@@ -37,6 +38,17 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     return project("proj_out", _to_image(h, x)) + x
 
 
+def _diffusers_output(module: Any, _: Any, hidden_states: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Stock leaves channels-last here, and the next layers would each have to turn the picture round again."""
+    if not (edits.may_fuse(hidden_states) and residual.is_contiguous(memory_format=torch.channels_last)):
+        return NotImplemented
+    if module.use_linear_projection:
+        return _to_image(
+            epilogues.run(module.proj_out, hidden_states, epilogues.add_to, _to_tokens(residual)), residual
+        )
+    return epilogues.run(module.proj_out, _to_image(hidden_states, residual), epilogues.add_to, residual)
+
+
 def _to_tokens(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
 
@@ -52,4 +64,12 @@ RULE = edits.override(
     _forward,
     lambda _, options: options.channels_last,
     needs="the channels-last layout",
+)
+DIFFUSERS_RULE = edits.override(
+    "diffusers output",
+    "Transformer2DModel._get_output_for_continuous_inputs",
+    known.of("diffusers output"),
+    _diffusers_output,
+    lambda _, options: options.channels_last and options.fuse,
+    needs="fusing, and the channels-last layout",
 )

@@ -40,7 +40,8 @@ class Kernel:
 
 def _source_digest(kernel: Path) -> str:
     """Changes with any source that the kernel is built from, so that an update never runs a stale cache."""
-    sources = [kernel, *kernel.parent.glob("*_job.py"), Path(__file__).with_name("simd.py")]
+    shared = map(Path(__file__).with_name, ("simd.py", "curves.py", "matrices.py"))
+    sources = [kernel, *sorted(kernel.parent.glob("*_job.py")), *shared]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
@@ -58,7 +59,8 @@ def compile_c_function(function: Callable[..., Any], signature: Any) -> Any:
         def on_start(self, _: Any) -> None:
             if not self.is_said:
                 self.is_said = True
-                notices.say(f"building the CPU's {function.__module__.split('.')[-2]} kernel, once.")
+                *_, folder, file = function.__module__.removesuffix("_kernel").split(".")
+                notices.say(f"building the CPU's {file if file == 'linear' else folder} kernel, once.")
 
         def on_end(self, _: Any) -> None:
             pass

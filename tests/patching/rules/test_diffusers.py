@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel, UNet2DModel
+from diffusers import AutoencoderKL, ControlNetModel, Transformer2DModel, UNet2DConditionModel, UNet2DModel
 from diffusers.models import resnet
 from safetensors.torch import save
 
 from lib_patch import apply, remove
+from lib_patch.ops.convolution import linear
 from support import emulator, models
 from support.models import assert_same
 
@@ -67,6 +68,21 @@ def test_same_output(build, blocks, kernels, place):
     assert save(model.state_dict()) == file
     remove(model)
     assert models.snapshot(model) == stock
+
+
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
+@pytest.mark.parametrize("linear_projection", [False, True])
+def test_a_transformer_stays_channels_last_and_fuses_its_gate_and_its_add(linear_projection, engine_calls, monkeypatch):
+    monkeypatch.setattr(linear, "_MIN_WORK", 0)
+    options = {"in_channels": 64, "cross_attention_dim": 16, "use_linear_projection": linear_projection}
+    model = models.seeded(Transformer2DModel(4, 16, **options))
+    inputs = torch.randn(2, 64, 6, 5).contiguous(memory_format=torch.channels_last), torch.randn(2, 5, 16)
+    expected = model(*inputs).sample
+    apply(model, channels_last=True)
+    y = model(*inputs).sample
+    assert_same(y, expected)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert [call.fused for call in engine_calls if call.engine is linear and call.fused] == [["gate"], ["add"]]
 
 
 def test_a_pipeline():

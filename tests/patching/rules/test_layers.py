@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from lib_patch import apply, remove
-from lib_patch.ops.convolution import engines, packs, winograd
+from lib_patch.ops.convolution import engines, linear, packs, winograd
 from lib_patch.runtime import torch_compat
+from lib_patch.runtime.cpu import identity
 from support import models
 from support.models import assert_same
 
@@ -25,7 +26,10 @@ LAYERS = {
     "winograd": lambda: (nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 33, 34)),
     "transposed": lambda: (nn.ConvTranspose2d(24, 8, 4, 2, 1), torch.randn(2, 24, 6, 5)),
     "linear": lambda: (nn.Linear(48, 40), torch.randn(2, 3, 48)),
+    "large linear": lambda: (nn.Linear(512, 512), torch.randn(2, 130, 512)),
 }
+OUR_KERNELS = {"winograd": winograd, "large linear": linear}
+each_packed_layer = pytest.mark.parametrize("build", [LAYERS[name] for name in LAYERS if name not in OUR_KERNELS])
 each_layer = pytest.mark.parametrize("build", LAYERS.values(), ids=LAYERS)
 CHANGES = {
     "copy_": lambda layer, new: layer.weight.copy_(new),
@@ -38,12 +42,28 @@ CHANGES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _linear_layers_pack(monkeypatch):
+    monkeypatch.setattr(identity, "is_amd", lambda: True)
+
+
 def stock(model, *inputs):
     remove(twin := copy.deepcopy(model))
     return twin(*inputs)
 
 
-@each_layer
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize(("name", "engine"), OUR_KERNELS.items())
+def test_our_kernels_read_the_parameter_itself(name, engine, pack, engine_calls):
+    layer, x = LAYERS[name]()
+    apply(layer, pack=pack)
+    layer(x)
+    layer.weight.data[1, 1] += 1  # which a pack would not notice
+    assert_same(layer(x), stock(layer, x))
+    assert ([call.engine for call in engine_calls], packs.size(layer)) == ([engine] * 2, 0)
+
+
+@each_packed_layer
 def test_packed_once_and_freed_by_remove(build, engine_calls):
     layer, x = build()
     expected = layer(x)
@@ -53,7 +73,6 @@ def test_packed_once_and_freed_by_remove(build, engine_calls):
     assert torch.equal(layer(x), y)
     assert_same(y, expected)
     assert engine_calls[0].packed is engine_calls[1].packed is not None
-    assert (engine_calls[0].engine is winograd) == (build is LAYERS["winograd"])
     assert packs.size(layer) == layer.weight.nbytes
     remove(layer)
     assert packs.size(layer) == 0
@@ -143,7 +162,7 @@ def test_gradients(build, trained):
     assert_same(gradients(), expected)
 
 
-@each_layer
+@each_packed_layer
 def test_packs_go_with_their_model_and_keep_no_old_weight(build):
     layer, x = build()
     apply(layer)

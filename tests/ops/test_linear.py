@@ -1,0 +1,61 @@
+"""The CPU's kernel for linear layers and 1 x 1 convolutions, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from lib_patch.ops.convolution import linear
+from lib_patch.ops.convolution.call import Call, Epilogue
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def run(call, epilogue=None):
+    assert linear.KERNEL.prepare(call.x.device, call.x.dtype) is None
+    return linear.run(call, epilogue or Epilogue())
+
+
+@settings(max_examples=150)
+@given(
+    rows=st.integers(6, 70) | st.integers(1050, 1070),
+    inputs=st.integers(1, 220).map(lambda n: 4 * n),
+    halves=st.integers(1, 5),
+    follower=st.sampled_from([None, "add", "sub", "gate"]),
+    biased=st.booleans(),
+    strided=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+)
+def test_against_float64(rows, inputs, halves, follower, biased, strided, dtype):
+    torch.manual_seed(0)
+    outputs = 64 * halves * (2 if follower == "gate" else 1)
+    x = (torch.randn(inputs, rows).T if strided else torch.randn(rows, inputs)).to(dtype)
+    weight, other = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(rows, outputs).to(dtype)
+    bias = torch.randn(outputs).to(dtype) if biased else None
+    expected, epilogue = functional.linear(x.double(), weight.double(), bias.double() if biased else None), None
+    if follower == "gate":
+        values, gates = expected.chunk(2, -1)
+        expected, epilogue = values * functional.gelu(gates), Epilogue(gates=True)
+    elif follower:
+        expected, epilogue = getattr(torch, follower)(expected, other), Epilogue(follower, other)
+    y = run(Call("linear", x, weight, bias), epilogue)
+    assert y.dtype == dtype
+    torch.testing.assert_close(y.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=2e-5)
+
+
+def test_a_1x1_convolution():
+    x, weight, other = torch.randn(2, 12, 5, 7), torch.randn(64, 12, 1, 1), torch.randn(2, 64, 5, 7)
+    y = run(Call("conv2d", x, weight, None, (1, 1), (0, 0), (1, 1)), Epilogue("add", other))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(y, functional.conv2d(x, weight) + other)
+
+
+def test_the_bits_depend_on_neither_threads_nor_the_other_rows(monkeypatch):
+    x, weight = torch.randn(1201, 400), torch.randn(320, 400)
+    x[7, 3] = torch.nan
+    expected = run(Call("linear", x, weight, None))
+    assert expected.isnan().sum(1).tolist() == [320 * (row == 7) for row in range(1201)]
+    for count in (1, 3, 16):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        assert torch.equal(run(Call("linear", x[8:], weight, None)), expected[8:])
