@@ -31,7 +31,7 @@ def test_imports(file):
     for package, *inside in imports(file):
         assert package not in ("ldm", "sgm"), "these are used only if the host has imported them"
         assert package != "modules" or layer == "webui"
-        assert package != "lib_patch" or LAYERS.index(inside[0]) <= LAYERS.index(layer)
+        assert package != "lib_patch" or file.name == "peer.py" or LAYERS.index(inside[0]) <= LAYERS.index(layer)
 
 
 def test_a_subprocess_is_the_only_way_up():

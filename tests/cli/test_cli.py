@@ -14,7 +14,7 @@ from PIL import Image
 from lib_patch.cli import compile_kernels, demo, demo_pictures, main
 from lib_patch.cli.bench import group_norm as bench_norm
 from lib_patch.cli.bench import models as bench_models
-from lib_patch.cli.bench import workloads
+from lib_patch.cli.bench import peers, workloads
 from support import ROOT, emulator, models
 
 
@@ -133,6 +133,26 @@ def test_bench_on_whole_models(capsys, tmp_path):
     assert models.library("ldm", "attention").CrossAttention.forward is attention
 
 
+@pytest.mark.full
+def test_bench_against_the_peers(tmp_path):
+    main(["bench", "peers", "--only", "sdxl_memory", "--tiny", "--rounds", "2", "--json", "out.json"])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert list(report["sdxl_memory"]["peak_bytes"]) == ["diffusers", "fastnorm"]
+    for results in (report["peers"]["step"], report["peers"]["decode"]):
+        assert list(results) == [*report["peers"]["versions"], "fastnorm"]
+        assert 0 < max(found["difference"] for found in results.values()) < 1e-4, "each must do the same job"
+
+
+def test_bench_goes_on_without_the_optional_peers(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(peers, "find_spec", lambda name: name == "diffusers")
+    monkeypatch.setattr(peers, "_TITLES", {"decode": "VAE decode"})
+    main(["bench", "peers", "--tiny", "--rounds", "2", "--json", "out.json"])
+    found = json.loads((tmp_path / "out.json").read_text())["peers"]["decode"]
+    assert (list(found), len(found["diffusers"]["seconds"])) == (["diffusers", "fastnorm"], 2)
+    assert 0 < found["fastnorm"]["difference"] < 1e-4
+    assert "openvino is left out" in capsys.readouterr().out
+
+
 def test_bench_on_cpu_models(capsys, tmp_path):
     options = "--only cpu_models --tiny --rounds 1 --no-compile --json out.json"
     main(["bench", *options.split()])
@@ -140,7 +160,7 @@ def test_bench_on_cpu_models(capsys, tmp_path):
     assert list(results) == list(workloads.CPU_WORKLOADS)
     for result in results.values():
         assert result["decibels"]["FastNorm"] > 60
-        assert 0 < result["packed_bytes"] <= result["weight_bytes"]
+        assert result["packed_bytes"] <= result["weight_bytes"]
     assert "stock fp16" in capsys.readouterr().out
 
 

@@ -11,15 +11,16 @@ from ...measure import machine
 from ...ops.group_norm import GROUP_NORM
 from ...runtime.notices import one_line
 from ..arguments import UsageError, blaming, positive
-from . import cpu_models, filters, group_norm, models, vae
+from . import cpu_models, filters, group_norm, models, peers, vae
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _OPERATIONS = ("group_norm", *filters.SUITES)
 _USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models", "vae")}
-SUITES = (*_OPERATIONS, "models", "cpu_models", "vae")
+SUITES = (*_OPERATIONS, "models", "cpu_models", "vae", "peers", "sdxl_memory")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", nargs="?", choices=SUITES, help="the same as --only with one suite")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--only", choices=SUITES, nargs="+", help="(default: the operations, and on cuda models and vae)"
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     print("A ratio is a rival's median time over FastNorm's: above 1, FastNorm is faster.")
     usual = ("group_norm",) if arguments.shape else _USUAL[device.type]
     try:
-        for suite in arguments.only or usual:
+        for suite in [*filter(None, [arguments.suite]), *(arguments.only or ())] or usual:
             report |= _run_suite(suite, device, arguments)
     finally:  # what was measured survives a failure further on
         if arguments.json:
@@ -59,6 +60,10 @@ def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) 
     if suite == "cpu_models":
         print(f"\n== {suite}, fp32")
         return {suite: cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
+    if suite in ("peers", "sdxl_memory"):
+        print(f"\n== {suite}, fp32, on the CPU")
+        rounds, tiny = min(arguments.rounds, 5), arguments.tiny
+        return {suite: peers.run(rounds, tiny) if suite == "peers" else peers.sdxl_memory(tiny)}
     if suite == "vae":
         print(f"\n== {suite}")
         return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}

@@ -1,0 +1,166 @@
+"""One contender of `peers`, as a program of its own, so that its peak memory holds nothing of the others'.
+
+    peer.py convert|serve RUNTIME WORK FOLDER THREADS
+
+It imports nothing of FastNorm's unless it is FastNorm, and the other runtimes serve without torch.
+When it serves, each line that it reads has it call the model, and answer with the seconds and its peak in bytes.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_SD15 = {"cross_attention_dim": 768, "attention_head_dim": 8}  # despite its name, that is the number of heads
+_TWO_LEVELS = {
+    "block_out_channels": (32, 64),
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+}
+_SDXL = {
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "attention_head_dim": (5, 10, 20),
+    "transformer_layers_per_block": (1, 2, 10),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+}
+_VAE = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+WORKS: dict[str, tuple[dict[str, Any], int]] = {  # diffusers' configuration, and the latent's side
+    "step": (_SD15, 64),
+    "decode": (_VAE | {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}, 64),
+    "sdxl": (_SDXL, 128),
+    "tiny step": (_SD15 | _TWO_LEVELS, 8),
+    "tiny decode": (_VAE | {"block_out_channels": (32,) * 4}, 4),
+    "tiny sdxl": (_SD15 | _TWO_LEVELS | {"use_linear_projection": True}, 8),
+}
+Runner = Callable[[], Any]
+
+
+def _inputs(work: str, side: int) -> dict[str, Any]:
+    """A step is one picture with classifier-free guidance."""
+    rng, width = np.random.default_rng(0), WORKS[work][0].get("cross_attention_dim")
+    latent = rng.standard_normal((2 if width else 1, 4, side, side), np.float32)
+    if not width:
+        return {"latent": latent}
+    return {
+        "latent": latent,
+        "time": np.full(2, 500, np.float32),
+        "text": rng.standard_normal((2, 77, width), np.float32),
+    }
+
+
+def _model(work: str) -> Any:
+    import torch
+    from diffusers import AutoencoderKL, UNet2DConditionModel
+
+    class FromTensors(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            model: Any = self.model
+            return (model.decode if decodes else model)(*inputs, return_dict=False)[0]
+
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    decodes, whole = work.endswith("decode"), FromTensors()
+    whole.model = (AutoencoderKL if decodes else UNet2DConditionModel)(**WORKS[work][0])
+    return whole.eval().requires_grad_(False)
+
+
+def _as_multi_head_attention(graph: Any, heads: int, *operands: Any) -> Any:
+    """ONNX Runtime's fused attention, which its own optimiser puts in. That takes the heads joined."""
+    import torch
+
+    def reshaped(x: Any, *shape: int) -> Any:
+        return graph.op("Reshape", x, graph.op("Constant", value_t=torch.tensor(shape)))
+
+    def swapped(x: Any) -> Any:
+        return graph.op("Transpose", x, perm_i=(0, 2, 1, 3))
+
+    joined = [reshaped(swapped(x), 0, 0, -1) for x in operands[:3]]
+    y = graph.op("com.microsoft::MultiHeadAttention", *joined, num_heads_i=heads)
+    return swapped(reshaped(y.setType(operands[0].type().with_sizes([None] * 3)), 0, 0, heads, -1))
+
+
+def convert(runtime: str, work: str, folder: Path) -> None:
+    """Traced on a small latent, whose sides are fixed when the model is loaded."""
+    import torch
+
+    model, inputs = _model(work), _inputs(work, 8)
+    example = tuple(map(torch.from_numpy, inputs.values()))
+    if runtime == "openvino":
+        import openvino
+
+        converted = openvino.convert_model(model, example_input=example)
+        openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
+        return
+    heads = WORKS[work][0].get("attention_head_dim", 1)
+    torch.onnx.register_custom_op_symbolic(
+        "aten::scaled_dot_product_attention", lambda graph, *rest: _as_multi_head_attention(graph, heads, *rest), 17
+    )
+    options: Any = {"input_names": [*inputs], "dynamic_axes": {"latent": {2: "side", 3: "side"}}, "dynamo": False}
+    torch.onnx.export(model, example, str(folder / "model.onnx"), opset_version=17, **options)
+
+
+def _load(runtime: str, work: str, folder: Path, threads: int) -> Runner:
+    """The peers get fixed shapes, which is their best case, and float32, which OpenVINO would otherwise leave."""
+    inputs = _inputs(work, WORKS[work][1])
+    if runtime == "openvino":
+        import openvino
+
+        graph = (core := openvino.Core()).read_model(folder / "model.xml")
+        graph.reshape({index: [*x.shape] for index, x in enumerate(inputs.values())})
+        hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        compiled = core.compile_model(graph, "CPU", hints)
+        return lambda: compiled([*inputs.values()])[0]
+    if runtime == "onnxruntime":
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_free_dimension_override_by_name("side", WORKS[work][1])
+        session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, inputs)[0]
+    import torch
+
+    torch.set_num_threads(threads)
+    model = _model(work)
+    if runtime == "fastnorm":
+        import lib_patch
+
+        lib_patch.apply(model)
+    return lambda: model(*map(torch.from_numpy, inputs.values())).numpy()
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def serve(runtime: str, work: str, folder: Path, threads: int) -> None:
+    run = _load(runtime, work, folder, threads)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        y = run()
+        seconds = time.perf_counter() - start
+        np.save(folder / "result.npy", y)
+        print(json.dumps([seconds, _peak_bytes()]), flush=True)
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[3])  # in place of this folder, whose files would hide libraries
+    task, runtime, work, folder, threads = sys.argv[1:]
+    if task == "convert":
+        convert(runtime, work, Path(folder))
+    else:
+        serve(runtime, work, Path(folder), int(threads))
