@@ -33,20 +33,42 @@ def driver_version() -> str | None:
     return None
 
 
-def check_cards() -> None:
-    """Build and check the CUDA kernels now, and not at the first picture. Later starts do not even import torch."""
+def say(line: str) -> None:
+    print(f"FastNorm: {line}".encode("ascii", "replace").decode())  # the host reads this pipe as UTF-8 on any console
+
+
+def say_now(line: str) -> None:
+    """The host holds back all that we print until we end, so a line of progress goes straight to the console."""
+    with contextlib.suppress(OSError), open("CONOUT$" if sys.platform == "win32" else "/dev/tty", "w") as console:
+        print(f"FastNorm: {line}", file=console)
+
+
+def prepare_kernels() -> None:
+    """Build the kernels now, and not at the first picture. Later starts do not even import torch."""
     cache = runpy.run_path(str(ROOT / "lib_patch/runtime/cuda/cache.py"))
-    setting = sys.executable, metadata.version("torch"), driver_version(), cache["source_digest"]()
+    setting = sys.executable, ROOT, metadata.version("torch"), driver_version(), cache["source_digest"]()
     stamp = cache["name"]("installed", *setting)
     if cache["read"](stamp) or not cache["keeps"]("probe"):  # done before, or its result would be lost
         return
     sys.path.insert(0, str(ROOT))
     import torch
 
+    if not torch.cuda.device_count():
+        build_for_the_cpu()
+    elif not check_cards():
+        return
+    cache["write"](stamp, b"done")  # only now, so that an interrupted run is repeated
+
+
+def check_cards() -> bool:
+    """Return whether the verdicts are final."""
+    import torch
+
     from lib_patch.ops.registry import OPERATIONS
     from lib_patch.patching.vae import runner
     from lib_patch.runtime.cuda import self_check
 
+    say_now("building and checking the kernels for your card. This happens once.")
     is_final = True
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
@@ -55,12 +77,23 @@ def check_cards() -> None:
             reasons[runner.CHECK] = self_check.obstacle(device, runner.CHECK)
         for name, reason in reasons.items():
             is_final &= not (reason and self_check.may_pass_later(reason.partition("self-check")[2]))
-            line = f"FastNorm: {name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}."
-            print(line.encode("ascii", "replace").decode())  # the host reads this pipe as UTF-8, whatever its code page
-    if is_final:  # only now, so that an interrupted check runs again
-        cache["write"](stamp, b"done")
+            say(f"{name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")
+    return is_final
+
+
+def build_for_the_cpu() -> None:
+    """In both precisions, as half mode can be switched at any time. What fails here is tried again at its first use."""
+    import torch
+
+    from lib_patch.ops.registry import CPU_KERNELS
+
+    reasons = set()
+    for number, (name, prepare) in enumerate(CPU_KERNELS.items(), 1):
+        say_now(f"building the CPU's kernels, once: {number} of {len(CPU_KERNELS)} ({name}).")
+        reasons |= {prepare(torch.device("cpu"), dtype) for dtype in (torch.float32, torch.float16)}
+    say("; ".join(filter(None, reasons)) or f"the CPU's {len(CPU_KERNELS)} kernels are built.")
 
 
 if not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
     add_numba()
-    check_cards()
+    prepare_kernels()

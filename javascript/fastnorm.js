@@ -4,7 +4,10 @@
     "use strict";
 
     const POLL_MILLISECONDS = 700;
+    const LONGEST_POLL_MILLISECONDS = 30000;
+    const PATIENCE_MILLISECONDS = 500; // before a wait is shown
     const HINT = "Measuring tries FastNorm's settings on your model, and recommends the fastest. It changes none by itself.";
+    const FIRST_REPORT = "Writing the report… The first one may take a minute, while kernels are built.";
     const BACKENDS = {
         cuda: "FastNorm's CUDA kernel",
         cpu: "FastNorm's CPU kernel",
@@ -12,25 +15,23 @@
         torch: "torch's own kernel",
     };
 
-    // Each a heading, a row's key, and what shows its value. A sampler's steps are counted as the WebUI's console does.
-    function charts(title, device) {
+    // Each a heading, a row's key, and what shows its value. The first row chooses a column's unit.
+    function charts({ title, rows: [first] }, device) {
+        const speed = first.seconds > 1 ? (rate) => figure(1 / rate, "s/it") : (rate) => figure(rate, "it/s");
+        const time = first.seconds > 1 ? (seconds) => figure(seconds, "s") : (seconds) => figure(seconds * 1e3, "ms");
         return [
-            title === "UNet step" ? ["Speed", "rate", rate] : ["Time", "seconds", time],
-            [`Peak ${device === "cpu" ? "RAM" : "VRAM"}, besides weights`, "peak_bytes", bytes],
+            title === "UNet step" ? ["Speed", "rate", speed] : ["Time", "seconds", time],
+            [`Peak ${device === "cpu" ? "RAM" : "VRAM"}, besides weights`, "peak_bytes", (count) => bytes(count, first.peak_bytes)],
             ["Difference from the first row", "difference", (share) => (share === null ? "NaN" : percent(share))],
         ];
     }
 
-    function rate(perSecond) {
-        return perSecond < 1 ? `${(1 / perSecond).toPrecision(3)} s/it` : `${perSecond.toPrecision(3)} it/s`;
+    function figure(value, unit) {
+        return `${value < 999.5 ? value.toPrecision(3) : Math.round(value)} ${unit}`;
     }
 
-    function time(seconds) {
-        return seconds < 1 ? `${(seconds * 1e3).toPrecision(3)} ms` : `${seconds.toPrecision(3)} s`;
-    }
-
-    function bytes(count) {
-        return count < 999.5e6 ? `${(count / 1e6).toPrecision(3)} MB` : `${(count / 1e9).toPrecision(3)} GB`;
+    function bytes(count, typical = count) {
+        return typical < 999.5e6 ? figure(count / 1e6, "MB") : figure(count / 1e9, "GB");
     }
 
     function percent(share) {
@@ -52,10 +53,7 @@
         return reply.json();
     }
 
-    function drawStatus(status, advice, isOpen) {
-        const swapped = status.norms.unet + status.norms.vae > 0;
-        const idle = status.model ? "On, but nothing is swapped" : "On, waiting for a model";
-        const headline = swapped ? "On" : status.enabled && !status.pending ? idle : "Off";
+    function drawStatus({ status, headline, advice }, isOpen) {
         const part = (name) => `${status.norms[name]} norms swapped, ${status.dtypes[name] ?? "not loaded"}`;
         const facts = [
             ["Model", status.model ?? "none loaded"],
@@ -69,7 +67,7 @@
         if (status.last_decode) facts.push(["Last decode", describeDecode(status.last_decode)]);
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
         return [
-            make("h3.headline", make(swapped ? "span.lamp.lit" : "span.lamp"), headline),
+            make("h3.headline", make(`span.lamp.lamp-${headline.lamp}`), headline.text),
             make("dl.facts", ...facts.map(([name, value]) => make("div", make("dt", name), make("dd", value)))),
             ...(status.rules.length ? [drawRules(status.rules, isOpen)] : []),
             ...advice.map(({ text, remedy }) => make("p.advice", make("strong", text), " ", remedy)),
@@ -92,7 +90,7 @@
     }
 
     function drawResult(result, device) {
-        const columns = charts(result.title, device);
+        const columns = charts(result, device);
         const rows = result.rows.map((row) => ({ ...row, rate: 1 / row.seconds }));
         const head = make("tr", make("th", result.title), ...columns.map(([name]) => make("th", name)));
         const body = rows.map((row) => {
@@ -101,17 +99,17 @@
                 const full = Math.max(key === "difference" ? 0.01 : 0, ...rows.map((other) => other[key]));
                 const bar = make(row.name === "FastNorm off" ? "span.bar.stock" : "span.bar");
                 bar.style.width = `${full ? (100 * row[key]) / full : 0}%`;
-                const figure = make("span.figure", format(row[key]));
-                return make("td", make("div.cell", make("span.label", name), make("span.track", bar), figure));
+                const text = make("span.figure", format(row[key]));
+                return make("td", make("div.cell", make("span.label", name), make("span.track", bar), text));
             });
             return make("tr", make("th", row.name), ...cells);
         });
         return make("div.result", make("table.chart", make("thead", head), make("tbody", ...body)));
     }
 
-    function describe({ phase, message, model, size, settings, is_current: isCurrent }) {
+    function describe({ phase, message, model, size, settings, change_since: change }) {
         if (phase !== "done") return message;
-        const since = isCurrent ? "" : " Your settings have changed since.";
+        const since = change ? ` There is no recommendation, as ${change}.` : "";
         return `Measured on ${model} at ${size} × ${size}, with the settings “${settings}”.${since}`;
     }
 
@@ -131,11 +129,13 @@
             this.drawn = new Map();
             this.status = make("div.status", "Asking the WebUI…");
             this.trouble = make("p.advice");
+            this.waiting = make("div");
+            this.failures = 0;
             this.size = make("select");
             this.size.setAttribute("aria-label", "Picture size to measure");
             this.start = this.button("Measure on this machine", () => ask(`measurement?size=${this.size.value}`, "PUT"));
             this.stop = this.button("Stop", () => ask("measurement", "DELETE"));
-            this.copy = this.button("Copy report", () => this.copyReport());
+            this.copy = this.button("Copy report", () => this.copyReport(), FIRST_REPORT);
             this.report = Object.assign(make("textarea.report"), { readOnly: true, rows: 8 });
             this.report.setAttribute("aria-label", "Report");
             this.progress = make("progress");
@@ -149,16 +149,16 @@
             for (const element of atFirst) element.hidden = true;
             this.start.disabled = this.size.disabled = true; // until the sizes are known
             const controls = make("div.controls", this.start, this.size, this.stop, this.copy);
-            root.append(this.trouble, this.status, controls, this.failure, this.report, this.progress, this.message);
+            root.append(this.trouble, this.status, controls, this.waiting, this.failure, this.report, this.progress, this.message);
             root.append(this.results, this.verdict, this.apply);
         }
 
         // A failure stays until the next press.
-        button(label, action) {
+        button(label, action, work) {
             const onclick = async () => {
                 this.failure.hidden = true;
                 try {
-                    await action();
+                    await this.showingWork(action(), work);
                 } catch (error) {
                     this.failure.textContent = `“${label}” failed (${error.message}).`;
                     this.failure.hidden = false;
@@ -168,7 +168,19 @@
             return Object.assign(make("button", label), { type: "button", onclick });
         }
 
+        async showingWork(promise, text = "Waiting for the WebUI…") {
+            const sign = make("p.waiting", make("span.spinner"), text);
+            const timer = setTimeout(() => this.waiting.append(sign), PATIENCE_MILLISECONDS);
+            try {
+                return await promise;
+            } finally {
+                clearTimeout(timer);
+                sign.remove();
+            }
+        }
+
         complain(error) {
+            this.failures += 1;
             this.update(this.trouble, error.message, () => [`The WebUI does not answer (${error.message}).`]);
             this.trouble.hidden = false;
         }
@@ -183,15 +195,16 @@
         async refresh() {
             let state;
             try {
-                state = await ask("state");
+                state = await this.showingWork(ask("state"));
             } catch (error) {
                 return this.complain(error);
             }
-            const { status, advice, sizes, usual_size: usual, measurement } = state;
+            const { status, headline, advice, sizes, usual_size: usual, measurement } = state;
             const phase = measurement?.phase;
             const busy = ["waiting", "running", "stopping"].includes(phase);
             this.trouble.hidden = true;
-            this.update(this.status, [status, advice], () => drawStatus(status, advice, this.status.querySelector("details")?.open));
+            this.failures = 0;
+            this.update(this.status, [status, headline, advice], () => drawStatus(state, this.status.querySelector("details")?.open));
             this.update(this.size, sizes, () => sizes.map((n) => new Option(`${n} × ${n}`, n, false, n === usual)));
             this.start.disabled = this.size.disabled = busy;
             this.stop.hidden = this.progress.hidden = !busy;
@@ -219,6 +232,7 @@
     }
 
     // Asks only while the panel is in sight. Gradio builds it late, and may build it anew.
+    // A request that reaches a restarting A1111 can stop it from adding its API, so each failure doubles the pause.
     async function poll(panel) {
         const root = document.getElementById("fastnorm-panel");
         try {
@@ -227,7 +241,7 @@
                 await panel.refresh();
             }
         } finally {
-            setTimeout(poll, POLL_MILLISECONDS, panel);
+            setTimeout(poll, Math.min(POLL_MILLISECONDS * 2 ** (panel?.failures ?? 0), LONGEST_POLL_MILLISECONDS), panel);
         }
     }
 

@@ -5,7 +5,7 @@ from .patching import legacy, walk
 from .patching.rules.norm import CLGroupNorm
 from .patching.walk import Report, apply, remove
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["CLGroupNorm", "Report", "apply", "ops", "remove"]
 
 legacy.register(walk.bring, Report=Report, apply=apply, remove=remove)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from lib_patch.ops import registry
 from lib_patch.ops.dispatch import Operation
 from lib_patch.patching import on_card
 from support import ROOT, emulator
@@ -31,7 +32,10 @@ def test_preload(host_has_it):
 
 
 @pytest.mark.parametrize(("installed", "skip"), [(True, False), (False, True), (False, False)])
-def test_install(monkeypatch, capsys, installed, skip):
+def test_install(monkeypatch, capsys, tmp_path, installed, skip):
+    monkeypatch.setenv("FASTNORM_CACHE_DIR", str(tmp_path))
+    prepare = mock.Mock(return_value=None)
+    monkeypatch.setattr(registry, "CPU_KERNELS", {"a": prepare, "b": prepare})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     pip = mock.Mock(side_effect=RuntimeError("no network"))
     launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
@@ -39,7 +43,15 @@ def test_install(monkeypatch, capsys, installed, skip):
     runpy.run_path(str(ROOT / "install.py"))
     expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
     assert [call.args[0] for call in pip.call_args_list] == expected
-    assert len(capsys.readouterr().out.splitlines()) == len(expected)
+    assert capsys.readouterr().out.splitlines()[len(expected) :] == ["FastNorm: the CPU's 2 kernels are built."] * (
+        not skip
+    )
+    runpy.run_path(str(ROOT / "install.py"))
+    assert [call.args[1] for call in prepare.call_args_list] == [torch.float32, torch.float16] * (0 if skip else 2)
+
+
+def test_every_cpu_kernel_is_on_the_installers_list():
+    assert len(registry.CPU_KERNELS) == len(list(ROOT.glob("lib_patch/ops/*/*_kernel.py")))
 
 
 def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):

@@ -1,5 +1,7 @@
-"""Every operation that has a CUDA kernel. `doctor`, `compile`, the self-check, install.py and the tests follow it."""
+"""Every kernel. `doctor`, `compile`, the self-check, install.py and the tests follow these lists."""
 
+from .attention import ATTENTION
+from .convolution import linear, winograd
 from .geglu import GEGLU
 from .group_norm import GROUP_NORM
 from .residual import RESIDUAL
@@ -7,3 +9,10 @@ from .upfirdn2d import UPFIRDN2D
 from .upsample import UPSAMPLE
 
 OPERATIONS = {operation.name: operation for operation in (GROUP_NORM, RESIDUAL, UPSAMPLE, GEGLU, UPFIRDN2D)}
+"""Those that have a CUDA kernel."""
+CPU_KERNELS = {
+    **{op.name: op.kernels["cpu"].prepare for op in (*OPERATIONS.values(), ATTENTION) if "cpu" in op.kernels},
+    "convolution": winograd.KERNEL.prepare,
+    "linear": linear.KERNEL.prepare,
+}
+"""Each one's `prepare(device, dtype)`."""

@@ -13,6 +13,9 @@ class UndoLog:
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
     def record(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
 

@@ -2,15 +2,19 @@
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from modules import script_callbacks, scripts
+from modules import devices, script_callbacks, scripts
 
+from .. import __version__
 from ..runtime import notices
+from ..runtime.cuda import cards
 from . import settings
+from .hosts.places import locate
 from .session import UPDATE, Session
 
 
@@ -58,7 +62,17 @@ def register() -> None:
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lambda: [subscribe(callback) for subscribe, callback in callbacks.items()]).result()
     with _if_the_host_allows("FIR upscalers"):
-        SESSION.host.list_upscalers(importlib.import_module(".upscalers", __package__))
+        SESSION.host.list_upscalers(importlib.import_module(".upscalers", __package__), SESSION.host_patches)
+    for owner, name in locate(["modules.infotext_utils:get_override_settings"]):
+        SESSION.host_patches.wrap(owner, name, settings.with_completed_infotext)
+    print(_greeting(), file=sys.stderr, flush=True)
+
+
+def _greeting() -> str:
+    chosen, card = settings.read(), cards.nvidia(devices.device)
+    state = "off" if not chosen.enabled else "on for the UNet" + " and the VAE" * chosen.vae
+    device = f"the {card.name}" if card else "the CPU" if devices.device.type == "cpu" else devices.device
+    return f"FastNorm {__version__} is {state}{', in half mode' * SESSION.host.is_in_half_mode()}, on {device}."
 
 
 def _add_axes() -> None:

@@ -33,7 +33,7 @@ class Session:
         self.host = hosts.detect()
         self.lock = threading.RLock()
         """Held while the models change."""
-        self._host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
+        self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self._wants_half_mode = False
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
@@ -48,12 +48,12 @@ class Session:
             self.unload()
             self.host.vouch_for_wrappers()
             if hasattr(modelloader, "load_spandrel_model"):
-                self._host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
+                self.host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
             self.sync()  # after Reload UI there is a model already, and no callback for it
 
     def unload(self) -> None:
         with self.lock:
-            self._host_patches.undo()
+            self.host_patches.undo()
             self._half_mode.undo()
             self._wants_half_mode = False
             self._return_to_stock()
@@ -94,9 +94,13 @@ class Session:
         parts = self.host.parts(current_model()).values()
         return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
+    def is_in_half_mode(self) -> bool:
+        """Also while it casts for a time, as with FP8 weights."""
+        return bool(self._half_mode)
+
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""
-        return self._wanted() != self._tried
+        return self._wanted() != self._tried or self.host.attention_is_behind()
 
     def sync_if_idle(self) -> None:
         """Catch up with changed settings, unless a job is running: the next generation does it then."""
@@ -130,7 +134,7 @@ class Session:
         self._half_mode.undo()
         if not self._wants_half_mode:
             notices.post(half_mode.TOPIC, None)
-        elif other := self.host.full_precision_flag():
+        elif other := self.host.full_precision_flags():
             notices.post(half_mode.TOPIC, f"{half_mode.name()} conflicts with {other}, and is ignored.")
         else:
             self.host.enter_half_mode(self._half_mode)

@@ -41,7 +41,7 @@ _TEXTS = {  # infotext key, label, hint
     "pack": (
         "FastNorm pack",
         "Pack weights on the CPU",
-        "much faster, for up to one float32 copy of the weights: 3.8 GB of RAM for SD 1.5, 10.6 GB for SDXL",
+        "faster, for a second copy of the few layers that FastNorm's own kernels do not take",
     ),
     "attention": (
         "FastNorm attention",
@@ -60,6 +60,7 @@ _TEXTS = {  # infotext key, label, hint
         "picture change; needs torch 2.7 and a GeForce RTX card",
     ),
 }
+_SYNONYMS = dict.fromkeys(("true", "yes", "1"), "on") | dict.fromkeys(("false", "no", "0"), "off")
 _PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
 # The host's search hides each row of Settings whose text lacks the words.
 _PANEL = '<span hidden>FastNorm</span><div id="fastnorm-panel"></div>'
@@ -92,6 +93,20 @@ def describe(chosen: Settings) -> str:
     return ", ".join(f"{key}: {value}" for key, value in infotext(chosen).items() if value is not None)
 
 
+def changes(old: Settings, new: Settings) -> dict[str, Any]:
+    """The new value of each setting that differs, by its key."""
+    return {f"fastnorm_{field}": value for field, value in asdict(new).items() if value != getattr(old, field)}
+
+
+def name_changes(old: Settings, new: Settings) -> str:
+    """As the end of a sentence: set “Backend” to auto, and turn “Half mode” on."""
+    phrases = []
+    for key, value in changes(old, new).items():
+        label = _TEXTS[key.removeprefix("fastnorm_")][1]
+        phrases.append(f"set “{label}” to {value}" if type(value) is str else f"turn “{label}” {('off', 'on')[value]}")
+    return ", and ".join(phrases)
+
+
 def store(chosen: Settings) -> None:
     for field, value in asdict(chosen).items():
         shared.opts.data[f"fastnorm_{field}"] = value
@@ -116,13 +131,33 @@ def complete_pasted(_: str, parameters: dict[str, Any]) -> None:
             parameters.setdefault(key, str(_DEFAULTS[field]))
 
 
+def with_completed_infotext(get_overrides: Callable[..., Any], parameters: dict[str, Any], **options: Any) -> Any:
+    """For the host's `get_override_settings`: its API reaches that with a request's infotext, and no paste callback."""
+    complete_pasted("", parameters := dict(parameters))
+    return get_overrides(parameters, **options)
+
+
 def add_axes(xyz_grid: Any) -> None:
     """To the host's X/Y/Z plot, whose module is loaded afresh with each Reload UI."""
     for field, (key, *_) in _TEXTS.items():
         choices = list(_CHOICES.get(field, ("True", "False")))
-        apply = functools.partial(_override, field)
-        xyz_grid.axis_options.append(xyz_grid.AxisOption(key, str, apply, choices=choices.copy))
+        apply, confirm = functools.partial(_override, field), functools.partial(_confirm, field)
+        xyz_grid.axis_options.append(xyz_grid.AxisOption(key, str, apply, confirm=confirm, choices=choices.copy))
 
 
-def _override(field: str, request: Any, value: str, _: Any) -> None:
-    request.override_settings[f"fastnorm_{field}"] = value if field in _CHOICES else value.lower() == "true"
+def _override(field: str, request: Any, typed: str, _: Any) -> None:
+    request.override_settings[f"fastnorm_{field}"] = _parse(field, typed)
+
+
+def _confirm(field: str, request: Any, values: list[str]) -> None:
+    """Before the plot's first picture."""
+    for typed in values:
+        _parse(field, typed)
+
+
+def _parse(field: str, typed: str) -> bool | str:
+    word, choices = typed.strip().lower(), _CHOICES.get(field, ("on", "off"))
+    word = _SYNONYMS.get(word, word)
+    if word not in choices:
+        raise ValueError(f"the axis {_TEXTS[field][0]} takes {', '.join(choices)}, but not {typed!r}")
+    return word if field in _CHOICES else word == "on"

@@ -6,10 +6,14 @@ Run by a Python that has the fork's packages, in the fork's folder.
 import copy
 import importlib
 import itertools
+import json
 import sys
 from pathlib import Path
 
 import torch
+
+import lib_patch
+from lib_patch.patching.vae import runner
 
 sys.path.insert(0, ".")
 sys.path += ["packages_3rdparty", "modules_forge/packages"]
@@ -70,14 +74,34 @@ def run(models, options):
     return unet(x, steps, context, transformer_options=dict(options)), encoder(picture), decoder(x)
 
 
+def with_seeded_weights(model):
+    for name, parameter in model.named_parameters():
+        parameter.normal_(name.endswith("weight") and parameter.dim() == 1, 0.5 / parameter[0].numel() ** 0.5)
+    return model.eval()
+
+
+def try_fluxs_vae():
+    """The fork's class, on its own copy of Flux's configuration: 16 latent channels, and no quantising layers."""
+    operations, library = (importlib.import_module(f"backend.{name}") for name in ("operations", "nn.vae"))
+    config = json.loads(Path("backend/huggingface/black-forest-labs/FLUX.1-dev/vae/config.json").read_text())
+    with operations.using_forge_operations(device="cpu", dtype=torch.float32):
+        vae = with_seeded_weights(library.IntegratedAutoencoderKL.from_config(config)).to("cuda")
+    latent, picture = torch.randn(1, 16, 4, 4, device="cuda"), torch.randn(1, 3, 32, 32, device="cuda")
+    expected = vae.decode(latent), vae.encoder(picture)
+    for dtype, low_memory, tolerance in ((torch.float16, False, 5e-3), (torch.bfloat16, True, 4e-2)):
+        rules = lib_patch.apply(vae.to(dtype), low_memory=low_memory).rules
+        assert all(row["taken"] == row["total"] for row in rules), rules
+        for y, stock in zip((vae.decode(latent.to(dtype)), vae.encoder(picture.to(dtype))), expected, strict=True):
+            assert (y - stock).norm() < tolerance * stock.norm()
+        for run in map(runner.LAST_RUNS.get, (vae.decoder, vae.encoder)):
+            assert (run["why_not"], bool(run["strips"])) == (None, low_memory)
+
+
 @torch.inference_mode()
 def main():
-    import lib_patch
-
-    seeded = build().eval()
-    for name, parameter in seeded.named_parameters():
-        parameter.normal_(name.endswith("weight") and parameter.dim() == 1, 0.5 / parameter[0].numel() ** 0.5)
-    seen = []
+    if IS_FORGE:
+        try_fluxs_vae()
+    seeded, seen = with_seeded_weights(build()), []
     cases = [*itertools.product(("fp16", "FP8", "offloaded"), (False, True), ["no patch"])]
     for storage, online_lora, patch in [*cases, ("fp16", False, "a patch"), ("fp16", False, "a replacement")]:
         models = stored(seeded, storage, online_lora)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from support import browser
 
-from .webui import KIND, only_on, running
+from .webui import IS_NEO, KIND, only_on, running
 
 pytestmark = only_on("a1111", "forge", "reforge")
 IS_SMALL = KIND == "a1111"
@@ -80,7 +80,7 @@ def test_measurement(host, page, tmp_path):
 
 def test_copy_report(page):
     page.get_by_role("button", name="Copy report").click()
-    assert re.search(rf"WebUI:\*\* {KIND}", browser.clipboard(page), re.IGNORECASE)
+    assert re.search(rf"WebUI:\*\* {KIND}{' Neo' * IS_NEO}", browser.clipboard(page), re.IGNORECASE)
 
 
 def test_a_search_finds_the_whole_section(page):

@@ -10,7 +10,20 @@ from typing import NamedTuple
 import pytest
 
 from . import full_size
-from .webui import ENVIRONMENT, HERE, INSTALL, KIND, PICTURE, PROJECT, differs, has_card, only_on, python, running
+from .webui import (
+    ENVIRONMENT,
+    HERE,
+    INSTALL,
+    IS_NEO,
+    KIND,
+    PICTURE,
+    PROJECT,
+    differs,
+    has_card,
+    only_on,
+    python,
+    running,
+)
 
 pytestmark = only_on("a1111", "forge", "reforge")
 MEAN, WORST = 0.5, 8  # levels of 255
@@ -39,7 +52,7 @@ MODES = {
         "--upcast-sampling in half mode": Mode(("--upcast-sampling",), _HALF),
     },
     "forge": {
-        "no flags": Mode(families=("sd15", "sd21", "sdxl")),
+        "no flags": Mode(families=("sd15", "sdxl") if IS_NEO else ("sd15", "sd21", "sdxl")),
         "no flags, with a bfloat16 VAE": Mode(card=("RTX 3060", 12), families=_SD15),
         "half mode": Mode(options=_HALF, families=_SD15),
         "FP8": Mode(storage="float8-e4m3fn", families=("sd15", "sdxl")),
@@ -162,7 +175,7 @@ def test_a_hypernetwork_and_other_attention_get_their_casting(host, mode, match)
 
 @only_on("forge", "reforge")
 def test_the_forks_own_models_in_small(tmp_path):
-    """This one serves Neo and Classic too, with Forge's Python in SD_WEBUI_PYTHON."""
+    """This one serves Classic too, with Forge's Python in SD_WEBUI_PYTHON."""
     card = [] if has_card() else [HERE.parent / "solid_card.py", "--unchecked"]
     environment = {"FASTNORM_CACHE_DIR": str(tmp_path)} | ENVIRONMENT | {"PYTHONPATH": str(PROJECT)}
     subprocess.run([python(), *card, HERE / "fork_models.py"], cwd=INSTALL, env=environment, check=True)

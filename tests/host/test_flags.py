@@ -103,11 +103,17 @@ def test_status_needs_a_login(data, flags):
             assert visitor.get(STATUS).status_code == visitor.get(PANEL).status_code == 200
 
 
-def test_installer_has_nothing_to_do(data):
-    environment = webui.ENVIRONMENT | {"PYTHONPATH": str(webui.INSTALL)}
-    command = [webui.python(), webui.PROJECT / "install.py"]
-    result = subprocess.run(command, cwd=webui.INSTALL, env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "")
+def test_the_installer_builds_the_kernels_once_and_the_first_picture_builds_none(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(webui.ENVIRONMENT, "NUMBA_CACHE_DIR", str(tmp_path / "numba"))
+    environment = webui.ENVIRONMENT | {"PYTHONPATH": str(webui.INSTALL), "FASTNORM_CACHE_DIR": str(tmp_path)}
+    webui.install(data)
+    command = [webui.python(), data / "extensions/fastnorm/install.py"]
+    printed = [subprocess.check_output(command, cwd=webui.INSTALL, env=environment, text=True) for _ in range(2)]
+    assert ("passed its self-check" if webui.has_card() else "kernels are built") in printed[0]
+    assert printed[1] == ""
+    with webui.started(data, "--no-half") as host:
+        host.generate(width=256, height=256, steps=1)
+        assert "FastNorm: building" not in host.log()
 
 
 def test_transformer_blocks_as_on_a_card(data, on_and_off):

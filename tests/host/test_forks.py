@@ -1,10 +1,10 @@
-"""In a real Forge or reForge, on a seeded SD 1.5 and SDXL of full size."""
+"""In a real Forge, Neo or reForge, on a seeded SD 1.5 and SDXL of full size."""
 
 import numpy as np
 import pytest
 
 from . import full_size
-from .webui import KIND, PICTURE, differs, only_on, running
+from .webui import IS_NEO, KIND, PICTURE, decode, differs, has_card, only_on, running
 
 pytestmark = only_on("forge", "reforge")
 QUICK = {"steps": 2}
@@ -16,7 +16,8 @@ def host(request, full_data):
     with running(full_data, *request.cls.flags, checkpoint="sd15") as webui:
         yield webui
         assert webui.lines_of_ours() == []
-        assert "Traceback" not in webui.log().partition("Startup time")[2]
+        # On a CPU, some of Neo's own scripts fail to load, also after Reload UI.
+        assert ("lib_patch" if IS_NEO else "Traceback") not in webui.log().partition("Startup time")[2]
 
 
 @pytest.fixture(scope="class")
@@ -33,6 +34,7 @@ class TestWithNoFlag:
         assert (status["model"], status["norms"]) == ("sd15.safetensors", {"unet": 61, "vae": 52})
         assert (status["fallback"], status["half_mode"]) == (None, False)
         assert host.inspect()["fused_blocks"] == 22 + 24
+        assert host.inspect()["rules"]["layer"] > 282  # the UNet's convolutions and linear layers, and the VAE's
 
     def test_every_counted_norm_runs_on_our_operation(self, host, plain):
         host.call("GET", "/probe/counts")
@@ -65,6 +67,8 @@ class TestWithNoFlag:
         assert differs(on_and_off(host, alwayson_scripts=freeu, **wide), host.generate(**wide))
 
     def test_built_in_controlnet(self, host, plain, on_and_off):
+        if IS_NEO and not has_card():
+            pytest.skip("Neo's ControlNet does not load without a card")
         model = host.call("GET", "/controlnet/model_list")["model_list"][-1]
         unit = {"enabled": True, "model": model, "module": "None", "image": PICTURE}
         control = {"alwayson_scripts": {"ControlNet": {"args": [unit]}}, **QUICK}
@@ -72,8 +76,13 @@ class TestWithNoFlag:
         assert differs(on_and_off(host, **control), plain)
         assert host.call("GET", "/probe/counts")["norms"] == 2 * (61 + 27) + 30
 
+    def test_our_upscalers(self, host):
+        request = {"image": PICTURE, "upscaler_1": "FIR Kaiser", "upscaling_resize": 2}
+        assert decode(host.call("POST", "/sdapi/v1/extra-single-image", json=request)["image"]).shape == (128, 128, 3)
+
     def test_reload_ui(self, host, plain):
         host.reload_ui()
+        assert sum("FIR" in upscaler["name"] for upscaler in host.call("GET", "/sdapi/v1/upscalers")) == 3
         assert np.array_equal(host.generate(**QUICK), plain)
         assert host.inspect()["most_hooks"] == 1
 

@@ -23,6 +23,8 @@ PROJECT = HERE.parent.parent
 INSTALL = os.environ.get("SD_WEBUI_DIR") and Path(os.environ["SD_WEBUI_DIR"]).absolute()
 _MARKS = {"forge": "backend", "reforge": "ldm_patched", "sdnext": "installer.py"}
 KIND = INSTALL and next((kind for kind, mark in _MARKS.items() if (INSTALL / mark).exists()), "a1111")
+IS_NEO = KIND == "forge" and '"neo"' in (INSTALL / "modules_forge/forge_version.py").read_text()
+"""Forge Neo counts as a Forge, but for a few differences."""
 _SDNEXT_OPTIONS = {  # the last needs a newer Triton than torch 2.7's
     **{"sd_model_checkpoint": "Diffusers/sd1", "theme_type": "Standard", "offline_mode": True},
     "samples_format": "png",
@@ -118,16 +120,18 @@ class WebUI:
         self.infotext = json.loads(reply["info"])["infotexts"][0]
         return decode(reply["images"][0])
 
-    def wait_until_started(self, starts=1):
+    def wait_until_started(self, starts=1, loads_model=True):
         """By its log: a request that arrives too early stops the host from adding its API."""
         deadline = time.monotonic() + 300
-        while time.monotonic() < deadline and self.process.poll() is None and "failed to load" not in self.log():
-            has_model = KIND in ("forge", "sdnext") or re.search(
-                "Model.* loaded in", self.log()
-            )  # Forge waits for a request
+        while time.monotonic() < deadline and self.process.poll() is None:
+            has_failed = "failed to load" in self.log()
+            if has_failed and loads_model:
+                break
+            is_lazy = KIND in ("forge", "sdnext")  # Forge waits for a request
+            has_model = is_lazy or has_failed or re.search("Model.* loaded in", self.log())
             if self.log().count("Startup time") >= starts and has_model:
                 with contextlib.suppress(httpx.TransportError):
-                    return self.status() if KIND == "sdnext" else self.inspect()
+                    return self.status() if KIND == "sdnext" or has_failed else self.inspect()
             time.sleep(0.3)
         raise AssertionError(f"the WebUI did not start:\n{self.log()[-4000:]}")
 
@@ -163,7 +167,7 @@ def running(data, *flags, card=None, **choices):
 
 
 @contextlib.contextmanager
-def started(data, *flags, card=None):
+def started(data, *flags, card=None, loads_model=True):
     """`card` is the solid card's name and gigabytes, to run on that."""
     launcher = [HERE.parent / "solid_card.py", "--card", card[0], "--gigabytes", str(card[1])] if card else []
     if KIND in ("forge", "reforge") and not (card or has_card()):
@@ -179,12 +183,13 @@ def started(data, *flags, card=None):
     login = tuple(flags[flags.index("--auth") + 1].split(":")) if "--auth" in flags else None
     command = [python(), *launcher, "launch.py", *usual, "--data-dir", data, "--port", str(port)]
     environment = ({"FASTNORM_CACHE_DIR": str(data / "cache")} if card else {}) | ENVIRONMENT  # not the user's own
+    environment.setdefault("NUMBA_CACHE_DIR", str(data / "numba"))  # which outlasts each fresh copy of the extension
     with open(data / "log.txt", "w") as log:
         process = subprocess.Popen([*command, *flags], cwd=INSTALL, env=environment, stdout=log, stderr=log)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=login, timeout=600, trust_env=False) as client:
             webui = WebUI(process, client, data / "log.txt")
-            webui.wait_until_started()
+            webui.wait_until_started(loads_model=loads_model)
             yield webui
     finally:
         process.kill()

@@ -89,6 +89,7 @@ class Host:
         model.model = SimpleNamespace(diffusion_model=self.unet)
         model.first_stage_model = nn.ModuleDict({"decoder": self.vae})
         model.sd_checkpoint_info = SimpleNamespace(filename=f"models/{name}")
+        self.options["sd_model_checkpoint"] = f"{name} [0123456789]"
         self.fire("model_loaded", model)
 
     def generate(self):

@@ -157,6 +157,21 @@ def test_neo_has_other_flags_and_a_vae_in_inference_mode(host, fork, kernel_call
     assert [call.silu for call in kernel_calls] == [True] * 4
 
 
+@pytest.mark.parametrize("fork", ["forge"], indirect=True)
+def test_a_pinned_weight_keeps_its_memory_through_changes_of_layout(host, fork, monkeypatch):
+    """Neo registers that memory with CUDA, and later asks to have it unregistered by its address."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    host.options["fastnorm_enabled"] = False
+    host.load_scripts()
+    weight = load_model(host, fork)[0][0].weight
+    address, values = weight.data_ptr(), weight.clone()
+    for host.options["fastnorm_enabled"] in (True, False):
+        host.generate()
+        assert (weight.data_ptr(), weight.is_contiguous()) == (address, not host.options["fastnorm_enabled"])
+        assert torch.equal(weight, values)
+
+
 @pytest.mark.parametrize("in_fp32", [False, True])
 def test_force_fp16_is_the_forks_own_flag(host, fork, caplog, in_fp32):
     host.flags.force_fp16, fork.manager.args.all_in_fp32 = True, in_fp32

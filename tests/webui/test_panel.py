@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 import threading
 from unittest import mock
 
@@ -112,7 +113,7 @@ def test_a_setting_applied_meanwhile_holds_afterwards(loaded):
     applied.set()
     assert loaded.wait_for(*OVER)["phase"] == "done"
     assert loaded.status()["norms"] == {"unet": 0, "vae": 0}
-    assert [loaded.panel()["measurement"][key] for key in ("settings", "is_current")] == ["FastNorm: True", False]
+    assert [loaded.panel()["measurement"][key] for key in ("settings", "recommendation")] == ["FastNorm: True", None]
     assert loaded.client.put(f"{PANEL}/recommendation").status_code == 409
 
 
@@ -138,7 +139,7 @@ OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums
         (
             [[2], [1.5], [1], [1.2], [0.1]],
             {},
-            "with channels-last off, with half mode on",
+            "Apply will set “Channels-last layout” to off, and turn “Half mode” on.",
             {"channels_last": "off", "half_mode": True},
         ),
         ([[2], [1.5], [2], [1], [0.1]], {3: None}, "Keep your settings: a picture", None),
@@ -157,9 +158,46 @@ def test_recommendation(card, host, times, differences, words, changes):
     tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
     assert list(tried) == [choice.OFF, choice.ON, *OTHERS][: 4 if torch.__version__ < "2.7" else 5]
     steps = [choice.Entry(name, times[n], 0, differences.get(n, 0.001)) for n, name in enumerate(tried)]
-    text, settings = choice.recommend(chosen, tried, steps, [])
-    assert words in text
-    assert settings == (changes and dataclasses.replace(chosen, **changes))
+    advised = choice.recommend(chosen, tried, steps, [])
+    assert words in advised.verdict(chosen, is_applied=False)
+    assert advised.settings == (changes and dataclasses.replace(chosen, **changes))
+
+
+@pytest.mark.parametrize("off", [1.0, 2.0])
+def test_a_setting_that_only_slows_is_put_right_and_named(host, off):
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    chosen = choice.Settings(backend="naive", pack=False, vae=False)
+    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    assert {(settings.backend, settings.pack) for settings in tried.values()} == {("auto", True)}
+    steps = [choice.Entry(name, [off if name == choice.OFF else 1.0], 0, 0.0) for name in tried]
+    advised = choice.recommend(chosen, tried, steps, [])
+    assert advised.settings == choice.Settings(vae=off > 1)
+    vae = "turn “Use it in the VAE too” on, and " * (off > 1)
+    assert advised.verdict(chosen, False).endswith(
+        f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on."
+    )
+
+
+def test_apply_once_twice_and_after_another_checkpoint_was_chosen(loaded, monkeypatch):
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    monkeypatch.setattr(choice, "recommend", lambda *_: choice.Recommendation("Change.", choice.Settings()))
+    loaded.options["fastnorm_backend"] = "naive"
+    start(loaded)
+    assert loaded.wait_for(*OVER)["can_apply"]
+
+    loaded.options["sd_model_checkpoint"] = "other.safetensors"
+    assert [loaded.panel()["measurement"][key] for key in ("can_apply", "recommendation")] == [False, None]
+    assert "another checkpoint" in loaded.client.put(f"{PANEL}/recommendation").json()["detail"]
+    loaded.options["sd_model_checkpoint"] = "model.safetensors"
+
+    for _ in range(2):
+        assert loaded.client.put(f"{PANEL}/recommendation").json() == {"fastnorm_backend": "auto"}
+        measurement = loaded.panel()["measurement"]
+        assert (measurement["recommendation"], measurement["can_apply"]) == (
+            "Change. Applied: set “Backend” to auto.",
+            False,
+        )
+        assert (loaded.status()["backend"], measurement["change_since"]) == ("cpu", None)
 
 
 def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(loaded):
@@ -174,7 +212,7 @@ def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(l
     measurement = loaded.wait_for("done", "failed")
     assert set(seen) == {None}
     assert [row["difference"] is None for row in measurement["results"][1]["rows"]] == [True, False, False]
-    assert "With FastNorm off, the VAE overflows" in measurement["recommendation"]
+    assert "with FastNorm off, the VAE overflows" in measurement["recommendation"]
     assert "Turn FastNorm off" not in measurement["recommendation"]
 
 
@@ -211,7 +249,7 @@ def test_advice_on_a_fallback(loaded, monkeypatch):
     ("cause", "words"),
     [
         (lambda host: host.unet.to(torch.float8_e4m3fn), "without FP8"),
-        (lambda host: setattr(host.flags, "no_half", True), "without --no-half"),
+        (lambda host: setattr(host.flags, "no_half", True), "replace --no-half with --force-fp16"),
         (lambda host: host.options.update(fastnorm_backend="naive"), "Set Backend to auto"),
         (lambda host: setattr(host.shared.sd_model.model, "diffusion_model", torch.nn.Linear(1, 1)), "Flux"),
     ],
@@ -219,6 +257,20 @@ def test_advice_on_a_fallback(loaded, monkeypatch):
 def test_advice(loaded, cause, words):
     cause(loaded)
     assert [words in line for line in advice(loaded)] == [True]
+
+
+def test_a_model_to_which_nothing_applies(loaded):
+    loaded.load_model(vae=torch.nn.Conv3d(1, 1, 1))
+    loaded.shared.sd_model.model.diffusion_model = torch.nn.Linear(1, 1)
+    assert loaded.panel()["headline"] == {"text": "On, but nothing applies to this model", "lamp": "off"}
+    assert ["nothing to speed up" in line for line in advice(loaded)] == [True]
+
+
+@pytest.mark.parametrize("setting", [{"fastnorm_backend": "cuda"}, {"fastnorm_fp16_sums": True}, {}])
+def test_a_setting_that_cannot_work_is_never_green(loaded, setting):
+    loaded.options.update(setting)
+    loaded.devices.dtype = torch.float32 if setting else torch.float16
+    assert (loaded.panel()["headline"]["lamp"], len(advice(loaded))) == ("warning", 1)
 
 
 @pytest.mark.parametrize(("name", "warned"), [("GeForce GTX 1660 SUPER", True), ("GeForce RTX 2060", False)])
@@ -233,6 +285,18 @@ def test_report_is_doctors_with_no_model_name(loaded):
     assert all(words in report for words in (torch.__version__, "**WebUI:** A1111", "{'unet': 24, 'vae': 14}"))
     assert f"**FastNorm:** {lib_patch.__version__}" in report
     assert "safetensors" not in report
+
+
+@pytest.mark.parametrize(
+    "path", [r"C:\Users\Ann O'Lee\sd (2)\nvrtc.dll", "/mnt/Ann Lee/lib.so", r"\\Ann\models", "~/Ann", "D:/Ann Lee"]
+)
+def test_the_report_has_a_failed_measurements_error_and_no_path(loaded, path):
+    loaded.unet.register_forward_pre_hook(mock.Mock(side_effect=OSError(f"cannot read {path}, sorry")))
+    start(loaded)
+    loaded.wait_for("failed")
+    report = loaded.client.get(f"{PANEL}/report").json()
+    assert "The measurement failed (OSError: cannot read (a path), sorry)." in report
+    assert re.findall(r".*[\\/].*", report) == ["<details><summary>Details</summary>", "</details>"]
 
 
 @pytest.mark.parametrize(("ui_accounts", "expected"), [([], 200), ([("ann", "one")], 401)])

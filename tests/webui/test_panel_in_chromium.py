@@ -33,6 +33,7 @@ def page(host):
                 gr.Checkbox(True, label="Use FastNorm", elem_id="setting_fastnorm_enabled"),
                 host.labels["fastnorm_panel"],
             )
+            gr.Checkbox(True, label="In the VAE too", elem_id="setting_fastnorm_vae")
             gr.Button("Apply settings").click(apply_settings, toggle)
             place.component(label=place.label, value=place.default)
         with gr.Tab("Elsewhere"):
@@ -69,7 +70,7 @@ def test_it_follows_the_toggle_and_the_model(host, page):
     host.flags.no_half = True
     host.load_model(name="other.safetensors")
     expect(page.panel).to_contain_text("other.safetensors")
-    expect(page.panel.locator(".fastnorm-advice:visible")).to_contain_text("without --no-half")
+    expect(page.panel.locator(".fastnorm-advice:visible")).to_contain_text("replace --no-half")
 
 
 def test_it_shows_the_fast_paths_and_the_last_decode(host, page):
@@ -112,10 +113,12 @@ def test_applying_the_recommendation(host, page, monkeypatch):
     monkeypatch.setattr(choice, "recommend", lambda *_: choice.Recommendation("Off", choice.Settings(enabled=False)))
     page.get_by_label("Picture size to measure").select_option("128")
     press(page, "Measure on this machine")
+    page.get_by_label("In the VAE too").uncheck()  # an edit that is not saved
     press(page, "Apply the recommendation")
     expect(page.panel.locator("h3")).to_have_text("Off")
     expect(page.get_by_label("Use FastNorm")).not_to_be_checked()
-    expect(page.panel).to_contain_text("“FastNorm: True”. Your settings have changed since.")
+    expect(page.get_by_label("In the VAE too")).not_to_be_checked()
+    expect(page.panel.locator(".fastnorm-verdict")).to_contain_text("Applied: turn “Use FastNorm” off.")
     assert host.shared.opts.save.called
 
 
@@ -201,3 +204,33 @@ def test_it_asks_nothing_out_of_sight_and_survives_a_lost_server(page):
     page.evaluate("window.asked = 0; window.fetch = () => { asked += 1 }; null")
     page.wait_for_timeout(2000)
     assert page.evaluate("asked") == 0
+
+
+def test_polling_backs_off_while_the_webui_restarts(page):
+    page.clock.install()
+    page.evaluate("window.asked = 0; window.fetch = async () => { asked += 1; throw new Error('down') }; null")
+    expect(page.panel).to_contain_text("does not answer")
+    for _ in range(60):
+        page.clock.run_for(1000)
+    assert 3 <= page.evaluate("asked") <= 7
+
+
+def test_a_slow_report_shows_that_it_is_working(page):
+    held = []
+    page.route("**/panel/report", lambda route: held.append(route))
+    press(page, "Copy report")
+    expect(page.panel.get_by_text("Writing the report")).to_be_visible()
+    held[0].fulfill(json="the report")
+    expect(page.get_by_label("Report")).to_have_value("the report")
+    expect(page.panel.get_by_text("Writing the report")).to_be_hidden()
+
+
+def test_a_column_has_one_unit(host, page):
+    rows = [{"name": "", "seconds": s, "peak_bytes": s * 1e9, "difference": 0} for s in (1.25, 0.8)]
+    results = [{"title": title, "rows": rows} for title in ("UNet step", "VAE decode")]
+    state = host.panel() | {"measurement": {"phase": "stopped", "message": "Stopped", "results": results}}
+    page.route("**/panel/state", lambda route: route.fulfill(json=state))
+    figures = page.panel.locator("td:is(:nth-child(2), :nth-child(3)) .fastnorm-figure")
+    expect(figures).to_have_text(
+        ["1.25 s/it", "1.25 GB", "0.800 s/it", "0.800 GB", "1.25 s", "1.25 GB", "0.800 s", "0.800 GB"]
+    )

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch import nn
 
+from lib_patch import __version__
+
 DEFAULTS = {
     **{"FastNorm VAE": "True", "FastNorm channels last": "auto", "FastNorm attention": "True"},
     **{"FastNorm half mode": "False", "FastNorm fp16 sums": "False"},
@@ -76,7 +78,9 @@ def test_the_first_releases_settings_stay_as_they_are(host):
 
 
 def test_xyz_axes(host):
-    grid = SimpleNamespace(axis_options=[], AxisOption=lambda label, _, apply, choices: (label, apply, choices()))
+    grid = SimpleNamespace(
+        axis_options=[], AxisOption=lambda label, _, apply, confirm, choices: (confirm, apply, choices())
+    )
     host.modules.scripts.scripts_data.append(SimpleNamespace(path="scripts/xyz_grid.py", module=grid))
     host.load_scripts()
     request = SimpleNamespace(override_settings={})
@@ -84,3 +88,18 @@ def test_xyz_axes(host):
         apply(request, choices[1], choices)
     assert set(request.override_settings) == set(host.labels) - {"fastnorm_panel"}
     assert list(request.override_settings.values())[:4] == [False, "naive", False, "on"]
+
+    confirm, apply, _ = grid.axis_options[0]
+    for typed, value in {"on": True, " Off": False, "TRUE": True, "0": False, "yes": True}.items():
+        confirm(request, [typed])
+        apply(request, typed, [typed])
+        assert request.override_settings["fastnorm_enabled"] is value
+    for confirm, *_ in grid.axis_options:
+        with pytest.raises(ValueError, match=r"the axis FastNorm.* takes .* but not 'perhaps'"):
+            confirm(request, ["perhaps"])
+
+
+def test_one_line_at_the_start(host, capsys):
+    host.options["fastnorm_vae"] = False
+    host.load_scripts()
+    assert capsys.readouterr().err == f"FastNorm {__version__} is on for the UNet, on the CPU.\n"

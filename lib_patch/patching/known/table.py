@@ -44,6 +44,7 @@ downsampler         58356502e7d23598  vae:Downsample.forward  reForge
 VAE attention       54c21a2d9acbf558  vae:AttnBlock.forward  ldm
 VAE attention       0df67c3b02fa0951  vae:AttnBlock.forward  sgm
 VAE attention       eeb71ad248aadd57  vae:AttnBlock.forward  Forge Neo
+VAE attention       dc4d75a0dcad7056  vae:AttnBlock.forward  Neo@later
 VAE attention       f2672d0665323a26  vae:AttnBlock.forward  reForge Classic
 VAE attention       0c727a17703928e7  vae:MemoryEfficientAttnBlock.forward  ldm
 VAE attention       09e7ce40f039b3e4  attention:cross_attention_attnblock_forward  A1111
@@ -65,6 +66,10 @@ VAE attention core  838fdd39a4e3f65b  kernels:pytorch_attention_single_head_spat
 VAE attention core  678679224b3652be  kernels:pytorch_attention_single_head_spatial  Neo
 VAE attention core  c92fbd03a034424e  vae:pytorch_attention  reForge
 VAE attention core  b1fb0a9314a14a04  vae:pytorch_attention  Classic
+VAE attention core  fb575c4b4b17d48f  kernels:normal_attention_vae  Neo@later
+VAE attention core  eccc05f249da8e36  kernels:xformers_attention_vae  Neo@later
+VAE attention core  a6fe6a9c103740aa  kernels:pytorch_attention_vae  Neo@later
+VAE attention core  6b57bb0173f00133  kernels:pytorch_attention_vae  Neo@later
 diffusers encoder   a607f8573f050852  autoencoders.vae:Encoder.forward  diffusers@0.27-0.31
 diffusers encoder   91bf5caf1ffd977c  autoencoders.vae:Encoder.forward  diffusers@0.32-0.32
 diffusers encoder   26d2946b2563eb05  autoencoders.vae:Encoder.forward  diffusers@0.33-0.43

@@ -70,12 +70,20 @@ def _convert(weight: Tensor, memory_format: torch.memory_format) -> None:
     if weight.is_contiguous(memory_format=memory_format):
         return
     with torch.inference_mode(weight.is_inference()):  # or the weight could no longer be trained
+        if weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
+            _convert_in_place(weight, memory_format)  # a host has registered this memory with CUDA, so it must stay
+            return
         try:
             weight.data = weight.data.contiguous(memory_format=memory_format)
-        except torch.cuda.OutOfMemoryError:  # so go by way of the host, and back into the same memory
-            if not torch_compat.shares_memory(weight):  # either layout gives the right picture
-                moved = weight.data.cpu().contiguous(memory_format=memory_format)
-                weight.data = weight.data.as_strided(moved.shape, moved.stride()).copy_(moved)
+        except torch.cuda.OutOfMemoryError:
+            _convert_in_place(weight, memory_format)
+
+
+def _convert_in_place(weight: Tensor, memory_format: torch.memory_format) -> None:
+    """By way of a copy in RAM. Memory that is shared is left, as either layout gives the right picture."""
+    if not torch_compat.shares_memory(weight):
+        moved = weight.data.cpu().contiguous(memory_format=memory_format)
+        weight.data = weight.data.as_strided(moved.shape, moved.stride()).copy_(moved)
 
 
 class _Weight(edits.Rule):

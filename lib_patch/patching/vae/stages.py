@@ -108,6 +108,8 @@ def _attention(layer: Any) -> Stage:
         _known("VAE attention core", getattr(layer.attention, "__func__", layer.attention))
     elif host == "Forge":
         _known("VAE attention core", scope.get("attention_function_single_head_spatial", forward))
+    elif host == "Neo":
+        _known("VAE attention core", scope.get("attention_function_vae", forward))
     elif host == "reForge":
         _known("VAE attention core", layer.optimized_attention)
     convs = [_conv(part, "1 x 1") for part in (layer.q, layer.k, layer.v, layer.proj_out)]

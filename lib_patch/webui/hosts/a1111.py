@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from modules import devices, sd_models, shared
 from torch import nn
 
@@ -51,21 +52,31 @@ class A1111:
     def settings_are_frozen(self) -> bool:
         return getattr(shared.cmd_opts, "freeze_settings", False)
 
-    def list_upscalers(self, upscalers: Any) -> None:
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
         """Given our module of them. A1111 finds their class by itself, as it makes its list after the scripts load."""
 
-    def full_precision_flag(self) -> str | None:
-        """The flag, if any, by which the user keeps the model in fp32."""
-        if getattr(shared.cmd_opts, "no_half", False):
-            return "--no-half"
-        return "--precision full" if getattr(shared.cmd_opts, "precision", None) == "full" else None
+    def full_precision_flags(self) -> str:
+        """The flags, if any, by which the user keeps the model in fp32."""
+        flags = vars(shared.cmd_opts)
+        given = {"--no-half": flags.get("no_half"), "--precision full": flags.get("precision") == "full"}
+        return " ".join(flag for flag in given if given[flag])
+
+    def needs_half_mode(self) -> bool:
+        """Whether it cannot generate without: A1111 runs fp16 weights through CUDA's autocast, even on a CPU."""
+        flags = vars(shared.cmd_opts)
+        is_half = getattr(devices, "dtype", None) is torch.float16 and not flags.get("no_half")
+        return devices.device.type == "cpu" and is_half and flags.get("precision") != "half"
+
+    def chosen_checkpoint(self) -> str:
+        """Without its hash, which the host adds when it likes."""
+        return str(shared.opts.data.get("sd_model_checkpoint")).rsplit(" [", 1)[0]
 
     def enter_half_mode(self, log: UndoLog) -> None:
         self._half_mode.enter(log)
 
     def can_try_half_mode(self) -> bool:
         """Whether it can be switched under a loaded model, to compare. A CPU has no other way to run fp16."""
-        is_fixed = flag_is_given() or self.full_precision_flag() or getattr(shared.cmd_opts, "precision", "") == "half"
+        is_fixed = flag_is_given() or self.full_precision_flags() or getattr(shared.cmd_opts, "precision", "") == "half"
         return devices.device.type != "cpu" and hasattr(devices, "force_fp16") and not (is_fixed or devices.fp8)
 
     def casting(self) -> Any:
@@ -80,6 +91,9 @@ class A1111:
 
     def can_choose_attention(self) -> bool:
         return self._attention.has_a_choice()
+
+    def attention_is_behind(self) -> bool:
+        return self._attention.is_behind()
 
     def attention(self) -> str | None:
         """The name of the UNet's attention."""

@@ -25,10 +25,11 @@ _SLOW = {
 class Attention:
     def __init__(self) -> None:
         self._replaced: Any = None  # the host's optimizer, while SDP stands in for it
+        self._seen: Any = None
 
     def sync(self, wanted: bool, unets: Sequence[nn.Module]) -> None:
         """The host applies its choice anew at each load, and an extension may have put its own code there."""
-        current = _optimizer()
+        current, self._seen = _optimizer(), _hosts_choice()
         functions: Any = sys.modules.get("modules.sd_hijack_optimizations")
         slow = getattr(functions, _SLOW.get((devices.device.type, getattr(current, "name", "")), ""), None)
         if slow is None:
@@ -45,6 +46,10 @@ class Attention:
             elif not wanted and self._replaced is current and cls.forward is sdp:
                 cls.forward = slow
         self._replaced = current if wanted and any(cls.forward is sdp for cls in classes) else None
+
+    def is_behind(self) -> bool:
+        """Whether the host has chosen anew since `sync`. It has no callback for that."""
+        return self._seen not in (None, _hosts_choice())
 
     def has_a_choice(self) -> bool:
         return (devices.device.type, getattr(_optimizer(), "name", "")) in _SLOW and _is_left_to_the_host()
@@ -76,6 +81,10 @@ def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:
 
 def _optimizer() -> Any:
     return getattr(sys.modules.get("modules.sd_hijack"), "current_optimizer", None)
+
+
+def _hosts_choice() -> tuple[Any, ...]:
+    return _optimizer(), *map(shared.opts.data.get, ("cross_attention_optimization", "upcast_attn"))
 
 
 def _is_left_to_the_host() -> bool:

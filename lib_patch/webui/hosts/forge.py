@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from modules import devices, sd_models, shared
+from modules import devices, modelloader, sd_models, shared
 from torch import nn
 
 from ...patching.rules import channels_last
@@ -35,9 +35,12 @@ class Forge(A1111):
             return shared.sd_model
         return super().load_model()
 
-    def full_precision_flag(self) -> str | None:
+    def full_precision_flags(self) -> str:
         """It accepts A1111's flags, and ignores them."""
-        return "--all-in-fp32" if self._has_flag("all_in_fp32") else None
+        return "--all-in-fp32" if self._has_flag("all_in_fp32") else ""
+
+    def needs_half_mode(self) -> bool:
+        return False
 
     def enter_half_mode(self, log: UndoLog) -> None:
         """What its own --all-in-fp16 does. It holds from the next model that is loaded."""
@@ -91,12 +94,26 @@ class ReForge(Forge):
 
 
 class Neo(Forge):
-    """As Forge, but with other flags. It has its own --force-fp16."""
+    """As Forge, but with a fixed list of upscalers."""
 
     name = "Forge Neo"
 
-    def full_precision_flag(self) -> str | None:
-        return "--force-fp32" if self._has_flag("force_fp32") else None
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
+        """Its refresh button holds the function that makes the list, so ours come with one of that function's parts."""
+
+        def with_ours(stock: Any) -> Any:
+            nearest = stock()
+            nearest.scalers = [*nearest.scalers, *upscalers.UpscalerFIR().scalers]
+            return nearest
+
+        log.wrap(modelloader, "UpscalerNearest", with_ours)
+
+
+class LaterNeo(Neo):
+    """Since January 2026 it has other flags, among them its own --force-fp16."""
+
+    def full_precision_flags(self) -> str:
+        return "--force-fp32" if self._has_flag("force_fp32") else ""
 
     def enter_half_mode(self, log: UndoLog) -> None:
         notices.post(half_mode.TOPIC, "half mode is ignored, as this WebUI chooses its own precision.")

@@ -24,12 +24,15 @@ class SDNext(A1111):
     def settings_are_frozen(self) -> bool:
         return shared.cmd_opts.freeze
 
-    def list_upscalers(self, upscalers: Any) -> None:
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
         listed = {upscaler.name for upscaler in shared.sd_upscalers}
         shared.sd_upscalers += [upscaler for upscaler in upscalers.UpscalerFIR().scalers if upscaler.name not in listed]
 
     def enter_half_mode(self, log: UndoLog) -> None:
         notices.post(half_mode.TOPIC, f"{half_mode.name()} is ignored, as this WebUI chooses its own precision.")
+
+    def needs_half_mode(self) -> bool:
+        return False
 
     def attention(self) -> str | None:
         return shared.opts.cross_attention_optimization

@@ -8,7 +8,7 @@ from modules import devices
 
 from .. import fp16_sums
 from ..hosts import A1111
-from ..settings import Settings
+from ..settings import Settings, name_changes
 from .comparison import Entry
 
 OFF, ON, INEXACT = "FastNorm off", "FastNorm on", "On, with less exact sums"
@@ -22,10 +22,17 @@ class Recommendation(NamedTuple):
     settings: Settings | None = None
     """None if there is nothing to change."""
 
+    def verdict(self, chosen: Settings, is_applied: bool) -> str:
+        """The finding, and every change that Apply makes to the `chosen` settings."""
+        if self.settings is None:
+            return self.text
+        changes = name_changes(chosen, self.settings)
+        return f"{self.text} Applied: {changes}." if is_applied else f"{self.text} Apply will {changes}."
+
 
 def contenders(chosen: Settings, host: A1111, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
     """Off, on with the user's settings, and on with one of them changed. The first is what the others must match."""
-    on = replace(chosen, enabled=True, vae=True, fp16_sums=False)
+    on = replace(_without_brakes(chosen), enabled=True, vae=True, fp16_sums=False)
     found = {OFF: replace(on, enabled=False)} if has_off else {}
     layout = "off" if is_channels_last else "on"
     found |= {ON: on, f"On, channels-last {layout}": replace(on, channels_last=layout)}
@@ -37,6 +44,12 @@ def contenders(chosen: Settings, host: A1111, is_channels_last: bool, has_off: b
     if fp16_sums.obstacle(devices.device) is None:
         found[INEXACT] = replace(on, fp16_sums=True)
     return found
+
+
+def _without_brakes(chosen: Settings) -> Settings:
+    """The naive backend, and no packing, can only be slower. Left on, they would have FastNorm lose the race."""
+    backend = chosen.backend if chosen.backend == devices.device.type else "auto"
+    return replace(chosen, backend=backend, pack=chosen.pack or devices.device.type == "cpu")
 
 
 def for_the_vae(tried: dict[str, Settings]) -> dict[str, Settings]:
@@ -69,18 +82,17 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
     changes = {
         key: value for name in better for key, value in vars(tried[name]).items() if value != vars(tried[ON])[key]
     }
-    best = replace(chosen, enabled=True, vae=True, **changes)
-    text = "Use FastNorm" + "".join(f", with {name.removeprefix('On, ')}" for name in better)
-    text = "Keep your settings" if best == chosen else text
+    best = replace(_without_brakes(chosen), enabled=True, vae=True, **changes)
     if OFF in wrong:
-        text += ". With FastNorm off, the VAE overflows and gives a black picture."
+        finding = "with FastNorm off, the VAE overflows and gives a black picture."
     elif OFF not in pictures:
-        text += ". Off was not timed, as half precision on a CPU takes hours without FastNorm."
+        finding = "off was not timed, as half precision on a CPU takes hours without FastNorm."
     elif _beats(fastest, pictures[OFF]):
         gain = median(pictures[OFF]) / median(fastest)
-        text += f": a picture of {_STEPS} steps is {gain:.2f}x as fast as with FastNorm off."
+        finding = f"a picture of {_STEPS} steps is {gain:.2f}x as fast as with FastNorm off."
     else:
-        return Recommendation("Keep your settings: the differences are within the noise.")
+        best, finding = _without_brakes(chosen), "the differences in the chart are within the noise."
+    text = f"{'Keep' if best == chosen else 'Change'} your settings: {finding}"
     return Recommendation(text, None if best == chosen else best)
 
 

@@ -37,7 +37,8 @@ class Measurement:
         self._phase, self._message, self._progress = "waiting", "Waiting for the WebUI to finish its job", 0.0
         self._lock = threading.Lock()
         self._model: str | None = None
-        self._chosen = settings.read()
+        self._chosen, self._checkpoint = settings.read(), session.host.chosen_checkpoint()
+        self._was_applied = False
         self._tried: dict[str, Settings] = {}
         self._entries: dict[str, list[comparison.Entry]] = {}
         self.recommendation: choice.Recommendation | None = None
@@ -51,9 +52,23 @@ class Measurement:
     def is_over(self) -> bool:
         return self._phase in ("done", "stopped", "failed")
 
-    def is_current(self) -> bool:
-        """Whether the settings are still those that it was made with."""
-        return settings.read() == self._chosen
+    def apply(self) -> dict[str, Any]:
+        """Store the recommended settings, and return those that differ from the measured ones. Twice is as once."""
+        wanted = self.recommendation and self.recommendation.settings
+        if not wanted or (change := self._change_since()):
+            raise notices.Explained(change if wanted else "there is nothing to apply")
+        settings.store(wanted)
+        self._was_applied = True
+        return settings.changes(self._chosen, wanted)
+
+    def _is_applied(self) -> bool:
+        return self._was_applied and self.recommendation is not None and settings.read() == self.recommendation.settings
+
+    def _change_since(self) -> str | None:
+        """Why the verdict no longer holds, if so."""
+        if self._session.host.chosen_checkpoint() != self._checkpoint:
+            return "another checkpoint has been chosen since"
+        return None if settings.read() == self._chosen or self._is_applied() else "your settings have changed since"
 
     def stop(self) -> None:
         """One that is still waiting cannot leave the host's queue, but gives up its turn."""
@@ -64,6 +79,8 @@ class Measurement:
                 self._phase, self._message = "stopping", "Stopping"
 
     def report(self) -> dict[str, Any]:
+        change, is_applied = self._change_since(), self._is_applied()
+        advised = None if change else self.recommendation
         return {
             "phase": self._phase,
             "message": self._message,
@@ -72,9 +89,9 @@ class Measurement:
             "size": self._size,
             "results": [comparison.summary(*result) for result in list(self._entries.items())],
             "settings": settings.describe(self._chosen),
-            "is_current": self.is_current(),
-            "recommendation": self.recommendation and self.recommendation.text,
-            "can_apply": bool(self.recommendation and self.recommendation.settings) and self.is_current(),
+            "change_since": change,
+            "recommendation": advised and advised.verdict(self._chosen, is_applied),
+            "can_apply": bool(advised and advised.settings) and not is_applied,
         }
 
     def _work(self) -> None:
@@ -113,7 +130,7 @@ class Measurement:
             if parts["unet"] is None:
                 raise notices.Explained("no model is loaded")
             self._model = status.model_name(sd_model)
-            self._chosen = settings.read()
+            self._chosen, self._checkpoint = settings.read(), host.chosen_checkpoint()
             self._session.sync()
             decoder = module_at(parts["vae"], "decoder")
             for title, model in zip(_TITLES, (parts["unet"], decoder), strict=True):

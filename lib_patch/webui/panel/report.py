@@ -15,6 +15,8 @@ from .. import settings
 from ..hosts import A1111
 
 _TELLING_FLAGS = re.compile("half|fp8|fp16|fp32|bf16|upcast|attention|xformers|vram|channelslast")
+_PATH = re.compile(r"""(?<![\w<])(?:[A-Za-z]:|~)?[\\/](?:.*[\\/])?[^,'")\n]+""")
+"""A folder's name may hold spaces, so a path runs to the line's last separator, and then to a punctuation mark."""
 
 
 def markdown(host: A1111, status: dict[str, Any], measurement: dict[str, Any] | None) -> str:
@@ -35,10 +37,15 @@ def markdown(host: A1111, status: dict[str, Any], measurement: dict[str, Any] | 
     lines = [f"- **{name}:** {fact}" for name, fact in facts.items()]
     if measurement and measurement["results"]:
         lines += _measured(measurement)
-    facts = {key: str(value) for key, value in status.items() if key not in ("model", "rules")}
+    if measurement and measurement["phase"] == "failed":
+        lines.append(f"\n{measurement['message']}")
+    facts = {key: str(value) for key, value in status.items() if key not in ("model", "rules", "notices")}
+    facts |= {f"notice {number}": notice for number, notice in enumerate(status["notices"], 1)}
     facts |= {row["rule"]: describe(row) for row in status["rules"]}
     details = diagnosis.lines([(f"  {key}", fact) for key, fact in facts.items()])
-    return "\n".join([*lines, "", "<details><summary>Details</summary>", "", "```", *details, "```", "", "</details>"])
+    text = "\n".join([*lines, "", "<details><summary>Details</summary>", "", "```", *details, "```", "", "</details>"])
+    text = _PATH.sub("(a path)", text)
+    return text.replace(status["model"], "(the model)") if status["model"] else text
 
 
 def _host_version() -> str:

@@ -6,7 +6,8 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 from modules import devices
 
-from .. import settings, status
+from ...runtime import notices
+from .. import status
 from ..session import Session
 from . import advice, report
 from .measurement import SIZES, Measurement
@@ -28,9 +29,11 @@ class Panel:
 
     def state(self) -> dict[str, Any]:
         latest, now = self._latest, self._status()
+        items = advice.on(now, self._session)
         return {
             "status": now,
-            "advice": [item._asdict() for item in advice.on(now, self._session.host)],
+            "headline": advice.headline(now, items),
+            "advice": [item._asdict() for item in items],
             "sizes": SIZES,
             "usual_size": 256 if devices.device.type == "cpu" else 512,
             "measurement": latest and latest.report(),
@@ -47,16 +50,17 @@ class Panel:
                 self._latest = Measurement(self._session, size)
 
     def apply(self) -> dict[str, Any]:
-        """Returns the new values, for the page's own controls."""
-        latest = self._latest
-        wanted = latest and latest.is_current() and latest.recommendation and latest.recommendation.settings
-        if not wanted:
-            raise HTTPException(409, "the settings have changed since the measurement")
+        """Returns the values that it changed, for the page's own controls. The others may hold unsaved edits."""
+        if self._latest is None:
+            raise HTTPException(409, "there is no measurement")
         if self._session.host.settings_are_frozen():
             raise HTTPException(403, "this WebUI's settings are frozen")
-        settings.store(wanted)
+        try:
+            changed = self._latest.apply()
+        except notices.Explained as error:
+            raise HTTPException(409, str(error)) from error
         self._session.sync_if_idle()
-        return {f"fastnorm_{field}": value for field, value in vars(wanted).items()}
+        return changed
 
     def _status(self) -> dict[str, Any]:
         """A measurement keeps switching the model, so meanwhile this is the state from before it."""

@@ -9,13 +9,15 @@ import random
 import sys
 from unittest import mock
 
-import open_clip
 import psutil
 import torch
-from modules import infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, sd_models_config, shared
+from modules import infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, shared
 
 IS_FORK = "modules_forge" in sys.modules
 if not IS_FORK:
+    import open_clip
+    from modules import sd_models_config
+
     open_clip.add_model_config(os.path.join(paths.data_path, "small-clip.json"))
 
 
