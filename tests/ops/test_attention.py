@@ -61,7 +61,7 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
 
 
 def test_what_the_kernel_cannot_take_goes_to_torch():
-    q, k, v = torch.randn(3, 1, 2, 600, 16)
+    q, k, v = torch.randn(3, 1, 2, 1024, 16)
     assert attention.gains(q, k, v)
     for odd in (
         (q[..., :12], k[..., :12], v[..., :12]),

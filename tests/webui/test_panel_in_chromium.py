@@ -33,7 +33,7 @@ def page(host):
                 gr.Checkbox(True, label="Use FastNorm", elem_id="setting_fastnorm_enabled"),
                 host.labels["fastnorm_panel"],
             )
-            gr.Checkbox(True, label="In the VAE too", elem_id="setting_fastnorm_vae")
+            gr.Checkbox(True, label="In the VAE too", elem_id="setting_fastnorm_vae", interactive=True)
             gr.Button("Apply settings").click(apply_settings, toggle)
             place.component(label=place.label, value=place.default)
         with gr.Tab("Elsewhere"):

@@ -11,7 +11,7 @@ from ...runtime.cpu import jit, threads
 from .cpu_job import BLOCK, SCRATCH, STEP, Job
 from .reference import with_torchs_kernel
 
-FEW_KEYS, FEW_QUERIES, LARGEST_HEAD = 512, 256, 80
+FEW_KEYS, FEW_QUERIES, LARGEST_HEAD = 1024, 256, 80
 """Beyond these, laying out the operands costs what the kernel saves, or torch's is as fast."""
 
 KERNEL = jit.Kernel(__package__, "cpu_kernel")

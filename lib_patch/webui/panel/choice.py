@@ -91,7 +91,7 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
         gain = median(pictures[OFF]) / median(fastest)
         finding = f"a picture of {_STEPS} steps is {gain:.2f}x as fast as with FastNorm off."
     else:
-        best, finding = _without_brakes(chosen), "the differences in the chart are within the noise."
+        best, finding = _without_brakes(chosen), "for a whole picture, on and off are within the noise."
     text = f"{'Keep' if best == chosen else 'Change'} your settings: {finding}"
     return Recommendation(text, None if best == chosen else best)
 
