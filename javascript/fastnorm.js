@@ -1,5 +1,6 @@
 // Draws the panel in Settings > FastNorm from what lib_patch/webui/panel/routes.py reports.
 // Everything from the server goes in as text nodes: a model's name or an error may look like HTML.
+/* global opts */
 (() => {
     "use strict";
 
@@ -116,7 +117,7 @@
     // Or the WebUI's own Apply settings would store the old values again.
     function showInControls(values) {
         for (const [key, value] of Object.entries(values)) {
-            if (window.opts) window.opts[key] = value;
+            if (typeof opts === "object") opts[key] = value; // in Neo it is no property of `window`
             for (const input of document.querySelectorAll(`#setting_${key} input`)) {
                 const differs = input.type === "checkbox" ? input.checked !== value : input.value === value && !input.checked;
                 if (differs) input.click();

@@ -25,7 +25,7 @@ def host(request):
 @pytest.fixture(scope="module")
 def page(host):
     with browser.page_at(str(host.client.base_url)) as opened:
-        opened.wait_for_function("window.opts && Object.keys(opts).length > 0")
+        opened.wait_for_function("typeof opts === 'object' && Object.keys(opts).length > 0")
         opened.locator("#tabs > .tab-nav > button", has_text="Settings").click()
         opened.locator("#settings > .tab-nav > button", has_text="FastNorm").click()
         opened.panel = opened.locator("#fastnorm-panel")
