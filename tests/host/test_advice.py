@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from .webui import has_card, install, only_on, running, started  # noqa: F401 - a condition below names has_card
+from .webui import install, only_on, running, started, without_a_card
 
 pytestmark = only_on("a1111")
-on_a_cpu = pytest.mark.skipif("has_card()", reason="it needs a WebUI with no card")
+on_a_cpu = without_a_card("it needs a WebUI with no card")
 
 
 def only_advice(host):

@@ -143,7 +143,7 @@ def test_half_mode_and_the_toggle_in_any_order(host, mode, match):
 
 
 @only_on("a1111")
-@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+@without_a_card("it fills the solid card")
 @pytest.mark.parametrize("mode", ["no flags"], indirect=True)
 def test_turned_off_while_the_card_is_full(host, mode):
     host.select("sd1")

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from support import models
 
-from .webui import KIND, PICTURE, has_card, only_on, running
+from .webui import KIND, PICTURE, has_card, only_on, running, without_a_card
 
 pytestmark = only_on("a1111", "forge")
 IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"], ["--vae-in-fp16"])}.get(
@@ -59,7 +59,7 @@ def test_an_overflowing_vae_gives_its_picture_with_no_retry(host, in_fp32, match
     assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
 
 
-@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+@without_a_card("it fills the solid card")
 @pytest.mark.parametrize("name", REQUESTS)
 def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name):
     request = REQUESTS[name] | {"width": 128, "height": 256, "steps": 1 if name == "txt2img" else 2}
@@ -73,7 +73,7 @@ def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, m
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
 
 
-@pytest.mark.skipif("has_card()", reason="it fills the solid card")
+@without_a_card("it fills the solid card")
 def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_webui_working(host):
     request = {"width": 128, "height": 256, "steps": 1, "sampler_name": "Euler"}
     expected = host.generate(**request)

@@ -55,6 +55,10 @@ def has_card():
     return subprocess.run([python(), "-c", "import torch; exit(torch.cuda.is_available())"]).returncode == 1
 
 
+def without_a_card(reason):
+    return pytest.mark.skipif(bool(INSTALL) and has_card(), reason=reason)
+
+
 def encode(pixels):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
