@@ -23,6 +23,7 @@ from .webui import (
     only_on,
     python,
     running,
+    without_a_card,
 )
 
 pytestmark = only_on("a1111", "forge", "reforge")

@@ -38,7 +38,8 @@ def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
 def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
     (samples, heads, queries, size), keys = q.shape, k.shape[2]
-    wide, k, v = q.float().resolve_neg(), _padded(k), _padded(v)
+    q, k, v = (x.resolve_neg() for x in (q, k, v))  # first, as torch 2.1 can lose a lazy sign when it widens
+    wide, k, v = q.float(), _padded(k), _padded(v)
     y = wide.new_empty((samples, queries, heads, size))
     workers = min(torch.get_num_threads(), samples * heads * math.ceil(queries / BLOCK))
     scratch, counters = y.new_empty(workers * (SCRATCH + 2 * size * BLOCK)), (ctypes.c_int64 * 2)()
