@@ -54,7 +54,7 @@ def start(data, *flags):
 def host(full_data):
     with start(full_data, "--no-half", "--disable-safe-unpickle") as webui:
         yield webui
-        assert webui.lines_of_ours() == []
+        assert [line for line in webui.lines_of_ours() if "scripts.animatediff_mm" not in line] == []  # it wraps norms
         assert "Traceback" not in webui.log()
 
 
