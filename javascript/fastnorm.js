@@ -76,7 +76,7 @@
     }
 
     function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed }) {
-        if (whyNot) return `by the VAE's own steps, as ${whyNot}`;
+        if (whyNot) return `not by FastNorm, as ${whyNot}`;
         const way = `${strips ? `in ${strips} strips` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
         return `${width} × ${height}, ${way}, in about ${bytes(needed)}`;
     }

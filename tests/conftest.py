@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+from lib_patch.ops import upsample
 from lib_patch.ops.convolution import engines, linear, onednn, winograd
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.ops.registry import OPERATIONS
-from lib_patch.patching.rules import geglu, layers, norm, response_norm, upsample
+from lib_patch.patching.rules import geglu, layers, norm, response_norm
 from lib_patch.runtime import notices
 from support import emulator, solid
 

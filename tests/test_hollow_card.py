@@ -29,7 +29,8 @@ def test_what_a_card_would_run(tmp_path):
     assert step["FastNorm"]["bytes"] <= 6.2e9
     assert step["FastNorm half"]["launches"] <= 650
     assert step["FastNorm half"]["bytes"] <= 6.1e9
-    assert decode["FastNorm half"]["bytes"] <= 7.2e9
+    assert decode["FastNorm half"]["launches"] <= 200
+    assert decode["FastNorm half"]["bytes"] <= 6.9e9
     assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
     for part in ("Decoder", "Encoder"):
         assert memory[f"{part} stock"][0]["bytes_a_pixel"] > 1400

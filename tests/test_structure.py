@@ -12,7 +12,7 @@ from torch import nn
 from lib_patch.ops.registry import OPERATIONS
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["__version__", "runtime", "ops", "patching", "measure", "webui", "cli"]
+LAYERS = ["__version__", "runtime", "ops", "record", "patching", "measure", "webui", "cli"]
 FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
 
 

@@ -43,5 +43,7 @@ class _Tally(TorchDispatchMode):
 
 
 def _storages(values: Any) -> dict[StorageWeakRef, int]:
-    tensors = [v for v in tree_flatten(values)[0] if isinstance(v, Tensor) and v.layout == torch.strided]
+    tensors = [
+        v for v in tree_flatten(values)[0] if isinstance(v, Tensor) and v.layout == torch.strided and not v.is_meta
+    ]
     return {StorageWeakRef(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in tensors}

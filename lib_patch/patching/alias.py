@@ -5,7 +5,6 @@ in, and each is answered at once with just what was asked. So whatever the forwa
 """
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +15,6 @@ from ..runtime import torch_compat
 Answer = Callable[..., Tensor | None]
 """Takes torch's function and its arguments. None leaves the call to torch."""
 _CASTS = (Tensor.to, Tensor.type, Tensor.float, Tensor.half)
-_FUNCTIONALS = dict(vars(functional))
 
 
 class Alias(Tensor):
@@ -29,7 +27,7 @@ class Alias(Tensor):
         args, kwargs = [*map(plain, args)], {name: plain(value) for name, value in (kwargs or {}).items()}
         y = first.answer(function, *args, **kwargs) if type(first) is Alias else None
         if y is None:
-            y = _torchs(function)(*args, **kwargs)
+            y = torch_compat.own_function(function)(*args, **kwargs)
         is_still_the_input = type(first) is Alias and (function in _CASTS or function is functional.pad)
         return alias(y, first.answer) if is_still_the_input and isinstance(y, Tensor) else y
 
@@ -48,10 +46,3 @@ def plain(thing: Any) -> Any:
     if type(thing) is Alias:
         return thing.value
     return type(thing)(map(plain, thing)) if type(thing) in (list, tuple) else thing
-
-
-def _torchs(function: Any) -> Any:
-    """Torch's function reports whatever now bears its name. If that is someone's wrapper, it is running already."""
-    if isinstance(function, FunctionType) and function.__globals__ is not vars(functional):
-        return next((own for name, own in _FUNCTIONALS.items() if vars(functional).get(name) is function), function)
-    return function

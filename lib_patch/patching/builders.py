@@ -17,7 +17,7 @@ _UNET_BUILDERS = {
     known.UNET: ("normalization", "ResBlock"),
     known.ATTENTION: ("Normalize",),
 }
-_VAE_BUILDERS: dict[str, tuple[str, ...]] = {known.VAE: ("Normalize", "ResnetBlock")}
+_VAE_BUILDERS: dict[str, tuple[str, ...]] = {known.VAE: ("Normalize",)}
 
 
 class Builders:

@@ -121,8 +121,6 @@ class Override(Subclass):
     """Asked of the stock method at each call, as extensions replace methods at any time."""
     needs: str = field(default="fusing", kw_only=True)
     """For the report: what the rule asks of the options and the module."""
-    obstacle: Callable[[Any, Any], str | None] = field(default=lambda *_: None, kw_only=True)
-    """For the report: why `run` would decline every call of this module with this stock method, if so."""
     _methods: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:

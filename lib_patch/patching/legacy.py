@@ -16,17 +16,25 @@ from torch import nn
 from .. import ops
 from ..runtime import torch_compat
 from . import edits
-from .rules import channels_last
+from .rules import channels_last, vae
 from .rules.norm import RULE, CLGroupNorm
 
-RETIRED = tuple(
+_HOOKS = tuple(
     edits.Hook(name, lambda *_: False, (table,), lambda *_: None, key)
     for name, table, key in (
         ("share the embedding", "before", "fastnorm"),
         ("drop the embedding", "after", "fastnorm embedding"),
     )
 )
-"""The second release's pickles name these rules. They do nothing, and the next `apply` or `remove` takes them off."""
+RETIRED = (
+    *_HOOKS,
+    edits.Override("VAE block", lambda *_: False, "forward", lambda *_: NotImplemented, lambda _: False),
+    *(
+        vae.Rule(f"diffusers {rule.name[4:]}", lambda *_: False, "forward", rule.run, rule.is_known)
+        for rule in vae.RULES
+    ),
+)
+"""Later releases' pickles name these rules. The next `apply` or `remove` takes them off."""
 _LOG, _OPTIONS = "_fastnorm_undo", "_fastnorm_options"
 _ATTRIBUTES = (_LOG, _OPTIONS, "_fastnorm_backend", "_fastnorm_pack", "_fastnorm_forward")
 _INERT = {  # old names that need only exist

@@ -12,7 +12,7 @@ from torch.nn import Conv2d, GroupNorm, Linear
 from ..runtime import notices, torch_compat
 from . import edits, known, layer_calls
 from .known.table import TABLE
-from .rules import RULES, transformer, transformer_block
+from .rules import RULES, transformer, transformer_block, vae
 
 TOPIC = "unknown code"
 _WATCHED = "another extension has hooked or replaced them"
@@ -51,9 +51,14 @@ def coverage(*models: nn.Module) -> list[Row]:
     found, everything = defaultdict(list), nn.ModuleList(models)
     inside = {id(layer) for part in edits.known_parts(everything) for layer in part.modules()}
     readers = functools.cache(layer_calls.reader)
+    recorded: set[int] = set()
     for module in everything.modules():
+        if rule := vae.rule_for(module):
+            reason = None if vae.is_reached(module) else _WATCHED if rule.is_on(module) else "the rule needs fusing"
+            found[rule.name].append(reason)
+            recorded.update(() if reason else map(id, module.modules()))
         for name, reason in _verdicts(module, id(module) in inside, readers):
-            found[name].append(reason)
+            found[name].append(None if id(module) in recorded else reason)  # the runner takes any code
     return [
         Row(rule=name, taken=reasons.count(None), total=len(reasons), why_not=sorted(set(filter(None, reasons))))
         for name, reasons in sorted(found.items(), key=lambda item: item[0].lower())
@@ -92,7 +97,7 @@ def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tu
             yield rule.name, f"the rule needs {rule.needs}"
         else:
             is_ours = rule.would_run(module) and rule.method not in vars(module)
-            yield rule.name, rule.obstacle(module, own) if is_ours else _WATCHED
+            yield rule.name, None if is_ours else _WATCHED
     for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
         if function := transformer_block.unknown_in(type(block)):
             yield "transformer block", known.unknown(function)

@@ -11,7 +11,7 @@ from ..ops.dispatch import BACKENDS
 from . import edits, legacy, report, stylegan
 from .edits import Options, known_parts
 from .report import Report
-from .rules import BLOCKS, NORMS, RULES, layers
+from .rules import BLOCKS, NORMS, RULES, layers, vae
 from .rules.channels_last import pays_for
 
 _lock = threading.RLock()
@@ -34,7 +34,7 @@ def apply(
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there, for layers that are large enough.
-    `low_memory` runs a known VAE in row strips, with the same result; None does so when memory is short.
+    `low_memory` runs a VAE in row strips, with the same result; None does so when memory is short.
 
     Applying twice equals applying once, and new options replace the old. It also has every pack checked
     against its weight. If patching fails, the model is left stock and the error is raised.
@@ -53,18 +53,19 @@ def apply(
         patch(model, Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory), parts)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)
+        fused = (
+            f"{name}.{fusion}".lstrip(".")
+            for name, module in named.items()
+            for rule in RULES
+            if rule.is_on(module)
+            for fusion in rule.fusions(module)
+        )
         return Report(
             norms=count_norms(model),
-            fused_blocks=sum(rule.is_on(module) for module in named.values() for rule in BLOCKS),
+            fused_blocks=_count_blocks(model),
             channels_last=bool(channels_last or parts),
             packed_layers=0 if pack is False else sum(map(layers.has_engine, named.values())),
-            fused=tuple(
-                f"{name}.{fusion}".lstrip(".")
-                for name, module in named.items()
-                for rule in RULES
-                if rule.is_on(module)
-                for fusion in rule.fusions(module)
-            ),
+            fused=tuple(dict.fromkeys(fused)),  # a VAE and its blocks may both name one
             rules=tuple(rows),
         )
 
@@ -119,6 +120,12 @@ def bring(module: nn.Module, options: Options | None) -> None:
 
 def count_norms(model: nn.Module) -> int:
     return sum(edits.BUILT in vars(m) or any(rule.is_on(m) for rule in NORMS) for m in model.modules())
+
+
+def _count_blocks(model: nn.Module) -> int:
+    parts = [part for part in model.modules() if any(rule.is_on(part) for rule in vae.RULES)]
+    recorded = {block for part in parts for block in vae.blocks_in(part).values()}
+    return len(recorded.union(block for block in model.modules() if any(rule.is_on(block) for rule in BLOCKS)))
 
 
 def _as_module(model: Any) -> nn.Module:

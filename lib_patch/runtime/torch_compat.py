@@ -1,9 +1,11 @@
 """Every private name of torch's that FastNorm uses, so that a new torch can break only this file."""
 
+import contextlib
 import functools
-import inspect
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -20,25 +22,45 @@ NATIVE_LIBRARY = torch._C.__file__
 # Torch's own, whatever others have put in their public places.
 LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
 ATTENTION = torch._C._nn.scaled_dot_product_attention
+NEAREST: Callable[..., Tensor] = torch._C._nn.upsample_nearest2d
+SILU = torch._C._nn.silu
 CONV2D, GROUP_NORM = torch._C._VariableFunctions.conv2d, torch._C._VariableFunctions.group_norm
 _CONVOLUTIONS = vars(nn.modules.conv)
 
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
-convolution_method: Callable[[nn.Module], Any] = operator.attrgetter("_conv_forward")
 padding_sizes: Callable[[nn.Module], list[int]] = operator.attrgetter("_reversed_padding_repeated_twice")
 without_autocast = torch._C._DisableAutocast
 """A context, at a tenth of the public one's cost."""
+share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 onednn_is_enabled = torch._C._get_mkldnn_enabled
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
+
+
+class _Thread(threading.local):
+    is_recording = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def while_recording(is_on: bool) -> Iterator[None]:
+    """For our own recorder, to which the rules must show torch's calls as they would to a compiler."""
+    before, _thread.is_recording = _thread.is_recording, is_on
+    try:
+        yield
+    finally:
+        _thread.is_recording = before
 
 
 def is_recording() -> bool:
     """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
     return (
         _is_compiling()
+        or _thread.is_recording
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
@@ -57,6 +79,41 @@ _card_autocast_dtype: Callable[[], torch.dtype] = (
 def autocast_dtype() -> torch.dtype | None:
     """What autocast rounds a card's products to, if it is on."""
     return _card_autocast_dtype() if torch.is_autocast_enabled() else None
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    """The same for any device."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    if torch.__version__ < "2.4":
+        on_cpu = torch.get_autocast_cpu_dtype() if cpu_is_autocasting() else None
+        return {"cpu": on_cpu, "cuda": autocast_dtype()}.get(device.type)
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_NAMESPACES = [
+    (nn.functional, dict(vars(nn.functional))),
+    (torch, dict(vars(torch))),
+    (Tensor, {**vars(Tensor.__mro__[1]), **vars(Tensor)}),
+]
+
+
+def is_own(function: Any) -> bool:
+    """Whether a function that torch has reported to a mode or a subclass is torch's."""
+    return (
+        function.__globals__.get("__name__") in _HOMES if type(function) is FunctionType else type(function) in _NATIVE
+    )
+
+
+def own_function(function: Any) -> Any:
+    """Torch's function reports whatever now bears its name. If that is someone's wrapper, it is running already."""
+    if type(function) is not FunctionType or is_own(function):
+        return function
+    found = (own for owner, names in _NAMESPACES for name, own in names.items() if vars(owner).get(name) is function)
+    return next(found, function)
 
 
 HOOK_KEY = "fastnorm"
@@ -101,13 +158,6 @@ def lacks(layer: Any, *names: str) -> bool:
     return True
 
 
-def has_only_our_hooks(module: nn.Module) -> bool:
-    """As `is_unwatched`, for a caller that does the work of all our hooks itself."""
-    own = module.__dict__
-    is_ours = all(key == HOOK_KEY for table in ("_forward_pre_hooks", "_forward_hooks") for key in own[table])
-    return is_ours and "forward" not in own and "_compiled_call_impl" not in own
-
-
 def hooks_of(layer: Any) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
@@ -122,13 +172,6 @@ def as_subclass(x: Tensor, cls: Any) -> Any:
     """Under a dispatch mode, as while peak memory is measured, torch 2.1 would refuse."""
     with torch._C._DisableTorchDispatch():
         return x.as_subclass(cls)
-
-
-def under_inference_mode(function: Any) -> Any:
-    """What `@torch.inference_mode()` made this function from, or None."""
-    inside = inspect.getclosurevars(function).nonlocals if function.__globals__ is vars(torch.utils._contextlib) else {}
-    context = getattr(inside.get("ctx_factory"), "__self__", None)
-    return inside["func"] if type(context) is torch.inference_mode and context.mode else None
 
 
 def convolves_as_torch_does(conv: Any) -> bool:
@@ -166,6 +209,11 @@ def shares_memory(tensor: Tensor) -> bool:
 def _users(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same number for all tensors that share a storage, while that lives."""
+    return tensor.untyped_storage()._cdata
 
 
 def stream_reader(card: int) -> Callable[[], int]:

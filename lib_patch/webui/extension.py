@@ -15,7 +15,7 @@ from ..runtime import notices
 from ..runtime.cuda import cards
 from . import settings
 from .hosts.places import locate
-from .session import UPDATE, Session
+from .session import UPDATE, Session, current_model
 
 
 def _last_change() -> float:
@@ -39,7 +39,16 @@ class FastNormScript(scripts.Script):
         return scripts.AlwaysVisible
 
     def process(self, p: Any, *args: Any) -> None:
-        p.extra_generation_params.update(settings.infotext(SESSION.sync()))
+        chosen = SESSION.sync()
+        p.extra_generation_params.update(settings.infotext(chosen))
+        SESSION.last_decode.begin(_vae(), chosen.enabled and chosen.vae)
+
+    def postprocess_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
+        SESSION.last_decode.end(_vae())
+
+
+def _vae() -> Any:
+    return SESSION.host.parts(current_model())["vae"]
 
 
 def register() -> None:

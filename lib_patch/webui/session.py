@@ -21,6 +21,7 @@ from ..runtime.undo import UndoLog
 from . import fp16_sums, hosts, settings
 from .hosts import half_mode
 from .hosts.places import locate
+from .last_decode import LastDecode
 from .settings import Settings
 
 BACKEND, UPDATE = "backend", "update"  # topics of notices
@@ -33,6 +34,7 @@ class Session:
         self.host = hosts.detect()
         self.lock = threading.RLock()
         """Held while the models change."""
+        self.last_decode = LastDecode()
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self._wants_half_mode = False
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
@@ -74,7 +76,7 @@ class Session:
                 self._choose_sums(chosen)
                 for name, part in self._all_parts():
                     if chosen.enabled and (name != "vae" or chosen.vae):
-                        self._patch(part, *wanted)
+                        self._patch(part, chosen, wanted[1] or name == "vae")  # a record holds the LoRAs' calls too
                 self._let_host_follow()
                 report.tell(self.coverage())
             except Exception as error:

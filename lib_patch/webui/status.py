@@ -9,7 +9,6 @@ from torch import nn
 
 from ..ops.convolution import packs
 from ..ops.group_norm import GROUP_NORM
-from ..patching.vae import runner
 from ..patching.walk import count_norms
 from ..runtime import notices
 from . import settings
@@ -48,7 +47,7 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
         "packed_bytes": sum(
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
-        "last_decode": _last_decode(parts["vae"]) if norms["vae"] else None,
+        "last_decode": session.last_decode.report(parts["vae"]),
         "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
         "pending": session.is_behind(),
@@ -63,11 +62,6 @@ def _backend(chosen: str) -> tuple[str, str | None]:
         return chosen, None
     place = devices.device, getattr(devices, "dtype_unet", torch.float32)
     return GROUP_NORM.resolve("auto", *place), GROUP_NORM.obstacle(*place)
-
-
-def _last_decode(vae: Any) -> dict[str, Any] | None:
-    decoder = getattr(vae, "decoder", None)
-    return None if decoder is None else runner.LAST_RUNS.get(decoder)
 
 
 def _dtype(part: nn.Module | None) -> str | None:

@@ -117,7 +117,7 @@ def test_the_same_picture(host, mode, family, match):
         match(on, off, MEAN, WORST)
         pictures.append(on)
         if "torchs_convolutions" in ours:
-            as_products = 4 * (1 + ("init_images" in request))  # a VAE's attention has four of 1 x 1
+            as_products = 3 * (1 + ("init_images" in request))  # a VAE's queries, keys and values
             assert ours["torchs_convolutions"] == stock["torchs_convolutions"] - as_products
             assert (ours["norms"], ours["torchs_group_norms"]) == (stock["torchs_group_norms"], 0)
         assert ours["with_silu"] > 0.7 * ours["norms"]  # an attention's norm has none
@@ -130,7 +130,7 @@ def test_the_same_picture(host, mode, family, match):
         {"GEGLU"} if "--upcast-sampling" in mode.flags else set()
     ) | (set() if status["channels_last"] and status["dtypes"]["vae"] != "float32" else needs_layout)
     assert [line for line in host.lines_of_ours() if "needs casting" not in line] == []
-    assert {"group norm", "UNet block", "VAE block"} <= {row["rule"] for row in status["rules"]}
+    assert {"group norm", "UNet block", "VAE decoder"} <= {row["rule"] for row in status["rules"]}
 
 
 @only_on("a1111")

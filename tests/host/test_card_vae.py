@@ -12,6 +12,22 @@ IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"
     KIND, ((), ())
 )
 REQUESTS = {"txt2img": {"steps": 2}, "img2img": {"init_images": [PICTURE], "denoising_strength": 0.6, "steps": 4}}
+_TALL = {"width": 64, "height": 256, "steps": 2}  # Hypertile cuts no tile under 128 pixels
+_HYPERTILE = {"hypertile_enable_vae": True, "hypertile_swap_size_vae": 0, "hypertile_max_tile_vae": 128}
+UNDER_OTHERS = {  # in this order, as Hypertile leaves its wrappers behind
+    "Hypertile": _TALL | {"override_settings": _HYPERTILE},
+    "Hypertile, img2img": REQUESTS["img2img"] | _TALL | {"override_settings": _HYPERTILE, "steps": 4},
+    "after Hypertile": _TALL,
+    "lora_functional": {
+        "steps": 2,
+        "prompt": "a fox<lora:sd1-conv:0.5>",
+        "override_settings": {"lora_functional": True},
+    },
+    "Doggettx": REQUESTS["img2img"] | {"override_settings": {"cross_attention_optimization": "Doggettx"}},
+    "sub-quadratic": REQUESTS["img2img"] | {"override_settings": {"cross_attention_optimization": "sub-quadratic"}},
+}
+if KIND != "a1111":  # Forge has no Hypertile
+    UNDER_OTHERS = {"lora_functional": {"steps": 1, "override_settings": {"lora_functional": True}}}
 SIGNS_OF_A_RETRY = ("NaNs was produced", "retrying with tiled")
 
 
@@ -33,7 +49,7 @@ def in_fp32(start):
     with start(IN_FP32) as host, host.options(fastnorm_enabled=False):
         if KIND == "a1111":  # whose autocast would round even this VAE's encoder to fp16
             host.set(fastnorm_half_mode=True)
-        return {name: host.generate(**request) for name, request in REQUESTS.items()}
+        return {name: host.generate(**request) for name, request in (REQUESTS | UNDER_OTHERS).items()}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +73,19 @@ def test_an_overflowing_vae_gives_its_picture_with_no_retry(host, in_fp32, match
         "why_not": None,
     }
     assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
+
+
+@pytest.mark.parametrize("name", UNDER_OTHERS)
+def test_it_does_so_under_other_peoples_code_and_in_strips(host, in_fp32, match, name):
+    for choice in ("off", "on"):
+        with host.options(fastnorm_low_memory=choice):
+            match(host.generate(**UNDER_OTHERS[name]), in_fp32[name], 0.5, 8)
+            decode = host.status()["last_decode"]
+            assert (decode["scaled"], bool(decode["strips"]), decode.get("lost")) == (True, choice == "on", None)
+            assert host.panel()["headline"]["lamp"] == "on"
+    assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
+    if name == "Hypertile":
+        assert (in_fp32[name] != in_fp32["after Hypertile"]).any(), "its tiles must show"
 
 
 @without_a_card("it fills the solid card")
@@ -84,11 +113,13 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
             reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
         assert reply.status_code == 500 or "retrying with tiled" in host.log()
         assert ("even in strips" in reply.text + host.log()) == is_on
+        assert reply.status_code == 200 or "failed" in host.status()["last_decode"]["why_not"]
     host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
     assert (host.generate(**request) == expected).all()
 
 
 def test_stock_does_overflow(host):
     """Last, as A1111 then keeps its VAE in float32."""
-    with host.options(fastnorm_enabled=False):
-        assert host.generate(steps=1).std() == 0 or "NaNs was produced" in host.log()
+    picture = host.generate(steps=1, override_settings={"fastnorm_enabled": False})
+    assert picture.std() == 0 or "NaNs was produced" in host.log()
+    assert host.status()["last_decode"] == {"why_not": "FastNorm was off for the VAE"}

@@ -137,7 +137,7 @@ UPSAMPLERS = {  # what the convolution's forward does, and whether that needs th
 
 @pytest.mark.parametrize(("forward", "builds"), UPSAMPLERS.values(), ids=UPSAMPLERS)
 def test_an_upsampler_builds_the_doubled_picture_only_if_it_must(forward, builds, monkeypatch):
-    stock, model = nn.Conv2d.forward, models.library("ldm", "diffusionmodules.model").Upsample(64, True)
+    stock, model = nn.Conv2d.forward, models.library("ldm", "diffusionmodules.openaimodel").Upsample(64, True)
     if forward:
         monkeypatch.setattr(nn.Conv2d, "forward", lambda conv, x: forward(stock, conv, x))
     apply(model, channels_last=True)

@@ -62,7 +62,7 @@ def compare(model, inputs, context=contextlib.nullcontext, **options):
     assert results[0].dtype == results[1].dtype
     assert (results[0] - results[1]).float().norm() < 5e-3 * results[1].float().norm()
     assert all(map(torch.equal, results[:2], results[2:]))
-    as_products = 4 * hasattr(model, "conv_out")  # a VAE's attention
+    as_products = 3 * hasattr(model, "conv_out")  # a VAE's queries, keys and values
     assert counts[0]["convolution"] == counts[1]["convolution"] - as_products
     return counts[:2]
 
@@ -250,7 +250,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
     if not foreseen:
         monkeypatch.setattr(shortage, "free", lambda _: 2**40)
     assert (model(x) - expected).abs().float().mean() < 0.2 * 2 / 255
-    assert runner.LAST_RUNS[model]["strips"] == 16
+    assert runner.LAST_RUNS[model]["strips"] == 24
     solid.card.cap.value = before + 50 * expected[0, 0].numel()
     with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
         model(x)

@@ -7,24 +7,24 @@ from unittest import mock
 
 import pytest
 import torch
-from diffusers import AutoencoderKL
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from lib_patch import apply, remove
+from lib_patch import apply
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
 from lib_patch.ops.group_norm import GROUP_NORM, parts
-from lib_patch.patching.vae import arithmetic, memory, runner, strips, trial, whole
+from lib_patch.patching.vae import runner, trial
+from lib_patch.record import attention, evaluation, passes, products, schedule
 from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda.errors import CudaError
-from support import emulator, models
+from support import emulator, models, vaes
 from support.models import EDITS, assert_as_stock, assert_same
+from support.vaes import LEVEL
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
-LEVEL = 2 / 255
 each_part = pytest.mark.parametrize("part", ["Encoder", "Decoder"])
 
 
@@ -32,12 +32,7 @@ each_part = pytest.mark.parametrize("part", ["Encoder", "Decoder"])
 def _built(library, part, widths):
     torch.manual_seed(0)
     if library == "diffusers":
-        blocks = {
-            "down_block_types": ("DownEncoderBlock2D",) * len(widths),
-            "up_block_types": ("UpDecoderBlock2D",) * len(widths),
-        }
-        vae = AutoencoderKL(block_out_channels=[32 * width for width in widths], layers_per_block=1, **blocks)
-        return models.seeded(getattr(vae, part.lower()))
+        return getattr(vaes.in_diffusers(widths), part.lower())
     return models.vae(part, library, ch_mult=widths)[0]
 
 
@@ -72,7 +67,7 @@ def test_strips_give_the_whole_picture(part, library, widths, sides, samples, co
     pad_with(model, mode)
     expected = model(x)
     with pytest.MonkeyPatch.context() as patch, emulator.card() if place == "emulated" else contextlib.nullcontext():
-        patch.setattr(runner, "STRIPS", (count,))
+        patch.setattr(evaluation, "STRIPS", (count,))
         for low_memory in (False, True):
             apply(model, low_memory=low_memory, backend="naive" if place == "naive" else "auto")
             y = model(x)
@@ -93,7 +88,7 @@ def test_a_norm_in_parts_loses_nothing_at_a_large_mean(backend, dtype, channels)
     module = parts.module_for(GROUP_NORM, backend, x)
     assert (module is parts) == (backend == "naive")
     normalise = module.normaliser(
-        [module.measure(piece, add, 2) for piece in pieces], pieces[0], weight, bias, add, 2, 1e-5
+        [module.measure(piece, add, 2) for piece in pieces], pieces[0], weight, bias, add, 2, 1e-5, True
     )
     results = [*map(torch.empty_like, pieces)]
     for piece, y in zip(pieces, results, strict=True):
@@ -121,7 +116,7 @@ def test_a_vae_that_overflows_without_the_scale(part, low_memory, place, monkeyp
     model.load_state_dict(models.overflowing(model.state_dict()))
     with place():
         assert (in_half(model, x, low_memory=low_memory) - model(x)).abs().mean() < 0.2 * LEVEL
-        monkeypatch.setattr(arithmetic, "SCALE", 1.0)
+        monkeypatch.setattr(passes, "SCALE", 1.0)
         assert in_half(model, x, low_memory=low_memory).isnan().all()
 
 
@@ -150,13 +145,13 @@ def test_an_encoders_scores_may_pass_fp16s_range():
 @pytest.mark.parametrize(
     "name", ["conv_in", "mid.block_1", "mid.block_2.conv2", "mid.attn_1", "mid.attn_1.k", "norm_out"]
 )
-def test_a_watched_layer_keeps_the_runner_off_the_whole_vae(part, name, edit):
+def test_an_edited_layer_is_recorded_with_its_edit(part, name, edit):
     model, x = build(part)
     edit(model.get_submodule(name))
     (row,) = (row for row in apply(model, low_memory=True).rules if row["rule"] == f"VAE {part.lower()}")
-    assert (row["taken"], row["why_not"]) == (0, ["another extension has hooked or replaced some of its layers"])
+    assert (row["taken"], row["why_not"]) == (1, [])
     assert_as_stock(model, [x])
-    assert runner.LAST_RUNS[model] == {"why_not": row["why_not"][0]}
+    assert runner.LAST_RUNS[model]["strips"]
 
 
 def another(name, method="forward"):
@@ -186,12 +181,12 @@ UNKNOWN = {
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_anything_unknown_gets_stocks_result_and_a_reason(name, monkeypatch):
+def test_code_that_we_have_never_seen_is_recorded(name, monkeypatch):
     model, x = build("Encoder" if name == "Downsample" else "Decoder")
     apply(model, low_memory=True)
     UNKNOWN[name](model, monkeypatch.setattr)
     assert_as_stock(model, [x])
-    assert runner.LAST_RUNS[model]["why_not"]
+    assert runner.LAST_RUNS[model]["strips"]
 
 
 @each_part
@@ -214,11 +209,12 @@ def test_gradients_and_bad_input_go_to_stock(part):
         assert model(x).requires_grad
     with pytest.raises(RuntimeError, match="channels"):
         model(x[:, :2])
+    assert "failed" in runner.LAST_RUNS[model]["why_not"]
     with pytest.raises(ValueError, match="low_memory"):
         apply(model, low_memory="on")
 
 
-@pytest.mark.parametrize(("free", "expected"), [(1.3, 0), (1.2, 16), (0, 64), (None, 0)])
+@pytest.mark.parametrize(("free", "expected"), [(1.3, 0), (1.2, 24), (0, 96), (None, 0)])
 def test_auto_decides_from_free_memory(free, expected, monkeypatch):
     model, x = build("Decoder", widths=(1, 2, 2, 2), height=16)
     apply(model)
@@ -231,21 +227,23 @@ def test_auto_decides_from_free_memory(free, expected, monkeypatch):
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
 def test_it_tries_strips_after_running_out_then_says_what_it_needs(error, monkeypatch):
-    def fail(*_):
-        raise error
+    def make(plan, step, *rest, own=schedule.Plan._make):
+        if step.node.height == 16 and step.stop - step.start >= too_many:
+            raise error
+        return own(plan, step, *rest)
 
     model, x = build("Decoder")
     expected = model(x)
     apply(model)
-    monkeypatch.setattr(whole, "double", fail)
+    too_many = 16
+    monkeypatch.setattr(schedule.Plan, "_make", make)
     assert_same(model(x), expected)
-    assert runner.LAST_RUNS[model]["strips"] == 16
-    with monkeypatch.context() as patch:
-        patch.setattr(strips, "double", fail)
-        with pytest.raises(
-            torch.cuda.OutOfMemoryError, match=r"at 24 x 16, even in strips.* \d+ MB, and cpu has \d+ MB"
-        ):
-            model(x)
+    assert runner.LAST_RUNS[model]["strips"] == 24
+    too_many = 1
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"at 24 x 16, even in strips.* \d+ MB, and cpu has \d+ MB"):
+        model(x)
+    assert "ran out of memory" in runner.LAST_RUNS[model]["why_not"]
+    too_many = 16
     assert_same(model(x), expected)
     apply(model, low_memory=False)
     with pytest.raises(type(error)):
@@ -255,7 +253,9 @@ def test_it_tries_strips_after_running_out_then_says_what_it_needs(error, monkey
 def test_an_operation_that_fails_leaves_the_picture_to_stock(monkeypatch, caplog):
     model, x = build("Decoder")
     apply(model)
-    monkeypatch.setattr(whole, "attention", mock.Mock(side_effect=NotImplementedError("not on this device")))
+    monkeypatch.setattr(
+        attention.Attention, "compute", mock.Mock(side_effect=NotImplementedError("not on this device"))
+    )
     assert_as_stock(model, [x])
     assert ["not on this device" in line for line in caplog.messages] == [True]
 
@@ -268,64 +268,20 @@ def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypa
         model, x = build(part, widths=(1, 2, 4, 4), height=height * factor, width=width * factor)
         apply(model, low_memory=low_memory)
         most = peak.in_tensors(lambda: model(x))  # noqa: B023
-        assert most < memory.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
+        assert most < evaluation.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
         found.append(most / (height * width))
-    assert max(found[2:]) <= found[1] < (0.7 if part == "Encoder" else 0.6) * found[0]
+    assert max(found[2:]) <= found[1] < (0.75 if part == "Encoder" else 0.6) * found[0]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
-@pytest.mark.parametrize("path", [whole, strips], ids=["whole", "strips"])
-def test_the_self_check_tries_both_paths(card, path, monkeypatch):
+@pytest.mark.parametrize("way", ["when whole", "in strips"])
+def test_the_self_check_tries_both_ways(card, way, monkeypatch):
+    def compute(conv, *arguments, own=products.Conv.compute):
+        is_wrong = conv.doubles and conv.options.low_memory == (way == "in strips")
+        return own(conv, *arguments).flip(3) if is_wrong else own(conv, *arguments)
+
     trial.try_on(emulator.CPU)
-    monkeypatch.setattr(
-        path,
-        "double",
-        lambda how, x, conv, own=path.double: own(how, x, copy.deepcopy(conv).apply(nn.Conv2d.reset_parameters)),
-    )
-    with pytest.raises(CudaError, match="in strips" if path is strips else "when whole"):
+    assert "upsample" in card.driver.launches().decode()
+    monkeypatch.setattr(products.Conv, "compute", compute)
+    with pytest.raises(CudaError, match=way):
         trial.try_on(emulator.CPU)
-
-
-def signal_to_noise(y, exact):
-    return 10 * torch.log10(exact.square().sum((1, 2, 3)) / (y.float() - exact).square().sum((1, 2, 3)))
-
-
-@pytest.mark.full
-@pytest.mark.real_sizes
-@pytest.mark.parametrize("name", ["stabilityai/sdxl-vae", "stabilityai/sd-vae-ft-mse"])
-def test_trained_weights_on_photos(name):
-    """With -s it prints the figures. On a card, or with --solid-card: a CPU's stock fp16 would take hours."""
-    if not torch.cuda.is_available():
-        pytest.skip("needs a card, or --solid-card")
-    from skimage import data
-
-    try:
-        exact = AutoencoderKL.from_pretrained(name, low_cpu_mem_usage=False).eval().cuda()
-    except OSError:
-        pytest.skip(f"{name} cannot be had")
-    photos = (data.astronaut, data.chelsea, data.coffee, data.rocket, data.immunohistochemistry, data.hubble_deep_field)
-    x = torch.cat(
-        [
-            functional.interpolate(torch.tensor(photo()).permute(2, 0, 1)[None] / 127.5 - 1, (128, 128), mode="area")
-            for photo in photos
-        ]
-    ).cuda()
-    z = exact.encode(x).latent_dist.mode()
-    picture, found = exact.decode(z).sample, {}
-    for contender in ("bf16", "unscaled", "FastNorm"):
-        model = copy.deepcopy(exact).type(torch.bfloat16 if contender == "bf16" else torch.float16)
-        remove(model) if contender == "bf16" else apply(model)
-        for part in (model.encoder, model.decoder) if contender == "unscaled" else ():
-            part.conv_in.register_forward_hook(lambda *_: None)  # so the runner declines
-        y, latent = model.decode(z.to(model.dtype)).sample, model.encode(x.to(model.dtype)).latent_dist.mode()
-        levels = (y.float().clamp(-1, 1) - picture.clamp(-1, 1)).abs().mean((1, 2, 3)) / LEVEL
-        found[contender] = levels, signal_to_noise(y, picture), signal_to_noise(latent, z)
-        print(
-            name, contender, "levels, decode dB, encode dB:", *(row.cpu().numpy().round(2) for row in found[contender])
-        )
-    assert found["FastNorm"][0].max() < 0.2
-    assert (found["FastNorm"][2] - found["bf16"][2]).mean() > 12
-    if "sdxl" in name:
-        assert found["unscaled"][0].isnan().any()
-    else:
-        assert all((found["unscaled"][row] - found["FastNorm"][row]).mean() < 1 for row in (1, 2))

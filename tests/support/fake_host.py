@@ -92,9 +92,13 @@ class Host:
         self.options["sd_model_checkpoint"] = f"{name} [0123456789]"
         self.fire("model_loaded", model)
 
-    def generate(self):
+    def generate(self, latent=None, **overrides):
+        """It decodes only if it is given a latent. `overrides` are as the API's `override_settings`."""
         request = SimpleNamespace(extra_generation_params={})
-        self.script.process(request)
+        with mock.patch.dict(self.options, overrides) if overrides else contextlib.nullcontext(), torch.no_grad():
+            self.script.process(request)
+            self.picture = None if latent is None else self.vae(latent)
+            self.script.postprocess_batch(request, images=self.picture, batch_number=0)
         return {key: value for key, value in request.extra_generation_params.items() if value is not None}
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from support import models
 
-_unet, _vae = (models.library("ldm", f"diffusionmodules.{file}") for file in ("openaimodel", "model"))
+_unet = models.library("ldm", "diffusionmodules.openaimodel")
 
 
 stream = SimpleNamespace(should_use_stream=lambda: False)
@@ -65,7 +65,6 @@ def enter_in_the_table(monkeypatch):
         models.know(monkeypatch, "weight lookup", function, "Forge")
     models.know(monkeypatch, "stream worker", main_stream_worker.__wrapped__, "Forge")
     models.know(monkeypatch, "UNet block", ResBlock._forward, "Forge")
-    models.know(monkeypatch, "VAE block", ResnetBlock.forward, "Forge")
     models.know(monkeypatch, "spatial transformer", SpatialTransformer.forward, "Forge")
 
 
@@ -79,12 +78,6 @@ class ResBlock(_unet.ResBlock):
         else:
             h = self.in_layers(x)
         return self.skip_connection(x) + self.out_layers(h + self.emb_layers(emb)[..., None, None])
-
-
-class ResnetBlock(_vae.ResnetBlock):
-    def forward(self, x, temb):
-        h = self.conv1(self.swish(self.norm1(x))) + self.temb_proj(self.swish(temb))[..., None, None]
-        return self.nin_shortcut(x) + self.conv2(self.swish(self.norm2(h)))
 
 
 class SpatialTransformer(nn.Module):

@@ -60,9 +60,10 @@ def res_block(**options):
     return seeded(block), (torch.randn(2, 64, 6, 4), torch.randn(2, 8))
 
 
-def resnet_block(**options):
-    cls = library("ldm", "diffusionmodules.model").ResnetBlock
-    block = cls(in_channels=64, out_channels=96, dropout=0.0, temb_channels=8, **options)
+def resnet_block():
+    from diffusers.models.resnet import ResnetBlock2D  # which the WebUIs' own Pythons may lack
+
+    block = ResnetBlock2D(in_channels=64, out_channels=96, temb_channels=8)
     return seeded(block), (torch.randn(2, 64, 6, 4), torch.randn(2, 8))
 
 

@@ -45,7 +45,7 @@ def test_status_and_infotext_follow_the_settings(host):
     status = host.status()
     assert {row["rule"]: (row["taken"], row["total"]) for row in status.pop("rules")} == {
         **{"UNet block": (8, 8), "spatial transformer": (7, 7), "transformer block": (7, 7)},
-        **{"feed-forward": (7, 7), "GEGLU": (7, 7), "VAE block": (6, 6), "VAE decoder": (1, 1), "upsampler": (2, 2)},
+        **{"feed-forward": (7, 7), "GEGLU": (7, 7), "VAE decoder": (1, 1), "upsampler": (1, 1)},
         **{"group norm": (38, 38), "convolution": (59, 59), "linear layer": (80, 80)},
     }
     assert status == {
@@ -58,7 +58,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "channels_last": True,
         "packed_bytes": 0,
         "attention": None,
-        "last_decode": None,
+        "last_decode": {"why_not": "the WebUI used another decoder, such as TAESD"},
         "half_mode": False,
         "pending": False,
         "fallback": None,
@@ -110,29 +110,6 @@ def test_unknown_code_is_named_once_in_the_log_and_in_the_status(host, monkeypat
         assert ["GEGLU" in advice["text"] for advice in host.panel()["advice"]] == [True]
     host.generate()
     assert host.status()["notices"] == []
-
-
-@pytest.mark.usefixtures("no_grad")
-def test_the_status_says_how_the_last_decode_ran(host):
-    host.load_scripts()
-    host.load_model()
-    z = torch.randn(1, 4, 16, 8)
-    for host.options["fastnorm_low_memory"], strips in (("auto", 0), ("on", 16), ("off", 0)):
-        host.generate()
-        host.vae(z)
-        found = host.status()["last_decode"]
-        assert found.pop("bytes") > 0
-        assert found == {
-            "width": 16,
-            "height": 32,
-            "dtype": "float32",
-            "scaled": False,
-            "strips": strips,
-            "why_not": None,
-        }
-    host.vae.conv_in.register_forward_hook(lambda *_: None)
-    host.vae(z)
-    assert "hooked" in host.status()["last_decode"]["why_not"]
 
 
 @pytest.mark.usefixtures("no_grad")

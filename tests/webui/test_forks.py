@@ -60,13 +60,14 @@ def test_res_block_with_cast_weights_and_an_online_lora(fork, kernel_calls):
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Tanh])
-def test_resnet_block_fuses_only_a_silu(fork, kernel_calls, activation):
-    block, inputs = models.resnet_block()
-    in_the_forks_classes(fork, block, fork.vae.ResnetBlock).swish = activation()
-    expected = block(*inputs)
-    lib_patch.apply(block)
-    models.assert_same(block(*inputs), expected)
-    assert [call.silu for call in kernel_calls] == [activation is nn.SiLU] * 2
+def test_a_vae_with_cast_weights_and_an_online_lora_fuses_only_a_silu(fork, kernel_calls, activation, monkeypatch):
+    model, inputs = models.vae("Decoder")
+    in_the_forks_classes(fork, model, type(model))
+    monkeypatch.setattr(models.library("ldm", "diffusionmodules.model"), "nonlinearity", activation())
+    expected = model(*inputs)
+    lib_patch.apply(model)
+    models.assert_same(model(*inputs), expected)
+    assert sum(call.silu for call in kernel_calls) == 13 * (activation is nn.SiLU)
 
 
 @pytest.mark.parametrize(("change", "fused"), [("  # a remark", 1), (" * 0.5", 0), (" * options.get('scale', 2)", 0)])
@@ -143,18 +144,18 @@ def test_half_mode_leaves_the_forks_guards_for_gtx_cards(card, host, fork, caplo
 
 
 @pytest.mark.parametrize("fork", ["forge"], indirect=True)
-def test_neo_has_other_flags_and_a_vae_in_inference_mode(host, fork, kernel_calls):
+def test_neo_has_other_flags_and_a_vae_in_inference_mode(host, fork, kernel_calls, monkeypatch):
     fork.manager.args = SimpleNamespace(force_fp16=True, force_fp32=False)
     host.load_scripts()
     assert host.status()["half_mode"]
     assert "Forge Neo" in host.client.get("/fastnorm/panel/report").json()
 
-    fork.vae.ResnetBlock.forward = torch.inference_mode()(fork.vae.ResnetBlock.forward)
-    block, inputs = models.resnet_block()
-    in_the_forks_classes(fork, block, fork.vae.ResnetBlock).swish = nn.SiLU()
-    assert lib_patch.apply(block).fused_blocks == 1
-    models.assert_as_stock(block, inputs)
-    assert [call.silu for call in kernel_calls] == [True] * 4
+    model, inputs = models.vae("Decoder")
+    for cls in {type(model), type(model.mid.block_1)}:
+        monkeypatch.setattr(cls, "forward", torch.inference_mode()(cls.forward))
+    assert lib_patch.apply(model).fused_blocks == 6
+    models.assert_as_stock(model, inputs)
+    assert sum(call.silu for call in kernel_calls) == 2 * 13
 
 
 @pytest.mark.parametrize("fork", ["forge"], indirect=True)

@@ -94,7 +94,6 @@ def speed_up_ldm(log: UndoLog) -> None:
     log.replace(attention.CrossAttention, "forward", cross_attention)
     known.vouch(_transformer, attention.SpatialTransformer.forward)
     log.replace(attention.SpatialTransformer, "forward", _transformer)
-    known.vouch(_pixel_attention, vae.AttnBlock.forward)
     log.replace(vae.AttnBlock, "forward", _pixel_attention)
     log.replace(vae, "nonlinearity", functional.silu)
 

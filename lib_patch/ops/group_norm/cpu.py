@@ -87,7 +87,14 @@ def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
 
 
 def normaliser(
-    moments: list[Tensor], like: Tensor, weight: Any, bias: Any, channel_add: Any, num_groups: int, eps: float
+    moments: list[Tensor],
+    like: Tensor,
+    weight: Any,
+    bias: Any,
+    channel_add: Any,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> parts.Normalise:
     mean, variance = parts.merged(moments)
 
@@ -95,12 +102,14 @@ def normaliser(
         def fill(sums: Tensor) -> None:  # with those that this part would have, if it had the whole's moments
             sums[0, :, 1], sums[0, :, 2] = (variance + eps) * (x.numel() // num_groups), mean
 
-        _one_pass(NORMALISE, x, y, (weight, bias, channel_add), num_groups, fill)
+        _one_pass(NORMALISE, x, y, (weight, bias, channel_add), num_groups, fill, silu)
 
     return normalise
 
 
-def _one_pass(passes: int, x: Tensor, y: Any, small: Any, num_groups: int, fill: Callable[[Tensor], None]) -> Tensor:
+def _one_pass(
+    passes: int, x: Tensor, y: Any, small: Any, num_groups: int, fill: Callable[[Tensor], None], silu: bool = False
+) -> Tensor:
     """Return the sums, by chunk and group."""
     geometry, scratch_bytes, _ = _cut(x.shape, num_groups, True, torch.get_num_threads())
     job, small = Job.from_buffer_copy(geometry), [*map(operands.readable, small)]
@@ -113,7 +122,7 @@ def _one_pass(passes: int, x: Tensor, y: Any, small: Any, num_groups: int, fill:
         operands.address, (x, y, *small, scratch, sums)
     )
     job.weight_kind, job.bias_kind, job.add_kind = map(operands.kind_of, small)
-    job.passes, job.silu = passes, True
+    job.passes, job.silu = passes, silu
     _launch(KERNEL.compiled[x.dtype], job)
     return sums
 

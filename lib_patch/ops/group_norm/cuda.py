@@ -55,7 +55,14 @@ def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
 
 
 def normaliser(
-    moments: list[Tensor], like: Tensor, weight: Any, bias: Any, channel_add: Any, num_groups: int, eps: float
+    moments: list[Tensor],
+    like: Tensor,
+    weight: Any,
+    bias: Any,
+    channel_add: Any,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> Normalise:
     """`fold` takes the chunks of all parts as it would those of one tensor."""
     tiling, together = cut(like.shape, like.dtype, num_groups, channels_last=True, in_parts=True), torch.cat(moments, 1)
@@ -67,9 +74,9 @@ def normaliser(
     )
 
     def normalise(x: Tensor, y: Tensor) -> None:
-        _launch(
-            x.device, cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True), 2, x=x, y=y, affines=affines
-        )
+        tiling = cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True)
+        tiling.job.silu = silu
+        _launch(x.device, tiling, 2, x=x, y=y, affines=affines)
 
     return normalise
 
@@ -82,5 +89,4 @@ def _launch(device: torch.device, tiling: Tiling, step: int, **tensors: Tensor |
     job.weight_kind, job.bias_kind, job.channel_add_kind = (
         operands.kind_of(tensors.get(name)) for name in ("weight", "bias", "channel_add")
     )
-    job.silu = True
     KERNELS.launcher(device, tiling.launches[step : step + 1])(bytes(job))

@@ -1,4 +1,4 @@
-"""Group norm and SiLU of one sample that is held in parts, such as row strips, with the moments of the whole.
+"""Group norm of one sample that is held in parts, such as row strips, with the moments of the whole.
 
 A part is a dense channels-last tensor of one sample. Each kernel module has the two functions that stand first here.
 """
@@ -25,13 +25,29 @@ def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
 
 
 def normaliser(
-    moments: list[Tensor], like: Tensor, weight: Any, bias: Any, channel_add: Any, num_groups: int, eps: float
+    moments: list[Tensor],
+    like: Tensor,
+    weight: Any,
+    bias: Any,
+    channel_add: Any,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> Normalise:
     """`like` is any one of the parts."""
     mean, variance = (value.repeat_interleave(like.shape[1] // num_groups) for value in merged(moments))
     centre = (mean if channel_add is None else mean - channel_add)[:, None, None]
-    scale = (weight * torch.rsqrt(variance + 0 * variance + eps))[:, None, None]  # an overflow must show as NaN
-    return lambda x, y: y.copy_(functional.silu((x - centre).mul_(scale).add_(bias[:, None, None]), inplace=True))
+    scale = torch.rsqrt(variance + 0 * variance + eps)  # an overflow must show as NaN
+    scale, shift = (
+        (scale if weight is None else weight * scale)[:, None, None],
+        0 if bias is None else bias[:, None, None],
+    )
+
+    def normalise(x: Tensor, y: Tensor) -> None:
+        h = (x - centre).mul_(scale).add_(shift)
+        y.copy_(functional.silu(h, inplace=True) if silu else h)
+
+    return normalise
 
 
 def merged(moments: list[Tensor]) -> tuple[Tensor, Tensor]:

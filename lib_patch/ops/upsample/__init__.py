@@ -16,6 +16,12 @@ from . import cases, cuda
 from .reference import interleave
 
 UPSAMPLE = Operation("upsample", interleave, interleave, {"cuda": cuda}, cases.try_on)
+FEW_PIXELS = 1024
+"""With fewer in the batch, making the four filters moves more bytes than they save."""
+
+
+def doubling_pays(x: Tensor) -> bool:
+    return UPSAMPLE.suits(x) and x.numel() >= FEW_PIXELS * x.shape[1]
 
 
 def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any) -> Tensor:

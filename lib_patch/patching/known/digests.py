@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from ...runtime import torch_compat
-
 UNKNOWN = "FastNorm does not know "
 CHOSEN: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 """A host's wrappers that do something only because of a flag, and that flag."""
@@ -21,7 +19,7 @@ _formulas: dict[int, tuple[CodeType, str | None]] = {}  # by id, as a weak dicti
 def formula(function: Any) -> str | None:
     """Comments, layout and annotations do not change it; all else does.
 
-    A wrapper has its own, whatever `functools.wraps` says, unless it only turns gradients off.
+    A wrapper has its own, whatever `functools.wraps` says.
     None if the running code has no source.
     """
     found = _formulas.get(id(function))
@@ -29,8 +27,7 @@ def formula(function: Any) -> str | None:
         return found[1]
     if type(function) is not FunctionType:
         return None
-    inner = torch_compat.under_inference_mode(function)  # as in Forge Neo's VAE
-    return _remember(function, formula(inner) if inner else _digest(function.__code__))
+    return _remember(function, _digest(function.__code__))
 
 
 def vouch(wrapper: Any, original: Any) -> None:

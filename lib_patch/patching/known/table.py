@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from .models import ATTENTION, UNET, UTIL, VAE
+from .models import ATTENTION, UNET, UTIL
 
-_LDM = {"unet": UNET, "attention": ATTENTION, "util": UTIL, "vae": VAE}
-_FORGE = {**dict.fromkeys(_LDM, "nn.unet"), "vae": "nn.vae", "layers": "operations", "kernels": "attention"}
+_LDM = {"unet": UNET, "attention": ATTENTION, "util": UTIL}
+_FORGE = {**dict.fromkeys(_LDM, "nn.unet"), "layers": "operations"}
 _REFORGE = {**{part: f"ldm.{module}" for part, module in _LDM.items()}, "layers": "modules.ops"}
 HOSTS: dict[str, tuple[str, str, dict[str, str]]] = {
     "ldm": ("cf1d67a6", "ldm.", _LDM),
@@ -26,63 +26,9 @@ UNet block          5aa0a0d0e40969fe  unet:ResBlock._forward  sgm
 UNet block          4fd8dec2ef46f777  unet:ResBlock._forward  Forge Neo
 UNet block          1a5c2c44cf322493  unet:ResBlock._forward  reForge
 UNet block          4d8e83eed34edb29  unet:ResBlock._forward  Classic
-VAE block           0ee86772eec65933  vae:ResnetBlock.forward  ldm sgm
-VAE block           ba5f0e0e8bdc5516  vae:ResnetBlock.forward  Forge Neo reForge Classic
 diffusers block     23341ea614ffe121  resnet:ResnetBlock2D.forward  diffusers@0.27-0.32
 diffusers block     15851d2b6fe2eafe  resnet:ResnetBlock2D.forward  diffusers@0.33-0.36
 diffusers block     90f2ae454ba16725  resnet:ResnetBlock2D.forward  diffusers@0.37-0.43
-SiLU                0f442ffe91cc9a1c  vae:nonlinearity  ldm sgm Forge Neo reForge Classic
-VAE decoder         7748fa768bcfb91d  vae:Decoder.forward  ldm
-VAE decoder         4647ad0460efca58  vae:Decoder.forward  sgm Classic
-VAE decoder         b7391b94e944456b  vae:Decoder.forward  Forge reForge
-VAE decoder         361779e524a0976f  vae:Decoder.forward  Neo
-VAE encoder         7d563cb19b9f3015  vae:Encoder.forward  ldm sgm
-VAE encoder         ed42df091dac20ad  vae:Encoder.forward  Forge Neo reForge Classic
-downsampler         c5c46459af322933  vae:Downsample.forward  ldm sgm Forge Neo Classic
-downsampler         c8888686d3aafed5  vae:Downsample.forward  Neo@later
-downsampler         58356502e7d23598  vae:Downsample.forward  reForge
-VAE attention       54c21a2d9acbf558  vae:AttnBlock.forward  ldm
-VAE attention       0df67c3b02fa0951  vae:AttnBlock.forward  sgm
-VAE attention       eeb71ad248aadd57  vae:AttnBlock.forward  Forge Neo
-VAE attention       dc4d75a0dcad7056  vae:AttnBlock.forward  Neo@later
-VAE attention       f2672d0665323a26  vae:AttnBlock.forward  reForge Classic
-VAE attention       0c727a17703928e7  vae:MemoryEfficientAttnBlock.forward  ldm
-VAE attention       09e7ce40f039b3e4  attention:cross_attention_attnblock_forward  A1111
-VAE attention       b7b1e1165442304b  attention:xformers_attnblock_forward  A1111
-VAE attention       2d1846fa2701b8eb  attention:sdp_attnblock_forward  A1111
-VAE attention       163b992dfe393887  attention:sdp_no_mem_attnblock_forward  A1111
-VAE attention       b1f7ad388ea8466d  attention:sub_quad_attnblock_forward  A1111
-VAE attention core  c2723f2f4f3d931c  vae:AttnBlock.attention  sgm
-VAE attention core  ab0c7f6601b82e7e  vae:MemoryEfficientAttnBlock.attention  sgm
-VAE attention core  e4b6655a1dc607a6  kernels:normal_attention_single_head_spatial  Forge
-VAE attention core  3f8ffeacb8025937  kernels:normal_attention_single_head_spatial  Neo
-VAE attention core  2061555b0ed2a2d1  vae:normal_attention  reForge
-VAE attention core  1af904536bd93ac7  vae:normal_attention  Classic
-VAE attention core  00b0b73c0c0f4479  kernels:xformers_attention_single_head_spatial  Forge
-VAE attention core  ba3438e64d4b4f82  kernels:xformers_attention_single_head_spatial  Neo
-VAE attention core  23c1c06da7bc2d84  vae:xformers_attention  reForge
-VAE attention core  39e0b6449ec387fd  vae:xformers_attention  Classic
-VAE attention core  838fdd39a4e3f65b  kernels:pytorch_attention_single_head_spatial  Forge
-VAE attention core  678679224b3652be  kernels:pytorch_attention_single_head_spatial  Neo
-VAE attention core  c92fbd03a034424e  vae:pytorch_attention  reForge
-VAE attention core  b1fb0a9314a14a04  vae:pytorch_attention  Classic
-VAE attention core  fb575c4b4b17d48f  kernels:normal_attention_vae  Neo@later
-VAE attention core  eccc05f249da8e36  kernels:xformers_attention_vae  Neo@later
-VAE attention core  a6fe6a9c103740aa  kernels:pytorch_attention_vae  Neo@later
-VAE attention core  6b57bb0173f00133  kernels:pytorch_attention_vae  Neo@later
-diffusers encoder   a607f8573f050852  autoencoders.vae:Encoder.forward  diffusers@0.27-0.31
-diffusers encoder   91bf5caf1ffd977c  autoencoders.vae:Encoder.forward  diffusers@0.32-0.32
-diffusers encoder   26d2946b2563eb05  autoencoders.vae:Encoder.forward  diffusers@0.33-0.43
-diffusers decoder   a2220004c13c2e14  autoencoders.vae:Decoder.forward  diffusers@0.27-0.31
-diffusers decoder   664b2c01b1ef9898  autoencoders.vae:Decoder.forward  diffusers@0.32-0.32
-diffusers decoder   a273f668f19c37e1  autoencoders.vae:Decoder.forward  diffusers@0.33-0.35
-diffusers decoder   793c45494cd0690c  autoencoders.vae:Decoder.forward  diffusers@0.36-0.43
-diffusers middle    1a66a2eed55404ff  unets.unet_2d_blocks:UNetMidBlock2D.forward  diffusers@0.27-0.31
-diffusers middle    87bcb06c5a3fe3c7  unets.unet_2d_blocks:UNetMidBlock2D.forward  diffusers@0.32-0.32
-diffusers middle    e15ceb609f81ea37  unets.unet_2d_blocks:UNetMidBlock2D.forward  diffusers@0.33-0.43
-diffusers level     8c2d7c27ba500498  unets.unet_2d_blocks:UpDecoderBlock2D.forward  diffusers@0.27-0.43
-diffusers level     e0e16b3983f9f83f  unets.unet_2d_blocks:DownEncoderBlock2D.forward  diffusers@0.27-0.43
-downsampler         bfe99a9e978c5c8d  downsampling:Downsample2D.forward  diffusers@0.27-0.43
 diffusers attention 567871ed06081b7f  attention_processor:Attention.forward  diffusers@0.27-0.28
 diffusers attention 1f7444cfc84efe44  attention_processor:Attention.forward  diffusers@0.29-0.31
 diffusers attention 5ce89f39d051a766  attention_processor:Attention.forward  diffusers@0.32-0.43
@@ -92,12 +38,6 @@ upsampler           bfec3e8d6924a5dd  unet:Upsample.forward  ldm
 upsampler           05cfcd93a92b552a  unet:Upsample.forward  sgm
 upsampler           4c98bdfb42176755  unet:Upsample.forward  Forge Neo
 upsampler           a2846e970e9ab6b9  unet:Upsample.forward  reForge Classic
-upsampler           a87f6bc2f3fb5ce5  vae:Upsample.forward  ldm sgm
-upsampler           e6fbd8a8347a2f30  vae:Upsample.forward  Forge Neo
-upsampler           b2aa3a05d280186e  vae:Upsample.forward  Neo@later
-upsampler           e068b114c7ed64f9  vae:Upsample.forward  reForge
-upsampler           04a8ff014cbc4501  vae:Upsample.forward  Classic
-interpolation       5a6b32c56a64b663  vae:interpolate_up  reForge
 diffusers upsampler 24a7b9f90d097f14  upsampling:Upsample2D.forward  diffusers@0.27-0.30
 diffusers upsampler 8d326fb4c661a5ec  upsampling:Upsample2D.forward  diffusers@0.31-0.31
 diffusers upsampler 7bc04856df04fb57  upsampling:Upsample2D.forward  diffusers@0.32-0.42

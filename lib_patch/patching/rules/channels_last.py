@@ -46,6 +46,15 @@ def enter(conv: Any, x: Tensor) -> Tensor:
     return x.contiguous(memory_format=LAST) if x.dim() == 4 else x
 
 
+def restore(conv: Any) -> bool:
+    """As `enter`, for a caller that lays out the input itself. Return whether stock's weight would be contiguous."""
+    if LENDING.is_on(conv) and not (weight := torch_compat.parameters(conv)["weight"]).is_contiguous(
+        memory_format=LAST
+    ):
+        _try_to_convert(weight)
+    return _WEIGHT.is_on(conv)
+
+
 def lay_out(conv: Any, memory_format: torch.memory_format) -> None:
     weight: Any = torch_compat.parameters(conv).get("weight")
     if type(weight) is nn.Parameter:

@@ -13,6 +13,7 @@ from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as 
 from ...ops.convolution import engines, packs
 from ...ops.convolution.call import Call, Epilogue
 from ...ops.dispatch import is_recorded, needs_gradients
+from ...ops.widening import is_needed, widened
 from ...runtime import layout, torch_compat
 from .. import edits, known, layer_calls
 from ..alias import alias
@@ -98,7 +99,7 @@ def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tens
             return y, True
         if (y := on_engine(layer, call)) is not None:
             return y, False
-        function = functools.partial(widening.widened, function)
+        function = functools.partial(widened, function)
     return function(*call[1:4], *[getattr(call, name) for name in names]), False
 
 
@@ -135,7 +136,7 @@ def _answer(layer: Any, suits_engines: bool, function: Any, x: Tensor, *args: An
     y = call and on_engine(layer, call)
     if y is not None:
         return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
-    return widening.widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else None
+    return widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else None
 
 
 def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
@@ -170,7 +171,7 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
         packs.drop(layer)  # it has moved
         return False
     if x.dtype != torch.float32:
-        return not x.is_nested and widening.is_needed(x)
+        return not x.is_nested and is_needed(x)
     return not x.is_nested and x.numel() >= record["least"] and not torch_compat.cpu_is_autocasting()
 
 

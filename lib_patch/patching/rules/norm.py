@@ -17,7 +17,7 @@ from .widening import Widening
 
 SMALL = 1 << 19
 """Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
-_TORCHS, _SILUS = torch_compat.GROUP_NORM, known.of("SiLU")
+_TORCHS = torch_compat.GROUP_NORM
 
 
 class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
@@ -79,13 +79,8 @@ def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | No
 
 
 def is_silu(layer: Any) -> bool:
-    """For a caller that has checked `edits.may_fuse`, as is the next."""
+    """For a caller that has checked `edits.may_fuse`."""
     return type(layer) is nn.SiLU and torch_compat.is_unwatched(layer)
-
-
-def is_silu_function(function: Any) -> bool:
-    """A1111 switches ldm's `nonlinearity` between two spellings of SiLU."""
-    return function is functional.silu or known.formula(function) in _SILUS
 
 
 def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -14,10 +14,9 @@ from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from .. import edits, known
 from . import epilogues, layers
-from .norm import is_silu, is_silu_function, norm_silu
+from .norm import is_silu, norm_silu
 from .skipping import Calls, is_idle, steps_of
 
-_VAE_BLOCKS = known.of("VAE block")
 _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims")
 
 
@@ -74,23 +73,8 @@ def _unet_block(block: Any, _: Any, x: Tensor, emb: Tensor, transformer_options:
     return run(block, x, (norm1, conv1, norm2, dropout, conv2), parts["skip_connection"], embed)
 
 
-def _vae_block(block: Any, stock: Any, x: Tensor, temb: Tensor | None) -> Any:
-    parts, in_a_fork = torch_compat.children(block), _VAE_BLOCKS[known.formula(stock)].host != "ldm"
-    has_silu = is_silu(parts["swish"]) if in_a_fork else is_silu_function(known.globals_of(stock)["nonlinearity"])
-    if not (has_silu and edits.may_fuse(x)):
-        return NotImplemented
-
-    def embed(_: Tensor) -> Tensor | None:
-        return None if temb is None else block.temb_proj(block.swish(temb) if in_a_fork else functional.silu(temb))
-
-    shortcut = None
-    if block.in_channels != block.out_channels:
-        shortcut = parts["conv_shortcut" if block.use_conv_shortcut else "nin_shortcut"]
-    return run(block, x, _named_steps(parts), shortcut, embed)
-
-
 def _diffusers_block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not (edits.may_fuse(input_tensor) and is_usual_in_diffusers(block)):
+    if args or kwargs or not (edits.may_fuse(input_tensor) and _is_usual_in_diffusers(block)):
         return NotImplemented
     if not is_silu(block.nonlinearity) or block.nonlinearity.inplace or (block.time_emb_proj is None) != (temb is None):
         return NotImplemented
@@ -98,7 +82,8 @@ def _diffusers_block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args:
     def embed(_: Tensor) -> Tensor | None:
         return None if temb is None else block.time_emb_proj(temb if block.skip_time_act else functional.silu(temb))
 
-    y = run(block, input_tensor, _named_steps(torch_compat.children(block)), block.conv_shortcut, embed)
+    steps = tuple(map(torch_compat.children(block).get, ("norm1", "conv1", "norm2", "dropout", "conv2")))
+    y = run(block, input_tensor, steps, block.conv_shortcut, embed)
     return y if block.output_scale_factor == 1 else y / block.output_scale_factor
 
 
@@ -106,13 +91,9 @@ def _is_usual(block: Any) -> bool:
     return not any(map(block.__dict__.get, _VARIANTS))
 
 
-def is_usual_in_diffusers(block: Any) -> bool:
+def _is_usual_in_diffusers(block: Any) -> bool:
     kinds = ("default",) if block.time_emb_proj is not None else ("default", "group")
     return block.upsample is None and block.downsample is None and block.time_embedding_norm in kinds
-
-
-def _named_steps(parts: dict[str, Any]) -> tuple[Any, ...]:
-    return parts["norm1"], parts["conv1"], parts["norm2"], parts["dropout"], parts["conv2"]
 
 
 def _fusions(block: Any) -> list[str]:
@@ -130,6 +111,5 @@ def _rule(name: str, method: str, forward: Any, is_usual: Callable[[Any], bool])
 
 RULES = (
     _rule("UNet block", "ResBlock._forward", _unet_block, _is_usual),  # training replaces `forward`
-    _rule("VAE block", "ResnetBlock.forward", _vae_block, _is_usual),
-    _rule("diffusers block", "ResnetBlock2D.forward", _diffusers_block, is_usual_in_diffusers),
+    _rule("diffusers block", "ResnetBlock2D.forward", _diffusers_block, _is_usual_in_diffusers),
 )

@@ -15,7 +15,9 @@ SMALL = 1 << 15
 
 def _forward(norm: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name for it
     x = input
-    if type(x) is not Tensor or not 3 <= x.dim() <= 5 or (x.dtype == torch.float32 and x.numel() < SMALL):
+    if type(x) is not Tensor or not x.is_cpu:  # on an H200, torch's own is faster
+        return NotImplemented
+    if not 3 <= x.dim() <= 5 or (x.dtype == torch.float32 and x.numel() < SMALL):
         return NotImplemented
     return ops.local_response_norm(x, norm.size, norm.alpha, norm.beta, norm.k)
 

@@ -1,61 +1,77 @@
-"""Hand a whole encoder or decoder to the runner in `vae/`. Where that declines, its blocks keep their own rules."""
+"""Hand a VAE's encoder and decoder to the runner. They are known by their build, whatever their code is."""
 
+import functools
+from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
+from torch.nn import Conv2d, Conv3d, GroupNorm
 
-from .. import edits, known
-from ..vae import runner, stages
-from .norm import is_silu_function, norm_silu
-
-
-def _encode(encoder: Any, stock: Any, x: Tensor) -> Any:
-    return runner.run(encoder, stock, x)
+from .. import edits
+from ..vae import runner
+from . import layers
 
 
-def _decode(decoder: Any, stock: Any, z: Tensor, **kwargs: Any) -> Any:
-    if kwargs:
-        return NotImplemented
-    y = runner.run(decoder, stock, z)
-    if y is NotImplemented:
-        return _with_last_norm_fused(decoder, stock, z)
-    if known.of("VAE decoder")[known.formula(stock)].host in known.LIBRARIES:
-        decoder.last_z_shape = z.shape
-    return y
+class Rule(edits.Override):
+    """Accelerate and Tiled VAE keep the module's method on the module, and call that. It must follow the class's."""
+
+    def make(self, module: Any) -> None:
+        before = module.__class__.forward
+        super().make(module)
+        _rebind(module, before)
+
+    def undo(self, module: Any) -> None:
+        before = module.__class__.forward
+        super().undo(module)
+        _rebind(module, before)
 
 
-def _with_last_norm_fused(decoder: Any, stock: Any, z: Tensor) -> Any:
-    """The decoder's own code runs up to that norm, as it does for `give_pre_end`."""
-    if decoder.give_pre_end or not (edits.may_fuse(z) and is_silu_function(known.globals_of(stock)["nonlinearity"])):
-        return NotImplemented
-    twin: Any = object.__new__(type(decoder))  # a live preview may be in the decoder itself, on another thread
-    vars(twin).update(vars(decoder), give_pre_end=True)
-    h = norm_silu(decoder.norm_out, stock(twin, z))
-    if "last_z_shape" in vars(twin):
-        decoder.last_z_shape = twin.last_z_shape
-    h = decoder.conv_out(h)
-    return torch.tanh(h) if decoder.tanh_out else h
+def _rebind(module: Any, before: Any) -> None:
+    for name in _names_of(module, before):
+        vars(module)[name] = MethodType(module.__class__.forward, module)
 
 
-def _in_diffusers(model: Any, stock: Any, sample: Tensor, latent_embeds: Any = None) -> Any:
-    return runner.run(model, stock, sample) if latent_embeds is None else NotImplemented
+def _names_of(module: Any, function: Any) -> list[str]:
+    methods = ((name, value) for name, value in vars(module).items() if type(value) is MethodType)
+    return [name for name, method in methods if method.__self__ is module and method.__func__ is function]
 
 
-def _obstacle(model: Any, stock: Any) -> str | None:
-    try:
-        stages.of(model, stock)
-    except stages.Declined as reason:
-        return str(reason)
-    return None
+def is_part(module: nn.Module, kind: str) -> bool:
+    """Whether it is a picture VAE's "Encoder" or "Decoder"."""
+    if not any(kind in cls.__name__ for cls in type(module).__mro__):
+        return False
+    if any(cls.__name__ == f"{kind}Tiny" and cls.__module__.startswith("diffusers.") for cls in type(module).__mro__):
+        return True
+    has = {cls for layer in module.modules() for cls in (Conv2d, Conv3d, GroupNorm) if isinstance(layer, cls)}
+    return has == {Conv2d, GroupNorm} and hasattr(module, "conv_in") and hasattr(module, "conv_out")
 
 
-RULES = tuple(
-    edits.override(name, method, known.of(name), forward, lambda _, options: options.fuse, obstacle=_obstacle)
-    for name, method, forward in (
-        ("VAE encoder", "Encoder.forward", _encode),
-        ("VAE decoder", "Decoder.forward", _decode),
-        ("diffusers encoder", "Encoder.forward", _in_diffusers),
-        ("diffusers decoder", "Decoder.forward", _in_diffusers),
-    )
-)
+def rule_for(module: nn.Module) -> Rule | None:
+    return next((rule for kind, rule in _BY_KIND.items() if is_part(module, kind)), None)
+
+
+def is_reached(module: Any) -> bool:
+    """Whether a call of the module can come to the runner. Another forward may still choose not to pass it on."""
+    is_on = hasattr(type(module), edits.STOCK) and any(rule.is_on(module) for rule in RULES)
+    return is_on and ("forward" not in vars(module) or bool(_names_of(module, type(module).forward)))
+
+
+def blocks_in(part: nn.Module) -> dict[str, Any]:
+    """Its residual blocks, by name. The runner fuses them whatever their class is."""
+    return {name: block for name, block in part.named_modules() if hasattr(block, "norm2") and hasattr(block, "conv2")}
+
+
+def _fusions(part: nn.Module) -> list[str]:
+    return [f"{name}.conv2 + add" for name, block in blocks_in(part).items() if layers.has_engine(block.conv2)]
+
+
+def _rule(kind: str) -> Rule:
+    def applies(module: Any, options: edits.Options) -> bool:
+        return options.fuse and rule_for(module) is _BY_KIND[kind]
+
+    run = functools.partial(runner.run, kind == "Encoder")
+    return Rule(f"VAE {kind.lower()}", applies, "forward", run, lambda _: True, fusions=_fusions)
+
+
+_BY_KIND = {kind: _rule(kind) for kind in ("Decoder", "Encoder")}
+DECODER, ENCODER = RULES = tuple(_BY_KIND.values())

@@ -6,21 +6,15 @@ that we know, a large scaled dot-product goes to our kernel.
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...ops import attention
-from ...ops.convolution import engines
+from ...ops.widening import PRODUCTS, is_needed, widened
 from ...runtime import torch_compat
 from .. import edits, known
-
-PRODUCTS = {  # by name, as hosts spell attention with functions, methods and operators
-    *("linear", "conv1d", "conv2d", "conv_transpose2d", "matmul", "__matmul__", "bmm", "baddbmm", "einsum"),
-    *("scaled_dot_product_attention", "multi_head_attention_forward"),
-}
 
 
 class Widening(Tensor):
@@ -47,21 +41,6 @@ class Attending(Widening):
 
 def _is_plain(attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **others: Any) -> bool:
     return attn_mask is None and not (dropout_p or is_causal or others)
-
-
-def is_needed(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor) and engines.needs_widening(x.dtype) and x.is_cpu and not torch_compat.cpu_is_autocasting()
-    )
-
-
-def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    values = torch_compat.tree_flatten((args, kwargs))[0]
-    floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
-    if "out" in kwargs or not (floats and all(map(is_needed, floats))):
-        return function(*args, **kwargs)
-    args, kwargs = torch_compat.tree_map_only(Tensor, lambda t: t.float() if is_needed(t) else t, (args, kwargs))
-    return torch_compat.tree_map_only(Tensor, Tensor.half, function(*args, **kwargs))
 
 
 def _suits_the_kernel(module: Any, x: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""One runner for a whole known encoder or decoder: fp16 that does not overflow, and exact strips. See docs/vae.md."""
+"""Run an encoder or a decoder from a record of its calls: fp16 that does not overflow, and exact strips."""

@@ -1,112 +1,101 @@
-"""Choose between the whole picture and strips, run the stages, and note how that went."""
+"""Hand one call of an encoder or a decoder to `record`, and note how that went."""
 
+import functools
+import inspect
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ... import record
+from ...ops.dispatch import is_recorded
 from ...ops.registry import OPERATIONS
 from ...runtime import notices, shortage, torch_compat
 from ...runtime.cuda import self_check
 from .. import edits
-from . import memory, stages, strips, whole
-from .arithmetic import Arithmetic
-from .stages import Declined, Stage
+from ..rules import channels_last
 
 CHECK = "vae"
 """The name of its part of the self-check."""
-STRIPS = (16, 64)
-"""The second count is for when the first does not fit. It saves another tenth, for four times the launches."""
 LAST_RUNS: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+"""As the status route's `last_decode`, but `by` is a file."""
 
 
-def run(model: Any, stock: Any, x: Tensor) -> Any:
-    """The encoder's or decoder's result, or NotImplemented."""
+def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """The result of the model's own forward, or NotImplemented."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if torch.is_grad_enabled() or not tensors or is_recorded(*tensors):
+        LAST_RUNS[model] = {"why_not": "its input is not a usual one, or is followed for gradients"}
+        return NotImplemented
+    if reason := self_check.obstacle(tensors[0].device, CHECK):
+        LAST_RUNS[model] = {"why_not": reason}
+        return NotImplemented
     try:
-        return _run(model, stages.of(model, stock), x)
-    except Declined as reason:
-        LAST_RUNS[model] = {"why_not": str(reason)}
-    except RuntimeError as error:  # the driver refused a launch, or this device lacks an operation
+        return _recorded(model, functools.partial(stock, model, *args, **kwargs), is_encoder)
+    except BaseException as error:
+        LAST_RUNS[model] = {"why_not": f"the picture failed ({notices.one_line(error)})"}
+        raise
+
+
+def _recorded(model: Any, forward: Any, is_encoder: bool) -> Any:
+    outcome = record.Outcome()
+    try:
+        y = record.run(forward, _options(model, is_encoder), outcome)
+    except (RuntimeError, TypeError, AssertionError) as error:  # a refused launch, or code that needs a real tensor
         if shortage.has_run_out(error):
             raise
-        LAST_RUNS[model] = {"why_not": notices.one_line(error)}
-        notices.post(CHECK, f"the VAE runs its own steps ({notices.one_line(error)}).")
-        for operation in OPERATIONS.values():
-            operation.forget()  # a kernel may have retired
-    return NotImplemented
-
-
-def _run(model: Any, steps: list[Stage], x: Tensor) -> Tensor:
-    if not (edits.may_fuse(x) and _is_usual(steps, x)):
-        raise Declined("its input is not a usual one, or is followed for gradients")
-    if reason := self_check.obstacle(x.device, CHECK):
-        raise Declined(reason)
-    record, cast = model.__dict__[edits.RECORD], x.is_cuda and torch_compat.autocast_dtype()
-    x, backend = x.to(cast) if cast else x, "naive" if record["backend"] == "naive" else "auto"
-    how = Arithmetic(x.new_empty(0), backend, bool(cast), is_encoder=type(model).__name__ == "Encoder")
-    with torch_compat.without_autocast():
-        y, count = _in_the_memory_there_is(how, steps, x, record.get("low_memory"))
-    height, width = _picture_size(steps, x)
-    LAST_RUNS[model] = {
-        "width": width,
-        "height": height,
-        "dtype": str(x.dtype).removeprefix("torch."),
-        "scaled": how.scale != 1,
-        "strips": count,
-        "bytes": memory.needed(steps, x, count),
-        "why_not": None,
-    }
+        reason = notices.one_line(error)
+    else:
+        LAST_RUNS[model] = {
+            "width": outcome.width,
+            "height": outcome.height,
+            "dtype": str(outcome.dtype).removeprefix("torch."),
+            "scaled": outcome.scaled,
+            "strips": outcome.strips,
+            "bytes": outcome.bytes,
+            "why_not": None,
+            **_loss(model, outcome, y),
+        }
+        notices.post(CHECK, None)
+        return y
+    for operation in OPERATIONS.values():
+        operation.forget()  # a kernel may have retired
+    y = forward()  # if the input was at fault, this raises stock's own error
+    LAST_RUNS[model] = {"why_not": reason}
+    notices.post(CHECK, f"the VAE runs its own steps ({reason}).")
     return y
 
 
-def _is_usual(steps: list[Stage], x: Tensor) -> bool:
-    if x.dim() != 4 or x.dtype not in _DTYPES or (x.is_cpu and torch_compat.cpu_is_autocasting()):
-        return False
-    has_pixels = x.numel() > 0 and all(map(all, memory.sizes(steps, *x.shape[2:])))
-    return has_pixels and x.shape[1] == steps[0].layers[0].in_channels
+def _options(model: Any, is_encoder: bool) -> record.Options:
+    """The layers' own hooks are idle while a model is recorded, so this does their part."""
+    chosen, packers, is_converted = vars(model)[edits.RECORD], {}, False
+    for layer in model.modules():
+        own, weight = layer.__dict__.get(edits.RECORD), torch_compat.parameters(layer).get("weight")
+        if own and weight is not None:
+            is_converted |= channels_last.restore(layer)
+            packers[id(weight)] = layer if own["pack"] else None
+    backend = "naive" if chosen["backend"] == "naive" else "auto"
+    return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE")
 
 
-def _picture_size(steps: list[Stage], x: Tensor) -> tuple[int, int]:
-    return max(memory.sizes(steps, *x.shape[2:]))
+def _loss(model: Any, outcome: record.Outcome, y: Any) -> dict[str, Any]:
+    """Which gain other code has cost, if any. Attention's small pictures cost nothing."""
+    scaled = [file for _, is_scaled, file in outcome.shown if is_scaled]
+    large = [file for size, _, file in outcome.shown if 4 * size > outcome.largest]
+    if scaled and isinstance(y, Tensor) and y.isnan().any():
+        return {"lost": "range", "by": scaled[0] or _hooks_file(model)}
+    return {"lost": "memory", "by": large[0] or _hooks_file(model)} if large else {}
 
 
-def _in_the_memory_there_is(
-    how: Arithmetic, steps: list[Stage], x: Tensor, low_memory: bool | None
-) -> tuple[Tensor, int]:
-    """The result, and the number of strips that it took."""
-    if low_memory is False:
-        return run_stages(how, steps, x, 0), 0
-    counts, free = [*STRIPS] if low_memory else [0, *STRIPS], shortage.free(x.device)
-    while len(counts) > 1 and free is not None and memory.MARGIN * memory.needed(steps, x, counts[0]) > free:
-        del counts[0]  # beforehand, since NVIDIA's driver on Windows spills into RAM and crawls, with no error
-    for count in counts:
-        try:
-            return run_stages(how, steps, x, count), count
-        except (RuntimeError, MemoryError) as error:  # leaving this clause frees the attempt's tensors
-            if not shortage.has_run_out(error):
-                raise
-    (height, width), needed = _picture_size(steps, x), memory.MARGIN * memory.needed(steps, x, counts[-1])
-    raise torch.cuda.OutOfMemoryError(  # Forge catches this one, and tries tiles
-        f"FastNorm: the VAE ran out of memory at {width} x {height}, even in strips. That size needs about "
-        f"{needed / 1e6:.0f} MB, and {x.device} has {'less' if free is None else f'{free / 1e6:.0f} MB'} free. "
-        "Try a smaller picture, or close other programs."
-    )
+def _hooks_file(model: Any) -> str | None:
+    """Code that only keeps a tensor makes no call that would give it away. It is taken to be a layer's hook."""
+    hooks = (hook for layer in model.modules() for hook in torch_compat.hooks_of(layer))
+    return next((file_of(hook) for hook in hooks if not isinstance(hook, edits.Hook)), None)
 
 
-def run_stages(how: Arithmetic, steps: list[Stage], x: Tensor, count: int) -> Tensor:
-    """In so many strips, or whole if that is 0."""
-    if count and len(x) > 1:
-        return torch.cat([run_stages(how, steps, sample, count) for sample in x.split(1)])
-    held: Any = [x]
-    splits = memory.in_strips(steps, x) if count else [False] * len(steps)
-    for index, (stage, is_split) in enumerate(zip(steps, splits, strict=True)):
-        if is_split and type(held) is list:
-            held = strips.split(held.pop(), count, 2 ** sum(later.kind == "halve" for later in steps[index:]))
-        elif not is_split and type(held) is not list:
-            held = [strips.join(held)]
-        y = getattr(strips if is_split else whole, stage.kind)(how, held, *stage.layers)
-        held = y if is_split else [y]
-        del y
-    return held.pop() if type(held) is list else strips.join(held).contiguous()
+def file_of(function: Any) -> str | None:
+    """Where a function, a method or a callable object was written."""
+    function = function.func if isinstance(function, functools.partial) else function
+    code = getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
+    return code and code.co_filename

@@ -1,55 +1,48 @@
-"""The self-check's VAE: one of each stage, with a stream that overflows fp16, whole and in strips."""
+"""The self-check's VAE: one of each kind of block, with a stream that overflows fp16, whole and in strips."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ... import record
 from ...runtime.cuda.errors import CudaError
-from . import runner
-from .arithmetic import Arithmetic
-from .stages import Stage
 
 _TOLERANCE = 0.01  # fp16 comes within a fifth of this
 
 
-def _layers() -> Any:
-    def convs(*sizes: tuple[int, ...]) -> list[nn.Module]:
-        return [nn.Conv2d(before, after, side, padding=side // 2) for before, after, side in sizes]
+class _Small(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.shortcut = nn.Conv2d(4, 32, 3, padding=1), nn.Conv2d(32, 16, 1)
+        self.block = nn.Sequential(*_normed(32, 16), *_normed(16, 16))
+        self.halve, self.enlarge = nn.Conv2d(16, 16, 3, 2), nn.Conv2d(16, 16, 3, padding=1)
+        self.norm, self.projections = nn.GroupNorm(4, 16), nn.ModuleList(nn.Conv2d(16, 16, 1) for _ in range(4))
+        self.last = nn.Sequential(*_normed(16, 4))
+        self.block.get_parameter("5.weight").mul_(2e5)
 
-    stages: dict[str, Any] = {
-        "first": convs((4, 32, 3)),
-        "block": [nn.GroupNorm(4, 32), *convs((32, 16, 3)), nn.GroupNorm(4, 16), *convs((16, 16, 3), (32, 16, 1))],
-        "halve": [nn.Conv2d(16, 16, 3, 2)],
-        "attention": [nn.GroupNorm(4, 16), *convs(*[(16, 16, 1)] * 4)],
-        "double_": convs((16, 16, 3)),  # a module has a method by the plain name
-        "last": [nn.GroupNorm(4, 16), *convs((16, 4, 3))],
-    }
-    layers: Any = nn.ModuleDict({kind: nn.ModuleList(parts) for kind, parts in stages.items()})
-    layers.block[3].weight.mul_(2e5)
-    return layers.half()
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        x = self.halve(functional.pad(self.shortcut(x) + self.block(x), (0, 1, 0, 1)))
+        normed, (*projections, out) = self.norm(x), self.projections
+        q, k, v = (layer(normed).flatten(2).mT for layer in projections)
+        x = x + out(((q @ k.mT / 4).softmax(2) @ v).mT.reshape(x.shape))
+        return self.last(self.enlarge(functional.interpolate(x, scale_factor=2)))
 
 
-def _exactly(layers: Any, x: Tensor) -> Tensor:
-    x, (norm1, conv1, norm2, conv2, shortcut) = layers.first[0](x), layers.block
-    x = shortcut(x) + conv2(functional.silu(norm2(conv1(functional.silu(norm1(x))))))
-    x = layers.halve[0](functional.pad(x, (0, 1, 0, 1)))
-    q, k, v = (layer(layers.attention[0](x)).flatten(2) for layer in layers.attention[1:4])
-    x = x + layers.attention[4]((v @ (q.mT @ k / 4).softmax(2).mT).view_as(x))
-    x = layers.double_[0](functional.interpolate(x, scale_factor=2))
-    return layers.last[1](functional.silu(layers.last[0](x)))
+def _normed(before: int, after: int) -> tuple[nn.Module, ...]:
+    return nn.GroupNorm(4, before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)
 
 
 @torch.no_grad()
 def try_on(device: torch.device) -> None:
     torch.manual_seed(0)
-    layers, x = _layers(), torch.randn(1, 4, 70, 132).half()  # wide enough for the upsampler's rewrite, in strips too
-    exact = _exactly(copy.deepcopy(layers).double(), x.double())
-    layers, x = layers.to(device, memory_format=torch.channels_last), x.to(device)
-    steps = [Stage(kind.rstrip("_"), tuple(parts), parts[-1].out_channels) for kind, parts in layers.items()]
-    for count, is_encoder in ((0, False), (2, True)):
-        y = runner.run_stages(Arithmetic(x.new_empty(0), "auto", False, is_encoder), steps, x, count)
+    model, x = _Small().half(), torch.randn(1, 4, 36, 520).half()  # wide enough for the upsampler's rewrite in strips
+    exact = copy.deepcopy(model).double()(x.double())
+    model, x = model.to(device, memory_format=torch.channels_last), x.to(device)  # type: ignore[call-overload]
+    for in_strips in (False, True):
+        options = record.Options(low_memory=in_strips, channels_last=True, wide_attention=in_strips)
+        y = record.run(lambda: model(x), options, record.Outcome())
         if not (error := (y.cpu() - exact).norm() / exact.norm()) < _TOLERANCE:
-            raise CudaError(f"a small VAE is off by {error:.1e} {'in strips' if count else 'when whole'}")
+            raise CudaError(f"a small VAE is off by {error:.1e} {'in strips' if in_strips else 'when whole'}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from modules import devices
 
 from ...patching import report
+from ...patching.vae import runner
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings
@@ -19,20 +20,38 @@ from ..session import BACKEND, UPDATE, Session
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
 _REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", BACKEND: "Set Backend to auto.", UPDATE: ""}
 _REMEDIES[report.TOPIC] = f"The picture is the same, but it comes later than it could. {_REPORT_IT}"
+_LOSSES = {  # what other code did to the last decode, and the remedy
+    "both": (
+        "ran the VAE itself, so FastNorm could neither prevent a black picture nor use its strips",
+        "Turn its VAE option off. FastNorm's strips make large pictures fit.",
+    ),
+    "memory": (
+        "took whole images from inside the VAE, so strips save little memory",
+        "If large pictures run out of memory, turn it off.",
+    ),
+    "range": (
+        "changed numbers inside the VAE that are too large for half precision, which spoilt the picture",
+        "Turn it off, or run the VAE in float32.",
+    ),
+}
 
 
 class Advice(NamedTuple):
     text: str
     remedy: str
     is_fault: bool = False
-    """Whether a setting cannot do what it says."""
+    """Whether a setting cannot do what it says, or a gain is lost."""
 
 
 def on(status: dict[str, Any], session: Session) -> list[Advice]:
     """`status` is the status route's report."""
     host = session.host
     found = _on_a_cpu(status, session), _on_kernels(status), _on_the_model(status), _on_precision(status, host)
-    return [advice for some in (*found, _on_the_card(host), _on_notices(status, host)) for advice in some]
+    return [
+        advice
+        for some in (*found, _on_the_decode(status["last_decode"]), _on_the_card(host), _on_notices(status, host))
+        for advice in some
+    ]
 
 
 def headline(status: dict[str, Any], advice: list[Advice]) -> dict[str, str]:
@@ -91,6 +110,12 @@ def _on_the_model(status: dict[str, Any]) -> Iterator[Advice]:
         )
 
 
+def _on_the_decode(decode: dict[str, Any] | None) -> Iterator[Advice]:
+    if decode and "lost" in decode:
+        deed, remedy = _LOSSES[decode["lost"]]
+        yield Advice(f"In the last picture, “{decode['by']}” {deed}.", remedy, True)
+
+
 def _on_precision(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
     if (status["dtypes"]["unet"] or "").startswith("float8"):
         yield Advice(
@@ -123,7 +148,7 @@ def _on_notices(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
             is_fault = "FP8" not in message
             yield Advice(f"FastNorm: {message}", _to_leave_half_mode(host), is_fault)
         elif topic != status["fallback"]:
-            is_fault = topic in (fp16_sums.TOPIC, BACKEND, "patching")
+            is_fault = topic in (fp16_sums.TOPIC, BACKEND, "patching", runner.CHECK)
             yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT), is_fault)
 
 

@@ -156,7 +156,7 @@ class Measurement:
 
         hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
         blocks = [layer for layer in model.modules() if type(layer).__name__ in ("ResBlock", "ResnetBlock2D")]
-        # On a CPU, one step can take minutes. A hook inside the VAE would keep its runner off.
+        # On a CPU, one step can take minutes. A VAE's layers are all called before it computes anything.
         for place in blocks if title == _TITLES[0] else [model]:
             cleanup.enter_context(place.register_forward_pre_hook(self._check))
 

@@ -45,4 +45,7 @@ with torch.no_grad():
         "norm": case(lib_patch.CLGroupNorm(2, 4), [torch.empty(1, 4, 3)], report=False),
         "function": functools.partial(lib_patch.ops.group_norm, num_groups=2),
     }
+    if sys.argv[1] not in ("878cd2d", "46f32cb"):  # which had no rules for diffusers
+        vae = importlib.import_module("diffusers.models.autoencoders.vae")
+        cases["diffusers"] = case(vae.Decoder(block_out_channels=(32,), layers_per_block=0), [torch.empty(1, 3, 8, 8)])
 Path(__file__).with_name(f"{sys.argv[1]}.pickle.xz").write_bytes(lzma.compress(pickle.dumps(cases)))

@@ -17,9 +17,7 @@ each_block = pytest.mark.parametrize("build", [models.res_block, models.resnet_b
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "build", [models.res_block, models.resnet_block, lambda: models.resnet_block(conv_shortcut=True)]
-)
+@each_block
 def test_silu_and_embedding_are_fused(build, mode, kernel_calls):
     block, inputs = build()
     apply(block)
@@ -97,7 +95,7 @@ def test_global_hook():
         assert_as_stock(block, inputs)
 
 
-def test_another_activation(monkeypatch):
+def test_another_activation():
     block, inputs = models.res_block()
     apply(block)
     block.out_layers[1] = nn.ReLU()
@@ -105,7 +103,7 @@ def test_another_activation(monkeypatch):
 
     block, inputs = models.resnet_block()
     apply(block)
-    monkeypatch.setattr(models.library("ldm", "diffusionmodules.model"), "nonlinearity", functional.relu)
+    block.nonlinearity = nn.ReLU()
     assert_as_stock(block, inputs)
 
 
@@ -161,22 +159,22 @@ def test_one_timestep_for_a_batch_of_two():
 
 @pytest.mark.parametrize(
     ("old", "new", "fuses"),
-    [("x+h\n", "(x + h)  # the residual\n", True), ("x+h\n", "(x + h) / 2\n", False)],
+    [("(x) + h\n", "(x)+(h)  # the residual\n", True), ("(x) + h\n", "(x) + h / 2\n", False)],
 )
 def test_a_block_is_known_by_its_formula(old, new, fuses, tmp_path):
-    source = Path(models.library("ldm", "diffusionmodules.model").__file__).read_text()
+    source = Path(models.library("ldm", "diffusionmodules.openaimodel").__file__).read_text()
     assert old in source
     (file := tmp_path / "fork.py").write_text(source.replace(old, new))
-    block, inputs = models.resnet_block()
-    block.__class__ = models.imported(file, "fork").ResnetBlock
+    block, inputs = models.res_block()
+    block.__class__ = models.imported(file, "fork").ResBlock
     assert apply(block).fused_blocks == fuses
     assert_as_stock(block, inputs)
 
 
 def test_a_file_changed_since_its_import_proves_nothing(tmp_path):
-    source = Path(models.library("ldm", "diffusionmodules.model").__file__).read_text()
-    (file := tmp_path / "fork.py").write_text(source.replace("return x+h", "return x-h"))
-    block, _ = models.resnet_block()
-    block.__class__ = models.imported(file, "fork").ResnetBlock
+    source = Path(models.library("ldm", "diffusionmodules.openaimodel").__file__).read_text()
+    (file := tmp_path / "fork.py").write_text(source.replace("(x) + h\n", "(x) - h\n"))
+    block, _ = models.res_block()
+    block.__class__ = models.imported(file, "fork").ResBlock
     file.write_text(source)
     assert apply(block).fused_blocks == 0

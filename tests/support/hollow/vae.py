@@ -7,6 +7,7 @@ import torch
 
 import lib_patch
 from lib_patch.cli.bench import libraries, workloads
+from lib_patch.runtime import torch_compat
 from lib_patch.runtime.undo import UndoLog
 
 MODES = ("stock", "whole", "strips", "strips, scores built")
@@ -24,8 +25,7 @@ def count(card, part, mode, width, height):
         lib_patch.apply(model, low_memory=mode != "whole")
     if mode == MODES[-1]:
         log.replace(torch.backends.cuda, "mem_efficient_sdp_enabled", lambda: False)
-        log.replace(torch.nn.functional, "scaled_dot_product_attention", _with_scores)
-        log.replace(lib_patch.patching.known, "uses_torchs", lambda *_: True)
+        log.replace(torch_compat, "ATTENTION", _with_scores)
     shape = (1, 3, height, width) if part == "Encoder" else (1, 4, height // 8, width // 8)
     x = torch.empty(shape, dtype=torch.float16, device="cuda")
     card.peak.value, before, launches = card.used.value, card.used.value, card.launches.value
@@ -34,6 +34,6 @@ def count(card, part, mode, width, height):
     return {"bytes_a_pixel": (card.peak.value - before) / (width * height), "launches": card.launches.value - launches}
 
 
-def _with_scores(q, k, v):
+def _with_scores(q, k, v, scale):
     """As torch's plain form does, in float32."""
     return ((q.float() @ k.float().mT).softmax(-1) @ v.float()).to(q.dtype)

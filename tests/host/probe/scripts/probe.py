@@ -131,7 +131,7 @@ def break_patching(broken: bool):
     def fail(module):
         raise MemoryError("planted fault")
 
-    rule = ours("patching.rules.resblock").RULES[1]  # so the UNet is done already
+    rule = ours("patching.rules.vae").DECODER  # so the UNet is done already
     vars(rule).update(make=fail) if broken else vars(rule).pop("make")
 
 

@@ -1,0 +1,29 @@
+"""Half-precision products in float32, on a CPU that has no half arithmetic. Torch's own take minutes there."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..runtime import torch_compat
+from .convolution import engines
+
+PRODUCTS = {  # by name, as hosts spell attention with functions, methods and operators
+    *("linear", "conv1d", "conv2d", "conv_transpose2d", "matmul", "__matmul__", "bmm", "baddbmm", "einsum"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+}
+
+
+def is_needed(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor) and engines.needs_widening(x.dtype) and x.is_cpu and not torch_compat.cpu_is_autocasting()
+    )
+
+
+def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    values = torch_compat.tree_flatten((args, kwargs))[0]
+    floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
+    if "out" in kwargs or not (floats and all(map(is_needed, floats))):
+        return function(*args, **kwargs)
+    args, kwargs = torch_compat.tree_map_only(Tensor, lambda t: t.float() if is_needed(t) else t, (args, kwargs))
+    return torch_compat.tree_map_only(Tensor, Tensor.half, function(*args, **kwargs))

@@ -1,0 +1,318 @@
+"""Record the calls that compute. Each handler works out the shape, dtype and layout that stock's result would have.
+
+A handler gives NotImplemented for whatever it is not sure of, bad input included. Torch then gets the call.
+Parameters have torch's names, as a model may pass them by keyword.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import torch_compat
+from . import attention, looks
+from .borders import Enlarge, Pad, enlarged
+from .graph import Map, Node, Value, gain
+from .later import Later, plain
+from .norm import Norm
+from .products import Conv, Linear
+from .views import Handler
+from .weights import PLAIN
+
+_NUMBERS = (int, float)
+
+
+def _look(x: Any) -> Tensor:
+    return x.fastnorm_handle.look if type(x) is Later else x
+
+
+def _device(x: Any) -> torch.device:
+    return x.fastnorm_handle.buffer.node.device if type(x) is Later else x.device
+
+
+def _are_usual(recorder: Any, x: Any, *others: Any) -> bool:
+    """Whether they are ordinary tensors on one device, or but for the first None."""
+    device = None
+    for tensor in (x, *others):
+        if tensor is None and device:
+            continue
+        if type(tensor) is not Later and (
+            type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_meta
+        ):
+            return False
+        if not _look(tensor).numel() or _device(tensor) != (device := device or _device(x)):
+            return False
+    return _look(x).dtype in recorder.DTYPES
+
+
+def _product_dtype(*tensors: Any) -> torch.dtype | None:
+    """None where torch would refuse a mixture."""
+    dtypes = {_look(x).dtype for x in tensors if x is not None}
+    cast = torch_compat.autocast_on(_device(tensors[0]))
+    if cast and torch.float64 not in dtypes and all(dtype.is_floating_point for dtype in dtypes):
+        return cast
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _widened_dtype(x: Any) -> torch.dtype:
+    """Of a norm's or a softmax's result, which autocast makes float32 on a card."""
+    is_cast = _device(x).type != "cpu" and torch_compat.autocast_on(_device(x))
+    return torch.promote_types(_look(x).dtype, torch.float32) if is_cast else _look(x).dtype
+
+
+def _resized_dtype(x: Any, mode: str) -> torch.dtype:
+    cast = torch_compat.autocast_on(_device(x))
+    return _tried_under_autocast(mode, _device(x), _look(x).dtype, cast) if cast else _look(x).dtype
+
+
+@functools.cache
+def _tried_under_autocast(mode: str, device: torch.device, dtype: torch.dtype, _: torch.dtype) -> torch.dtype:
+    """What autocast does to these calls differs between devices, and between versions of torch."""
+    x = torch.empty((1, 1, 2, 2), dtype=dtype, device=device)
+    return (enlarged(x, (2, 2)) if mode == "nearest" else torch_compat.PAD(x, (1,) * 4, mode)).dtype
+
+
+def _pair(value: Any) -> tuple[int, ...]:
+    pair = (value,) if type(value) is int else tuple(value)
+    if len(pair) not in (1, 2) or not all(type(number) is int for number in pair):
+        raise ValueError(value)
+    return pair * (2 // len(pair))
+
+
+def _conv2d(
+    recorder: Any,
+    _: Any,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    weight, bias = plain((weight, bias))
+    if not _are_usual(recorder, input, weight, bias) or not _look(input).dim() == weight.dim() == 4:
+        return NotImplemented
+    (samples, channels, *sides), stride, dilation = _look(input).shape, _pair(stride), _pair(dilation)
+    spans = [step * (taps - 1) + 1 for step, taps in zip(dilation, weight.shape[2:], strict=True)]
+    if padding == "same" and stride == (1, 1) and all(span % 2 for span in spans):
+        padding = [span // 2 for span in spans]
+    padding, dtype, outputs = (
+        _pair(0 if padding == "valid" else padding),
+        _product_dtype(input, weight, bias),
+        len(weight),
+    )
+    fits = channels == weight.shape[1] * groups and not outputs % groups and (bias is None or bias.shape == (outputs,))
+    if not (dtype and fits and min(*stride, *dilation) > 0 <= min(padding)):
+        return NotImplemented
+    sides = [(n + 2 * pad - span) // step + 1 for n, pad, span, step in zip(sides, padding, spans, stride, strict=True)]
+    if min(sides) < 1:
+        return NotImplemented
+    node = Conv(recorder.node(input), (samples, outputs, *sides), dtype, recorder.hold(weight), recorder.hold(bias))
+    node.stride, node.padding, node.dilation, node.groups = stride, padding, dilation, groups
+    follows_last = looks.is_last(_look(input)) or (not recorder.options.channels_last and looks.is_last(weight))
+    return recorder.new(node, looks.dense(node.shape, dtype, follows_last))
+
+
+def _linear(recorder: Any, _: Any, input: Any, weight: Any, bias: Any = None) -> Any:
+    """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
+    weight, bias = plain((weight, bias))
+    if not _are_usual(recorder, input, weight, bias) or _look(input).dim() < 3 or weight.dim() != 2:
+        return NotImplemented
+    shape, dtype = _look(input).shape, _product_dtype(input, weight, bias)
+    if not dtype or shape[-1] != weight.shape[1] or not (bias is None or bias.shape == weight.shape[:1]):
+        return NotImplemented
+    node = Linear(recorder.node(input), (*shape[:-1], len(weight)), dtype, recorder.hold(weight), recorder.hold(bias))
+    return recorder.new(node, looks.dense(node.shape, dtype))
+
+
+def _group_norm(
+    recorder: Any,
+    _: Any,
+    input: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *__: Any,
+) -> Any:
+    weight, bias = plain((weight, bias))
+    if not _are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
+        return NotImplemented
+    look = _look(input)
+    fits = look.dim() > 2 and all(t is None or t.shape == look.shape[1:2] for t in (weight, bias))
+    if (
+        not (fits and num_groups > 0 and eps >= 0)
+        or look.shape[1] % num_groups
+        or look.numel() == num_groups * len(look)
+    ):
+        return NotImplemented
+    node = Norm(recorder.node(input), num_groups, recorder.hold(weight), recorder.hold(bias), float(eps))
+    return recorder.new(
+        node, looks.dense(look.shape, _widened_dtype(input), node.device.type == "cpu" and looks.is_last(look))
+    )
+
+
+def _pad(recorder: Any, _: Any, input: Later, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    look, sizes = _look(input), (*pad, 0, 0)[:4]
+    room = {"constant": None, "replicate": None, "reflect": 1, "circular": 0}.get(mode, -1)
+    if look.dim() != 4 or len(pad) not in ((2, 4) if mode == "constant" else (4,)) or room == -1 or value:
+        return NotImplemented
+    if not all(type(size) is int and size >= 0 for size in sizes):
+        return NotImplemented
+    if room is not None and (max(sizes[:2]) + room > look.shape[3] or max(sizes[2:]) + room > look.shape[2]):
+        return NotImplemented
+    node, is_mirrored = Pad(recorder.node(input), sizes, mode), mode in ("reflect", "replicate")
+    keeps_layout = mode == "constant" or (is_mirrored and node.device.type == "cpu")
+    dtype = _resized_dtype(input, mode) if is_mirrored else look.dtype
+    return recorder.new(node, looks.dense(node.shape, dtype, keeps_layout and looks.is_last(look)))
+
+
+def _interpolate(
+    recorder: Any,
+    _: Any,
+    input: Later,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    **others: Any,
+) -> Any:
+    """Only by powers of two, for which torch's choice of the nearest pixel involves no rounding."""
+    look = _look(input)
+    if look.dim() != 4 or mode not in ("nearest", "nearest-exact") or (size is None) == (scale_factor is None):
+        return NotImplemented
+    if size is None:
+        factors = [scale_factor] * 2 if type(scale_factor) in _NUMBERS else list(scale_factor)
+    else:
+        factors = [wanted / side for wanted, side in zip(_pair(size), look.shape[2:], strict=True)]
+    if any(others.values()) or len(factors) != 2 or not all(factor in (1, 2, 4, 8) for factor in factors):
+        return NotImplemented
+    node = Enlarge(recorder.node(input), [*map(int, factors)])
+    return recorder.new(node, looks.dense(node.shape, _resized_dtype(input, "nearest"), looks.is_last(look)))
+
+
+def _dropout(_: Any, __: Any, input: Later, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return input if p == 0 or (not training and 0 < p <= 1) else NotImplemented
+
+
+def _curve(recorder: Any, function: Any, input: Later, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, Tensor) for argument in (*args, *kwargs.values())):
+        return NotImplemented
+    source, name = recorder.node(input), function.__name__
+    linear_in = (0,) if name in ("neg", "relu", "leaky_relu") else ()
+    node = Map(lambda x: function(x, *args, **kwargs), [source], source.shape, name=name, linear_in=linear_in)
+    return recorder.new(node, looks.elementwise(_look(input).dtype, _look(input)))
+
+
+def _arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
+    name = function.__name__
+    if type(other) in _NUMBERS and type(input) is Later:
+        source, look = recorder.node(input), looks.elementwise(_look(input).dtype, _look(input), other)
+        if name in ("add", "sub"):  # the number becomes a node, so that it can be scaled
+            number = Value(torch.tensor(other, dtype=torch.float64, device="cpu"))
+            return recorder.new(Map(function, [source, number], source.shape, name=name, linear_in=(0, 1)), look)
+        return recorder.new(source if other == 1 else gain(source, other if name == "mul" else 1 / other), look)
+    if other is None or not (_are_usual(recorder, input, other) and _look(other).dtype in recorder.DTYPES):
+        return NotImplemented
+    look = looks.elementwise(_promoted(_look(input), _look(other)), _look(input), _look(other))
+    a, b = (recorder.node(x, look.dim()) for x in (input, other))
+    if name == "mul" and (swished := _swished(a, b) or _swished(b, a)):
+        return recorder.new(Map(torch_compat.SILU, [swished], look.shape, name="silu"), look)
+    linear_in = (0, 1) if name in ("add", "sub") else (1,) if name == "mul" and type(input) is not Later else (0,)
+    by_samples = all(len(node.shape) in (0, look.dim()) for node in (a, b))
+    node = Map(
+        function, [a, b], look.shape, name=name, linear_in=linear_in, dtype=_promoted(a, b), by_samples=by_samples
+    )
+    return recorder.new(node, look)
+
+
+def _promoted(a: Any, b: Any) -> torch.dtype:
+    """Of two tensors or nodes. One with no axes does not count beside one that has some."""
+    if a.dtype is b.dtype or (a.shape and not b.shape):
+        return a.dtype
+    return b.dtype if b.shape and not a.shape else torch.promote_types(a.dtype, b.dtype)
+
+
+def _swished(x: Node, gate: Node) -> Node | None:
+    """x * sigmoid(x) is SiLU."""
+    return x if type(gate) is Map and gate.name == "sigmoid" and gate.inputs[0] is x else None
+
+
+def _cat(recorder: Any, _: Any, tensors: Any, dim: int = 0) -> Any:
+    parts = [*map(_look, tensors)]
+    if dim not in (1, -3) or not _are_usual(recorder, *tensors) or parts[0].dim() != 4:
+        return NotImplemented
+    if len({(look.dtype, look.shape[:1], look.shape[2:]) for look in parts}) > 1:
+        return NotImplemented
+    shape = (parts[0].shape[0], sum(look.shape[1] for look in parts), *parts[0].shape[2:])
+    node = Map(lambda *some: torch.cat(some, 1), [*map(recorder.node, tensors)], shape, linear_in=range(len(parts)))
+    return recorder.new(node, looks.dense(shape, parts[0].dtype, all(map(looks.is_last, parts))))
+
+
+def _matmul(recorder: Any, function: Any, input: Any, other: Any, alpha: float = 1) -> Any:
+    if other is None or not _are_usual(recorder, input, other):
+        return NotImplemented
+    a, b, dtype = _look(input).shape, _look(other).shape, _product_dtype(input, other)
+    ranks = (3, 4) if function.__name__ == "matmul" else (3,)
+    if not (dtype and len(a) in ranks and len(a) == len(b) and a[:-2] == b[:-2] and a[-1] == b[-2]):
+        return NotImplemented
+    node = attention.product(recorder.node(input), recorder.node(other), dtype)
+    return recorder.new(node if alpha == 1 else gain(node, alpha), looks.dense(node.shape, dtype))
+
+
+def _baddbmm(
+    recorder: Any, function: Any, _: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    return _matmul(recorder, function, batch1, batch2, alpha) if beta == 0 else NotImplemented
+
+
+def _softmax(recorder: Any, _: Any, input: Later, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
+    look = _look(input)
+    if look.dim() < 2 or dim not in (-1, look.dim() - 1) or dtype not in (None, *recorder.DTYPES):
+        return NotImplemented
+    source, dtype = recorder.node(input), dtype or _widened_dtype(input)
+    stored = torch.promote_types(source.dtype, dtype)
+    node = Map(lambda x: x.softmax(-1), [source], look.shape, name="softmax", dtype=stored)
+    return recorder.new(node, looks.dense(look.shape, dtype))
+
+
+def _attention(
+    recorder: Any,
+    _: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if attn_mask is not None or dropout_p or is_causal or not _are_usual(recorder, query, key, value):
+        return NotImplemented
+    (q, k, v), dtype = (_look(x).shape for x in (query, key, value)), _product_dtype(query, key, value)
+    if not (dtype and len(q) in (3, 4) and k == (*q[:-2], k[-2], q[-1]) and v[:-1] == k[:-1]):
+        return NotImplemented
+    factor = q[-1] ** -0.5 if scale is None else scale
+    node = attention.Attention(recorder.node(query), recorder.node(key), recorder.node(value), factor, dtype)
+    if len(q) == 3:
+        return recorder.new(node, looks.dense(node.shape, dtype))
+    return recorder.new(node, looks.dense((q[0], q[2], q[1], v[3]), dtype).transpose(1, 2))  # as the fused kernels do
+
+
+BEGINNINGS: dict[Handler, str] = {_conv2d: "conv2d", _linear: "linear", _group_norm: "group_norm"}
+"""These are recorded on plain tensors too. The others only extend a record."""
+HANDLERS: dict[Handler, str] = {
+    **BEGINNINGS,
+    _pad: "pad",
+    _interpolate: "interpolate",
+    _dropout: "dropout dropout2d",
+    _curve: "silu relu leaky_relu gelu mish hardtanh sigmoid tanh clamp neg",
+    _arithmetic: "add sub mul div",
+    _cat: "cat concat",
+    _matmul: "matmul bmm",
+    _baddbmm: "baddbmm",
+    _softmax: "softmax",
+    _attention: "scaled_dot_product_attention",
+}

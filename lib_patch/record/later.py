@@ -1,0 +1,116 @@
+"""What the model holds in place of a tensor that has not been computed yet."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .graph import Node, Value, View
+
+_NO_CHANGE = contextlib.nullcontext()
+
+
+class Buffer:
+    """Stands for one allocation of stock's, which its views share. A call in place gives it another node."""
+
+    def __init__(self, node: Node, look: Tensor, recorder: Any) -> None:
+        self.node, self.look, self.recorder = node, look, recorder
+        self.real: Tensor | None = None
+        """Stock's tensor, once code that we do not record has asked for it. That code may write to it."""
+        self._is_written = False
+
+    def before_write(self, is_certain: bool) -> bool:
+        self._is_written |= is_certain
+        return True
+
+    def current(self) -> Node:
+        """While `real` has only been read, the graph goes on from its own values, which hold what fp16 cannot."""
+        if self.real is not None and (self._is_written or not torch.equal(self.real, self._as_stock())):
+            self.node, self._is_written = self.recorder.snapshot(self.real), False
+        return self.node
+
+    def fill(self) -> Tensor:
+        """Write the node, which has been computed, to `real`."""
+        node: Any = self.node
+        if self.real is None:
+            self.real = torch.empty_strided(
+                self.look.shape, self.look.stride(), dtype=self.look.dtype, device=node.device
+            )
+        self._is_written = False
+        return self.real.copy_(self._as_stock())
+
+    def _as_stock(self) -> Tensor:
+        node: Any = self.node
+        return unscaled(node, self.look.dtype)
+
+
+def unscaled(node: Value, dtype: torch.dtype) -> Tensor:
+    """What does not fit `dtype` becomes infinite, as in stock. A largest finite number would hide the overflow."""
+    if node.scale == 1:
+        return node.value.to(dtype)
+    return (node.value.to(torch.promote_types(node.dtype, dtype)) * (1 / node.scale)).to(dtype)
+
+
+class Handle(NamedTuple):
+    buffer: Buffer
+    look: Tensor
+    views: Sequence[dict[str, Any]] = ()
+    """The way from the buffer to this view of it, as arguments for `View`."""
+
+    def node(self) -> Node:
+        node = self.buffer.current()
+        for facts in self.views:
+            node = View(node, **facts)
+        return node
+
+    def real(self) -> Tensor:
+        whole: Any = self.buffer.real
+        if self.look is self.buffer.look:
+            return whole
+        return whole.as_strided(self.look.shape, self.look.stride(), self.look.storage_offset())
+
+    def blank(self) -> Tensor:
+        """An empty tensor of this dtype, on this device."""
+        return torch.empty(0, dtype=self.look.dtype, device=self.buffer.node.device)
+
+
+class Later(Tensor):
+    """Torch tells the recorder of every call on it. It becomes a plain tensor when the recording ends.
+
+    Underneath it is one byte of a dtype that torch cannot compute with. So compiled code that goes round the recorder,
+    such as TorchScript, gets an error and never a wrong value.
+    """
+
+    fastnorm_handle: Handle
+
+    @staticmethod
+    def of(handle: Handle) -> "Later":
+        shape = handle.look.shape
+        # An inference tensor could not become one that has a version.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CHANGE:
+            later: Any = torch.empty_strided(shape, [0] * len(shape), dtype=torch.bits8, device="cpu")
+        later.__class__, later.fastnorm_handle = Later, handle
+        return later
+
+    def become(self, real: Tensor) -> None:
+        """As torch's lazy parameters do. Whoever holds this object then holds a plain tensor."""
+        del self.fastnorm_handle
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self.data = real
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only another thread comes here, as the recorder's own sees each call first."""
+        args, kwargs = plain((args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def plain(thing: Any) -> Any:
+    """With stock's tensors in place of any that are still to be computed."""
+    if type(thing) is Later and (handle := vars(thing).get("fastnorm_handle")):
+        return handle.buffer.recorder.show(handle)
+    if type(thing) in (list, tuple):
+        return type(thing)(map(plain, thing))
+    return {key: plain(value) for key, value in thing.items()} if type(thing) is dict else thing

@@ -1,0 +1,128 @@
+"""Rewrite a copy of the graph before it runs: widen attention, scale what would overflow fp16, and fuse."""
+
+from collections.abc import Collection
+
+import torch
+
+from ..ops.residual import RESIDUAL
+from .attention import Attention
+from .borders import Enlarge, Pad
+from .graph import Map, Node, Options, View, gain, ordered, readers_in
+from .norm import Norm
+from .products import Conv, Linear, Residual, Weighted
+
+SCALE = 2.0**-6
+"""SDXL's stream peaks at 4.6e5, and fp16 ends at 65504. Any power from -3 to -14 costs under 1 dB."""
+
+
+def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips: bool) -> dict[Node, Node]:
+    """For each node whose value is wanted, the node to compute. Unless this `is_final`, more readers may come."""
+    copies: dict[Node, Node] = {}
+    for node in ordered(kept):
+        copies[node] = copy = object.__new__(type(node))
+        vars(copy).update(vars(node), inputs=[copies[source] for source in node.inputs], options=options)
+        if isinstance(copy, Weighted):
+            copy._ready = {}
+    nodes, targets = list(copies.values()), [copies[node] for node in kept]
+    if any(node.dtype is torch.float16 for node in nodes):
+        open_ended = set() if is_final else set(targets)
+        if options.wide_attention:
+            _widen(nodes, open_ended)
+        _scale(nodes, open_ended)
+    for rewrite in (_double, _fuse, *[_pad_before_norms] * in_strips):
+        nodes = ordered(targets)
+        readers = readers_in(nodes)
+        alone = {node for node in nodes if len(readers[node]) == 1}.difference(targets)
+        for node in nodes:
+            rewrite(node, alone)
+    return dict(zip(kept, targets, strict=True))
+
+
+def _widen(nodes: list[Node], open_ended: set[Node]) -> None:
+    """Where scores reach 2e6, even the rounding of a query moves them. So float32 holds from the norm on."""
+    wide: set[Node] = set()
+    for node in reversed(nodes):
+        is_projection = type(node) is Linear or (type(node) is Conv and node.is_pointwise())
+        if type(node) is Attention or (type(node) is Map and node.name == "product"):
+            vars(node).update(is_wide=True)
+            wide.update(node.inputs)
+        elif node in wide and (is_projection or type(node) in (Map, View, Norm)):
+            node.dtype = torch.promote_types(node.dtype, torch.float32)
+            wide.update(() if type(node) is Norm else node.inputs)
+
+
+def _scale(nodes: list[Node], open_ended: set[Node]) -> None:
+    """Hold the residual stream at `SCALE`: each sum that a norm reads, and all that is added to it.
+
+    A norm ignores its input's scale, if `eps` is scaled too. A node whose readers are still to come may be such a sum.
+    """
+    normed, wanted = set(open_ended), set(open_ended)
+    for node in reversed(nodes):
+        linear = [node.inputs[i] for i in node.linear_in]
+        if node in normed and type(node) is Map and node.name in ("add", "sub"):
+            wanted.add(node)
+        normed.update(node.inputs if type(node) is Norm else linear if node in normed else ())
+        wanted.update(linear if node in wanted and not isinstance(node, Weighted) else ())
+    for node in nodes:
+        if not node.inputs or type(node) is Norm:
+            continue
+        if type(node) is View:
+            node.dtype = node.inputs[0].dtype
+        node.scale = min((node.inputs[i].scale for i in node.linear_in), default=1.0)
+        if node in wanted and node.linear_in and node.dtype is torch.float16 and isinstance(node, Weighted | Map):
+            node.scale = SCALE
+        for i, source in enumerate(() if isinstance(node, Weighted) else node.inputs):  # which scales its weight
+            if (scale := node.scale if i in node.linear_in else 1.0) != source.scale:
+                node.inputs[i] = gain(source, scale / source.scale, torch.promote_types(source.dtype, node.dtype))
+                node.inputs[i].scale = scale
+
+
+def _double(conv: Node, _: set[Node]) -> None:
+    """A 3 x 3 convolution of a doubled picture reads the small one. With Tiling, the small one gets the border."""
+    if type(conv) is not Conv or (conv.weight.shape[2:], conv.stride, conv.dilation, conv.groups) != _DOUBLING:
+        return
+    (source,) = conv.inputs
+    wraps = type(source) is Pad and (source.mode, source.sizes, conv.padding) == ("circular", (1,) * 4, (0, 0))
+    large = source.inputs[0] if wraps else source
+    if type(large) is Enlarge and large.factors == (2, 2) and (wraps or conv.padding == (1, 1)):
+        conv.doubles, conv.inputs = True, [_wrapped(large.inputs[0], (1,) * 4) if wraps else large.inputs[0]]
+
+
+_DOUBLING = (3, 3), (1, 1), (1, 1), 1
+
+
+def _fuse(node: Node, alone: set[Node]) -> None:
+    """A norm takes in its SiLU. A card adds biases in the next kernel, and a CPU adds a sum in the convolution."""
+    convs = [n for n in node.inputs if n in alone and type(n) is Conv and not n.doubles and len(n.inputs) == 1]
+    is_uniform = all((source.shape, source.dtype) == (node.shape, node.dtype) for source in node.inputs)
+    name = node.name if type(node) is Map and is_uniform else None
+    if name == "silu" and node.inputs[0] in alone and type(norm := node.inputs[0]) is Norm and not norm.silu:
+        _replace(node, norm, silu=True)
+    elif not convs or not (name == "add" or type(node) is Norm):
+        return
+    elif node.options.backend != "naive" and RESIDUAL.suits(torch.empty(0, dtype=node.dtype, device=node.device)):
+        for conv in convs:
+            conv.defers_bias = True
+        node.__class__ = Residual if name else Norm
+    elif name and node.device.type == "cpu":
+        conv = max(convs, key=lambda conv: conv.weight.shape[2])  # not the shortcut, which frees the block's input
+        _replace(node, conv, inputs=[conv.inputs[0], next(other for other in node.inputs if other is not conv)])
+
+
+def _pad_before_norms(pad: Node, alone: set[Node]) -> None:
+    """Circular padding waits for its input's last row, which would keep a norm's whole result beside its input."""
+    if type(pad) is Pad and pad.is_barrier and type(norm := pad.inputs[0]) is Norm and len(norm.inputs) == 1:
+        _replace(
+            pad, norm, inputs=[_wrapped(norm.inputs[0], pad.sizes), *norm.inputs], shape=pad.shape, height=pad.height
+        )
+
+
+def _wrapped(source: Node, sizes: tuple[int, ...]) -> Pad:
+    pad = Pad(source, sizes, "circular")
+    pad.scale = source.scale
+    return pad
+
+
+def _replace(node: Node, other: Node, **changes: object) -> None:
+    """In place, so that the node's readers follow."""
+    node.__class__, node.__dict__ = type(other), vars(other) | changes

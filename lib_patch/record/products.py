@@ -1,0 +1,133 @@
+"""The nodes that multiply by weights, and the sum that takes in their biases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import widening
+from ..ops.convolution import engines
+from ..ops.convolution.call import Call, Epilogue
+from ..ops.residual import RESIDUAL
+from ..ops.upsample import double_and_convolve, doubling_pays
+from ..runtime import layout, torch_compat
+from .borders import cropped, enlarged
+from .graph import Map, Node, Read
+from .weights import Held
+
+
+class Weighted(Node):
+    linear_in = (0,)  # as the bias is given the result's scale
+    defers_bias = False
+    """Its one reader adds the bias. On a card, cuDNN would give the bias a pass of its own."""
+
+    def __init__(self, source: Node, shape: Sequence[int], dtype: torch.dtype, weight: Held, bias: Held | None) -> None:
+        super().__init__([source], shape, dtype)
+        self.weight, self.bias = weight, bias
+        self._ready: dict[str, Any] = {}
+
+    def scaled_bias(self) -> Tensor | None:
+        if "bias" not in self._ready:
+            self._ready["bias"] = self.bias and self.bias.get(self.dtype, self.scale)
+        return self._ready["bias"]
+
+    def operands(self, is_last: bool) -> tuple[Tensor, Tensor | None]:
+        """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
+        if "weight" not in self._ready:
+            self._ready["weight"] = self.weight.get(self.dtype, self.scale / self.inputs[0].scale)
+        weight = self._ready.pop("weight") if is_last else self._ready["weight"]
+        return weight, None if self.defers_bias else self.scaled_bias()
+
+    def on_engine(self, call: Call, epilogue: Epilogue) -> Tensor | None:
+        packer = self.weight.packer if call.weight is self.weight.tensor else None
+        return engines.run(call, epilogue, packer) if call.x.is_cpu else None
+
+
+def deferred_bias(node: Node) -> Tensor | None:
+    return node.scaled_bias() if isinstance(node, Weighted) and node.defers_bias else None
+
+
+class Linear(Weighted):
+    by_rows = False
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        call = Call("linear", inputs[0].to(self.dtype), *self.operands(True))
+        y = self.on_engine(call, Epilogue())
+        return widening.widened(torch_compat.LINEAR, *call[1:4]) if y is None else y
+
+
+class Conv(Weighted):
+    """A second input, which a pass gives it, is added to its result."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    doubles = False
+    """Its input is to be doubled first. It is 3 x 3, and with no padding the input has its border already."""
+
+    def is_pointwise(self) -> bool:
+        return (self.weight.shape[2:], self.stride, self.padding, self.groups) == ((1, 1), (1, 1), (0, 0), 1)
+
+    def _window(self, start: int, stop: int) -> tuple[int, int, int, int]:
+        """The input's rows, the padding to give them above and below, and the first row that this makes.
+
+        A strip inside the picture brings its neighbours' rows. One at an edge is padded on both sides and cropped
+        afterwards, which saves a copy.
+        """
+        step, padding, height = self.stride[0], self.padding[0], self.inputs[0].height
+        if stop - start == self.height:
+            return 0, height, padding, 0
+        if self.doubles:
+            low, high = start // 2 - padding, (stop + 1) // 2 + 2 - padding
+            if low >= 0 and high <= height:
+                return low, high, 0, 2 * (low + padding)
+            return max(low, 0), min(high, height), padding, 2 * max(low, 0)
+        low = start * step - padding
+        high = (stop - 1) * step - padding + self.dilation[0] * (self.weight.shape[2] - 1) + 1
+        if low >= 0 and high <= height:
+            return low, high, 0, start
+        low = min(max(low, 0), height - 1) // step * step
+        return low, min(max(high, low + 1), height), padding, low // step
+
+    def reads(self, start: int, stop: int) -> list[Read]:
+        low, high, _, _ = self._window(start, stop)
+        return [(self.inputs[0], low, high), *((other, start, stop) for other in self.inputs[1:])]
+
+    def workspace(self, rows: int) -> int:
+        return self.size(rows) if self.doubles and self.device.type != "cpu" else 0
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        _, _, padding, first = self._window(start, stop)
+        x, (weight, bias) = inputs[0].to(self.dtype), self.operands(stop == self.height)
+        call = Call("conv2d", x, weight, bias, self.stride, (padding, self.padding[1]), self.dilation, self.groups)
+        if len(inputs) == 1:
+            return cropped(self._doubled(call) if self.doubles else self._convolved(call), first, start, stop)
+        y = self.on_engine(call, Epilogue("add", inputs[1]))
+        return cropped(self._convolved(call), first, start, stop).add_(inputs[1]) if y is None else y
+
+    def _convolved(self, call: Call) -> Tensor:
+        if call.x.is_cpu:
+            y = self.on_engine(call, Epilogue())
+            return widening.widened(torch_compat.CONV2D, *call[1:8]) if y is None else y
+        if call.bias is not None and self.is_pointwise():  # a matrix product adds its bias as it goes
+            return torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)
+        return torch_compat.CONV2D(*call[1:8])
+
+    def _doubled(self, call: Call) -> Tensor:
+        may_rewrite = self.options.backend != "naive" and layout.inspect(call.x)[0]
+        if may_rewrite and doubling_pays(call.x):
+            return double_and_convolve(call.x, call.weight, call.bias, call.padding)
+        inside = (..., *(slice(None) if pad else slice(1, -1) for pad in call.padding))  # the border is doubled too
+        y = self.on_engine(call._replace(doubled=True), Epilogue()) if may_rewrite else None
+        if y is None:
+            return self._convolved(call._replace(x=enlarged(call.x, (2, 2))[inside]))
+        return y if all(call.padding) else layout.match(y[inside], y)
+
+
+class Residual(Map):
+    """The sum of two pictures, with the biases that their convolutions have left out."""
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        return RESIDUAL.run("auto", (*map(self.laid_out, inputs), *map(deferred_bias, self.inputs)))

@@ -1,0 +1,73 @@
+"""Keep each weight as it was when the model used it, although the graph runs later.
+
+A LoRA wrapper may put another weight back after its call, and an offloading host may free the copy that it moved to the
+card. The graph holds an alias of the weight, or of the original in RAM, and copies that only before somebody writes.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..runtime.torch_compat import memory_of
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Held:
+    def __init__(self, tensor: Tensor, used: Tensor, packer: object = None) -> None:
+        """`used` is what the model passed to torch: `tensor`, or a moved copy of it."""
+        self.tensor, self.packer = tensor.detach(), packer
+        self.shape, self._device, self._dtype = tuple(used.shape), used.device, used.dtype
+
+    def get(self, dtype: torch.dtype | None = None, factor: float = 1.0) -> Tensor:
+        """With no `dtype`, only FP8 is widened."""
+        x, dtype = self.tensor, dtype or (self._dtype if self._dtype.itemsize > 1 else torch.float32)
+        if x.dtype is not dtype or x.device != self._device or self._dtype is not dtype:
+            x = x.to(self._device, self._dtype).to(dtype)
+        return x if factor == 1 else x * factor
+
+    def before_write(self, is_certain: bool) -> bool:
+        """Return whether it still cares about that memory."""
+        self.tensor, self.packer = self.tensor.clone(), None
+        return False
+
+
+class Keeper:
+    """Knows who has an interest in each tensor's memory."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[int, list[weakref.ref[Any]]] = {}
+        self._originals: dict[int, tuple[Any, Held, StorageWeakRef]] = {}  # the last keeps the key from being reused
+
+    def hold(self, tensor: Tensor, packer: object = None) -> Held:
+        if self._originals and (found := self._originals.get(memory_of(tensor))) and found[0] == _form(tensor):
+            return found[1]
+        return self.watch(tensor, Held(tensor, tensor, packer))
+
+    def watch(self, tensor: Tensor, watcher: Any) -> Any:
+        self._watchers.setdefault(memory_of(tensor), []).append(weakref.ref(watcher))
+        return watcher
+
+    def note_move(self, source: Tensor, moved: Any) -> None:
+        if _is_plain(source) and _is_plain(moved) and source.is_cpu and not (moved.is_cpu or moved.is_meta):
+            original = self.watch(source, Held(source, moved))
+            self._originals[memory_of(moved)] = _form(moved), original, StorageWeakRef(moved.untyped_storage())
+
+    def before_write(self, tensor: Any, is_certain: bool = True) -> None:
+        """A write is not certain where the memory is only handed out, as to NumPy."""
+        if _is_plain(tensor):
+            self._originals.pop(memory_of(tensor), None)
+            for reference in self._watchers.pop(memory_of(tensor), ()):
+                if (watcher := reference()) and watcher.before_write(is_certain):
+                    self.watch(tensor, watcher)
+
+
+def _is_plain(thing: Any) -> bool:
+    return type(thing) in PLAIN and thing.layout is torch.strided
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype

@@ -1,0 +1,221 @@
+"""Random convolutional nets, recorded whole and in strips, against the same code run by torch alone."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from lib_patch import record
+from lib_patch.record import evaluation
+from support import emulator
+
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
+
+
+class Net:
+    """Draws the same program at each call. `seen` gets what code that is not recorded saw of the tensors."""
+
+    def __init__(self, seed, length):
+        self.seed, self.length = seed, length
+
+    def __call__(self, x):
+        self.random, self.seen, self.kept = random.Random(self.seed), [], []
+        self.pool = [x]
+        torch.manual_seed(self.seed)
+        x = self.convolution(x)
+        for _ in range(self.length):
+            self.pool = [*self.pool[-3:], x]
+            x = getattr(self, self.random.choice(self.STEPS))(x)
+            self.seen.append((tuple(x.shape), x.dtype, min(x.shape[1], x.shape[2] * x.shape[3]) == 1 or x.stride()[1:]))
+        self.pool = None
+        return x
+
+    def numbers(self, like, *shape):
+        return torch.randn(shape).to(like.device, like.dtype)
+
+    def convolution(self, x, outputs=None, keeps_size=False):
+        pick = self.random.choice
+        groups = 1 if x.shape[1] % 2 or outputs else pick([1, 1, 2])
+        outputs, taps = outputs or pick([4, 8, 8, 16]), pick([(3, 3), (3, 3), (1, 1), (5, 3), (1, 3)])
+        dilation, stride = pick([1, 1, 1, 2]), 1 if keeps_size else pick([1, 1, 1, 2, (3, 1)])
+        padding = [dilation * (n // 2) + (0 if keeps_size else pick([0, 0, 0, 1, 2])) for n in taps]
+        if not keeps_size and min(x.shape[2:]) > 8 and pick([0, 1]):
+            padding, taps = [0, 0], pick([taps, (2, 2), (4, 1)])
+        mode = pick(["zeros", "zeros", "circular", "reflect", "replicate"])
+        if mode != "zeros" and max(padding) < min(x.shape[2:]):
+            x, padding = functional.pad(x, (padding[1],) * 2 + (padding[0],) * 2, mode), 0
+        weight = self.numbers(x, outputs, x.shape[1] // groups, *taps)
+        bias = self.numbers(x, outputs) if pick([0, 1, 1]) else None
+        return functional.conv2d(x, weight / weight[0].numel() ** 0.5, bias, stride, padding, dilation, groups)
+
+    def norm(self, x):
+        if x.shape[2] * x.shape[3] < 4:
+            return x
+        affine = self.numbers(x, 2, x.shape[1]) if self.random.random() < 0.8 else (None, None)
+        return functional.group_norm(x, self.random.choice([1, 2]), *affine, 0.01)
+
+    def block(self, x):
+        h = self.convolution(functional.silu(self.norm(x)), 8, True)
+        h = self.norm(h)
+        h = self.convolution(h * torch.sigmoid(h), outputs := self.random.choice([8, x.shape[1]]), True)
+        return (x if outputs == x.shape[1] else self.convolution(x, outputs, True)) + h
+
+    def curve(self, x):
+        return self.random.choice([torch.tanh, functional.silu, functional.relu, functional.gelu, torch.neg])(x)
+
+    def arithmetic(self, x):
+        return self.random.choice(
+            [
+                lambda: x * 0.7 + 0.1,
+                lambda: x / 2 - self.numbers(x, x.shape[1], 1, 1),
+                lambda: self.numbers(x, *x.shape).sigmoid() * x,
+                lambda: x + self.numbers(x, 1, 1, x.shape[2], 1),
+                lambda: x.double().to(x.dtype).contiguous().clone(),
+                lambda: functional.dropout(x, 0.3, self.random.random() < 0.5),
+            ]
+        )()
+
+    def branch(self, x):
+        others = [y for y in self.pool if y.shape[2:] == x.shape[2:]]
+        other = self.random.choice(others)
+        if other.shape == x.shape and self.random.random() < 0.6:
+            return self.random.choice([x + other, other - x, x * other.tanh()])
+        return torch.cat([x, other], 1) if not other.shape[1] % 2 and x.shape[1] <= 32 else x
+
+    def enlarge(self, x):
+        if max(x.shape[2:]) > 24:
+            return x
+        x = functional.interpolate(x, scale_factor=self.random.choice([2, 2.0, (4, 1), 1.5]))
+        if self.random.random() < 0.5 and min(x.shape[2:]) > 1:
+            x, padding = self.random.choice([(x, 1), (functional.pad(x, (1,) * 4, "circular"), 0)])
+            return functional.conv2d(x, self.numbers(x, 8, x.shape[1], 3, 3) / 9, self.numbers(x, 8), padding=padding)
+        return x
+
+    def pad(self, x):
+        return functional.pad(x, [self.random.randrange(4) for _ in range(4)])
+
+    def view(self, x):
+        return self.random.choice(
+            [
+                lambda: x.transpose(2, 3),
+                lambda: x.chunk(2, 1)[1] if not x.shape[1] % 4 else x,
+                lambda: x[:, :, x.shape[2] // 3 :],
+                lambda: x.flatten(2).mT.contiguous().mT.unflatten(2, x.shape[2:]),
+                lambda: x.transpose(0, 1).reshape(x.shape),
+            ]
+        )()
+
+    def in_place(self, x):
+        self.random.choice(
+            [
+                lambda: x.mul_(0.8),
+                lambda: x.add_(self.convolution(x, x.shape[1], True)),
+                lambda: functional.leaky_relu(x, 0.2, inplace=True),
+                lambda: x[:, :2].add_(1),
+                lambda: x.data.clamp_(-1, 1),
+                lambda: x.__setitem__((..., 0), 0.5),
+                lambda: self.random.choice(self.pool[1:] or [x]).detach().sub_(0.25),
+            ]
+        )()
+        return x
+
+    def hook(self, x):
+        return self.random.choice(
+            [
+                lambda: [self.seen.append(x.mean().item()), x][1],
+                lambda: [self.kept.append(x), x][1],
+                lambda: [self.kept.append(x.cpu().numpy()), x][1],
+                lambda: x + 0.1 * torch.randn_like(x),
+                lambda: x.roll(1, 2),
+                lambda: x / x.abs().max().clamp(min=0.1),
+            ]
+        )()
+
+    STEPS = ("convolution", "block", "block", "norm", "curve", "arithmetic", "branch", "branch", "enlarge", "pad")
+    STEPS += ("view", "in_place", "hook")
+
+
+NETS = {
+    "seed": st.integers(0, 2**20),
+    "length": st.integers(1, 12),
+    "shape": st.tuples(st.integers(1, 3), st.just(3), st.integers(1, 33), st.integers(3, 12)),
+    "count": st.sampled_from([1, 2, 3, 7, 24, 96]),
+    "is_last": st.booleans(),
+}
+
+
+def check(seed, length, shape, count, is_last, device="cpu", dtype=torch.float64, tolerance=1e-9, backend="auto"):
+    def close(a, b):
+        torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * max(1, float(abs(expected).max())))
+
+    stock, ours = Net(seed, length), Net(seed, length)
+    torch.manual_seed(seed)
+    x = torch.randn(shape, dtype=dtype).to(device)
+    expected = stock(x.clone())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "STRIPS", (count,))
+        for in_strips in (False, True):
+            options, outcome = record.Options(backend, in_strips, is_last), record.Outcome()
+            y = record.run(lambda: ours(x.clone()), options, outcome)
+            assert outcome.strips == count * in_strips
+            assert {type(y), *map(type, ours.kept)} <= {torch.Tensor, *map(type, stock.kept)}
+            close([y, *ours.kept], [expected, *stock.kept])
+            for mine, theirs in zip(ours.seen, stock.seen, strict=True):
+                close(mine, theirs) if type(mine) is float else assert_same_form(mine, theirs)
+
+
+def assert_same_form(mine, theirs):
+    """The stride of an axis of one element means nothing."""
+    assert mine[:2] == theirs[:2]
+    if mine[2] is not True:
+        assert [a for a, n in zip(mine[2], mine[0][1:], strict=True) if n > 1] == [
+            a for a, n in zip(theirs[2], mine[0][1:], strict=True) if n > 1
+        ]
+
+
+@settings(max_examples=400)
+@given(**NETS)
+def test_in_float64(seed, length, shape, count, is_last):
+    check(seed, length, shape, count, is_last)
+
+
+@settings(max_examples=100)
+@given(**NETS, kernels=st.sampled_from(["auto", "auto", "naive"]))
+def test_on_the_cpus_kernels(seed, length, shape, count, is_last, kernels):
+    check(seed, length, shape, count, is_last, dtype=torch.float32, tolerance=2e-4, backend=kernels)
+
+
+@settings(max_examples=40)
+@given(**NETS)
+def test_on_the_emulated_card(seed, length, shape, count, is_last):
+    with emulator.card():
+        check(seed, length, shape, count, is_last, dtype=torch.float32, tolerance=2e-4)
+
+
+@pytest.mark.gpu
+@settings(max_examples=200)
+@given(**NETS)
+def test_on_a_card(seed, length, shape, count, is_last):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(seed, length, shape, count, is_last, "cuda", torch.float32, 2e-4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+@settings(max_examples=100)
+@given(**NETS)
+def test_the_scale_changes_nothing_in_fp16(seed, length, shape, count, is_last):
+    check(seed, min(length, 7), shape, count, is_last, dtype=torch.float16, tolerance=3e-2)
+
+
+def test_a_net_deeper_than_pythons_stack():
+    def deep():
+        y = x
+        for _ in range(1500):
+            y = functional.conv2d(y, weight) + 0.001
+        return y
+
+    x, weight = torch.randn(1, 1, 4, 3), torch.ones(1, 1, 1, 1)
+    torch.testing.assert_close(record.run(deep, record.Options(low_memory=True), record.Outcome()), deep())
