@@ -32,18 +32,16 @@ def _device(x: Any) -> torch.device:
 
 
 def _are_usual(recorder: Any, x: Any, *others: Any) -> bool:
-    """Whether they are ordinary tensors on one device, or but for the first None."""
-    device = None
+    """Whether they are ordinary tensors on one device. The others may be None."""
+    places = set()
     for tensor in (x, *others):
-        if tensor is None and device:
-            continue
-        if type(tensor) is not Later and (
-            type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_meta
-        ):
+        if type(tensor) is Later:  # which is never empty
+            places.add(tensor.fastnorm_handle.buffer.node.device)
+        elif type(tensor) in PLAIN and tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta:
+            places.add(tensor.device)
+        elif tensor is not None:
             return False
-        if not _look(tensor).numel() or _device(tensor) != (device := device or _device(x)):
-            return False
-    return _look(x).dtype in recorder.DTYPES
+    return len(places) == 1 and _look(x).dtype in recorder.DTYPES
 
 
 def _product_dtype(*tensors: Any) -> torch.dtype | None:
@@ -75,7 +73,7 @@ def _tried_under_autocast(mode: str, device: torch.device, dtype: torch.dtype, _
 
 def _pair(value: Any) -> tuple[int, ...]:
     pair = (value,) if type(value) is int else tuple(value)
-    if len(pair) not in (1, 2) or not all(type(number) is int for number in pair):
+    if len(pair) not in (1, 2) or not type(pair[0]) is type(pair[-1]) is int:
         raise ValueError(value)
     return pair * (2 // len(pair))
 
@@ -91,7 +89,7 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    weight, bias = plain((weight, bias))
+    weight, bias = plain(weight), plain(bias)
     if not _are_usual(recorder, input, weight, bias) or not _look(input).dim() == weight.dim() == 4:
         return NotImplemented
     (samples, channels, *sides), stride, dilation = _look(input).shape, _pair(stride), _pair(dilation)
@@ -117,7 +115,7 @@ def _conv2d(
 
 def _linear(recorder: Any, _: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
-    weight, bias = plain((weight, bias))
+    weight, bias = plain(weight), plain(bias)
     if not _are_usual(recorder, input, weight, bias) or _look(input).dim() < 3 or weight.dim() != 2:
         return NotImplemented
     shape, dtype = _look(input).shape, _product_dtype(input, weight, bias)
@@ -137,7 +135,7 @@ def _group_norm(
     eps: float = 1e-5,
     *__: Any,
 ) -> Any:
-    weight, bias = plain((weight, bias))
+    weight, bias = plain(weight), plain(bias)
     if not _are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
         return NotImplemented
     look = _look(input)

@@ -21,20 +21,21 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips:
     for node in ordered(kept):
         copies[node] = copy = object.__new__(type(node))
         vars(copy).update(vars(node), inputs=[copies[source] for source in node.inputs], options=options)
-        if isinstance(copy, Weighted):
-            copy._ready = {}
     nodes, targets = list(copies.values()), [copies[node] for node in kept]
     if any(node.dtype is torch.float16 for node in nodes):
         open_ended = set() if is_final else set(targets)
         if options.wide_attention:
             _widen(nodes, open_ended)
         _scale(nodes, open_ended)
-    for rewrite in (_double, _fuse, *[_pad_before_norms] * in_strips):
         nodes = ordered(targets)
-        readers = readers_in(nodes)
-        alone = {node for node in nodes if len(readers[node]) == 1}.difference(targets)
-        for node in nodes:
-            rewrite(node, alone)
+    alone = {node for node, readers in readers_in(nodes).items() if len(readers) == 1}.difference(targets)
+    for node in nodes:
+        if type(node) is Conv:
+            _double(node)
+        elif type(node) in (Map, Norm):
+            _fuse(node, alone)
+        elif type(node) is Pad and in_strips:
+            _pad_before_norm(node)
     return dict(zip(kept, targets, strict=True))
 
 
@@ -77,18 +78,15 @@ def _scale(nodes: list[Node], open_ended: set[Node]) -> None:
                 node.inputs[i].scale = scale
 
 
-def _double(conv: Node, _: set[Node]) -> None:
+def _double(conv: Conv) -> None:
     """A 3 x 3 convolution of a doubled picture reads the small one. With Tiling, the small one gets the border."""
-    if type(conv) is not Conv or (conv.weight.shape[2:], conv.stride, conv.dilation, conv.groups) != _DOUBLING:
+    if (*conv.weight.shape[2:], *conv.stride, *conv.dilation, conv.groups) != (3, 3, 1, 1, 1, 1, 1):
         return
     (source,) = conv.inputs
     wraps = type(source) is Pad and (source.mode, source.sizes, conv.padding) == ("circular", (1,) * 4, (0, 0))
     large = source.inputs[0] if wraps else source
     if type(large) is Enlarge and large.factors == (2, 2) and (wraps or conv.padding == (1, 1)):
         conv.doubles, conv.inputs = True, [_wrapped(large.inputs[0], (1,) * 4) if wraps else large.inputs[0]]
-
-
-_DOUBLING = (3, 3), (1, 1), (1, 1), 1
 
 
 def _fuse(node: Node, alone: set[Node]) -> None:
@@ -109,9 +107,9 @@ def _fuse(node: Node, alone: set[Node]) -> None:
         _replace(node, conv, inputs=[conv.inputs[0], next(other for other in node.inputs if other is not conv)])
 
 
-def _pad_before_norms(pad: Node, alone: set[Node]) -> None:
+def _pad_before_norm(pad: Pad) -> None:
     """Circular padding waits for its input's last row, which would keep a norm's whole result beside its input."""
-    if type(pad) is Pad and pad.is_barrier and type(norm := pad.inputs[0]) is Norm and len(norm.inputs) == 1:
+    if pad.is_barrier and type(norm := pad.inputs[0]) is Norm and len(norm.inputs) == 1:
         _replace(
             pad, norm, inputs=[_wrapped(norm.inputs[0], pad.sizes), *norm.inputs], shape=pad.shape, height=pad.height
         )

@@ -21,22 +21,24 @@ class Weighted(Node):
     linear_in = (0,)  # as the bias is given the result's scale
     defers_bias = False
     """Its one reader adds the bias. On a card, cuDNN would give the bias a pass of its own."""
+    _weight: Tensor | None = None
+    _bias: Tensor | None = None
 
     def __init__(self, source: Node, shape: Sequence[int], dtype: torch.dtype, weight: Held, bias: Held | None) -> None:
         super().__init__([source], shape, dtype)
         self.weight, self.bias = weight, bias
-        self._ready: dict[str, Any] = {}
 
     def scaled_bias(self) -> Tensor | None:
-        if "bias" not in self._ready:
-            self._ready["bias"] = self.bias and self.bias.get(self.dtype, self.scale)
-        return self._ready["bias"]
+        if self._bias is None and self.bias:
+            self._bias = self.bias.get(self.dtype, self.scale)
+        return self._bias
 
     def operands(self, is_last: bool) -> tuple[Tensor, Tensor | None]:
         """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
-        if "weight" not in self._ready:
-            self._ready["weight"] = self.weight.get(self.dtype, self.scale / self.inputs[0].scale)
-        weight = self._ready.pop("weight") if is_last else self._ready["weight"]
+        weight = (
+            self.weight.get(self.dtype, self.scale / self.inputs[0].scale) if self._weight is None else self._weight
+        )
+        self._weight = None if is_last else weight
         return weight, None if self.defers_bias else self.scaled_bias()
 
     def on_engine(self, call: Call, epilogue: Epilogue) -> Tensor | None:

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from . import calls, looks, views
 from .evaluation import Outcome, evaluate
 from .graph import Node, Options, Value
 from .later import Buffer, Handle, Later, plain, unscaled
-from .weights import Held, Keeper
+from .weights import PLAIN, Held, Keeper
 
 _HANDLERS = {name: handler for handler, names in (calls.HANDLERS | views.HANDLERS).items() for name in names.split()}
 _BEGINNINGS = set(calls.BEGINNINGS.values())
@@ -54,9 +54,9 @@ class Recorder(TorchFunctionMode):
         if name == "__get__":
             name = getattr(function.__self__, "__name__", name)
         in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        laters = [x for x in _flat((*args, *kwargs.values())) if type(x) is Later]
+        laters = _laters_in((*args, *kwargs.values()))
         if laters or name in _BEGINNINGS:
-            is_mine = all(id(x) in self._laters for x in laters)
+            is_mine = not [x for x in laters if x.fastnorm_handle.buffer.recorder is not self]
             if is_mine and torch_compat.is_own(function) and not torch.is_grad_enabled():
                 with self._lock:
                     y = self._record(name, function, args, kwargs, laters, in_place)
@@ -101,9 +101,8 @@ class Recorder(TorchFunctionMode):
     def _in_float32(self, name: str, function: Any, args: Any, kwargs: Any, laters: list[Later]) -> Any:
         """Compute a call on attention's scores now. The model sees fp16 results, whose values stay in float32."""
         handles = [x.fastnorm_handle for x in laters]
-        dtypes = {
-            x.fastnorm_handle.look.dtype if type(x) is Later else x.dtype for x in _flat(args) if torch.is_tensor(x)
-        }
+        others = [x for x in torch_compat.tree_flatten(args)[0] if type(x) in PLAIN]
+        dtypes = {x.dtype for x in (*others, *(handle.look for handle in handles))}
         is_wide = any(handle.buffer.node.dtype is torch.float32 for handle in handles)
         if dtypes != {torch.float16} or not (is_wide or (name == "einsum" and len(laters) > 1)):
             return NotImplemented
@@ -126,13 +125,13 @@ class Recorder(TorchFunctionMode):
         if (
             name not in _EXPORTS
         ):  # such a call may change the tensor's shape or memory too, so it gets the object itself
-            for x in _flat([*written, *args[: name == "__set__"]]):
-                if type(x) is Later:
+            for x in _laters_in([*written, *args[: name == "__set__"]]):
+                if type(x) is Later:  # it may stand there twice
                     x.fastnorm_handle.buffer.recorder.release(x)
         given = args
         if laters:
             args, kwargs = plain((args, kwargs))
-        for x in _flat(plain(written)):
+        for x in torch_compat.tree_flatten(plain(written))[0] if written else ():
             self._keeper.before_write(x, name not in _EXPORTS)
         y = widening.widened(function, *args, **kwargs) if name in widening.PRODUCTS else function(*args, **kwargs)
         if name in ("to", "cuda"):
@@ -206,12 +205,14 @@ class Recorder(TorchFunctionMode):
             self._keeper = Keeper()
 
 
-def _flat(things: Any) -> Iterator[Any]:
+def _laters_in(things: Any) -> list[Later]:
+    found = []
     for thing in things:
-        if type(thing) in (list, tuple):
-            yield from _flat(thing)
-        else:
-            yield thing
+        if type(thing) is Later:
+            found.append(thing)
+        elif type(thing) in (list, tuple):
+            found += _laters_in(thing)
+    return found
 
 
 def _asker() -> str | None:

@@ -56,7 +56,8 @@ class Plan:
         if type(node) is Norm and node not in self._strips:
             reads.append((node.inputs[-1], 0, node.inputs[-1].height))
         found, here = [self._holding(*read) for read in reads], len(self.steps)
-        self._last_readers |= {strip: here for read in found for strip, _, _ in read} | {here: here}
+        for strip, _, _ in itertools.chain([(here, 0, 0)], *found):
+            self._last_readers[strip] = here
         self._strips.setdefault(node, []).append(here)
         self.steps.append(Step(node, start, stop, found, []))
 
@@ -145,6 +146,9 @@ def _stages(nodes: list[Node]) -> list[list[Node]]:
 
 def _sweep(stage: list[Node], stored: set[Node], count: int) -> Iterator[tuple[Node, int, int]]:
     """In each of `count` turns, the stored nodes advance by their share. The others make what that needs."""
+    if count == 1:
+        yield from ((node, 0, node.height) for node in stage)
+        return
     made = dict.fromkeys(stage, (0, 0))
     for turn in range(1, count + 1):
         wanted: dict[Node, tuple[int, int]] = {}

@@ -20,7 +20,7 @@ class Held:
     def __init__(self, tensor: Tensor, used: Tensor, packer: object = None) -> None:
         """`used` is what the model passed to torch: `tensor`, or a moved copy of it."""
         self.tensor, self.packer = tensor.detach(), packer
-        self.shape, self._device, self._dtype = tuple(used.shape), used.device, used.dtype
+        self.shape, self._device, self._dtype = used.shape, used.device, used.dtype
 
     def get(self, dtype: torch.dtype | None = None, factor: float = 1.0) -> Tensor:
         """With no `dtype`, only FP8 is widened."""
@@ -40,12 +40,14 @@ class Keeper:
 
     def __init__(self) -> None:
         self._watchers: dict[int, list[weakref.ref[Any]]] = {}
+        self._unsorted: list[weakref.ref[Held]] = []  # most models write to nothing
         self._originals: dict[int, tuple[Any, Held, StorageWeakRef]] = {}  # the last keeps the key from being reused
 
     def hold(self, tensor: Tensor, packer: object = None) -> Held:
         if self._originals and (found := self._originals.get(memory_of(tensor))) and found[0] == _form(tensor):
             return found[1]
-        return self.watch(tensor, Held(tensor, tensor, packer))
+        self._unsorted.append(weakref.ref(held := Held(tensor, tensor, packer)))
+        return held
 
     def watch(self, tensor: Tensor, watcher: Any) -> Any:
         self._watchers.setdefault(memory_of(tensor), []).append(weakref.ref(watcher))
@@ -58,6 +60,9 @@ class Keeper:
 
     def before_write(self, tensor: Any, is_certain: bool = True) -> None:
         """A write is not certain where the memory is only handed out, as to NumPy."""
+        while self._unsorted:
+            if held := self._unsorted.pop()():
+                self.watch(held.tensor, held)
         if _is_plain(tensor):
             self._originals.pop(memory_of(tensor), None)
             for reference in self._watchers.pop(memory_of(tensor), ()):
