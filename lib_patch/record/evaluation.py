@@ -1,5 +1,6 @@
 """Compute part of a graph in the memory that there is: whole if that fits, and otherwise in strips."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import torch
 
 from ..runtime import shortage, torch_compat
 from . import passes
-from .graph import Node, Options, ordered
+from .graph import Node, Options, View, ordered
 from .products import Conv
 from .schedule import Plan
 
@@ -38,22 +39,38 @@ def evaluate(
     targets: Collection[Node], live: Iterable[Node], options: Options, outcome: Outcome, is_final: bool
 ) -> None:
     """Turn the targets into values. So too whatever is computed on the way, if the `live` nodes still need it."""
-    inside = {node for node in ordered(targets) if node.inputs}
+    inside = {node: True for node in ordered(targets) if node.inputs}
     if not inside:
         return
-    roots, kept, seen = [*targets, *live], {}, set()
+    kept = _still_needed(inside, targets, live)
+    for node in inside:
+        if type(node) is Conv and _pixels(node) > outcome.width * outcome.height:
+            outcome.height, outcome.width, outcome.dtype = node.shape[2], node.shape[3], node.dtype
+        outcome.largest = max(outcome.largest, node.size())
+    with torch.no_grad(), torch_compat.without_autocast(), torch_compat.while_recording(False):
+        _in_the_memory_there_is(kept, options, outcome, is_final)
+
+
+def _still_needed(inside: Collection[Node], targets: Collection[Node], live: Iterable[Node]) -> Collection[Node]:
+    """Which of the nodes that are about to be computed to keep.
+
+    ldm's encoder holds every block's result to the end, and reads none again. So a picture that is larger than those
+    that the model is now working on is not kept. If somebody does ask for it, it is computed again.
+    """
+    now = next((_pixels(node) for node in reversed(list(inside)) if type(node) is Conv), math.inf)
+    roots = [*targets, *(node for node in live if node not in inside or type(node) is View or _pixels(node) <= now)]
+    kept, seen = {}, set()
     while roots:
         if (node := roots.pop()) in inside:
             kept[node] = True
         elif node not in seen:
             seen.add(node)
             roots += node.inputs
-    for node in inside:
-        if type(node) is Conv and node.shape[2] * node.shape[3] > outcome.width * outcome.height:
-            outcome.height, outcome.width, outcome.dtype = node.shape[2], node.shape[3], node.dtype
-        outcome.largest = max(outcome.largest, node.size())
-    with torch.no_grad(), torch_compat.without_autocast(), torch_compat.while_recording(False):
-        _in_the_memory_there_is(kept, options, outcome, is_final)
+    return kept
+
+
+def _pixels(node: Node) -> int:
+    return node.shape[2] * node.shape[3] if len(node.shape) == 4 else 0
 
 
 def _in_the_memory_there_is(kept: Collection[Node], options: Options, outcome: Outcome, is_final: bool) -> None:

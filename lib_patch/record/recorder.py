@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -35,6 +36,9 @@ def run(call: Callable[[], Any], options: Options, outcome: Outcome) -> Any:
         with torch_compat.while_recording(True), recorder:
             results = [call()]
         return recorder.finish(results)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # or whoever keeps the error would keep the tensors
+        raise
     finally:
         recorder.abandon()
 
@@ -122,9 +126,7 @@ class Recorder(TorchFunctionMode):
     def _as_usual(self, name: str, function: Any, args: Any, kwargs: Any, laters: list[Later], in_place: Any) -> Any:
         written = [*args[:1], *kwargs.values()][:1] if in_place or name in _WRITES or name in _EXPORTS else []
         written += [kwargs["out"]] if "out" in kwargs else []
-        if (
-            name not in _EXPORTS
-        ):  # such a call may change the tensor's shape or memory too, so it gets the object itself
+        if name not in _EXPORTS:  # a write may change the tensor's shape or memory too, so it gets the object itself
             for x in _laters_in([*written, *args[: name == "__set__"]]):
                 if type(x) is Later:  # it may stand there twice
                     x.fastnorm_handle.buffer.recorder.release(x)
@@ -167,9 +169,8 @@ class Recorder(TorchFunctionMode):
             if buffer.real is None:
                 self._compute([buffer.node])
                 if len(buffer.node.shape) == 4:
-                    self._outcome.shown.append(
-                        (buffer.node.size(), buffer.node.scale != 1, _asker() if is_asked else None)
-                    )
+                    file = _asker() if is_asked else None
+                    self._outcome.shown.append((buffer.node.size(), buffer.node.scale != 1, file))
                 self._keeper.watch(buffer.fill(), buffer)
             return handle.real()
 

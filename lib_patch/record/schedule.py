@@ -93,18 +93,12 @@ class Plan:
     def run(self) -> dict[Node, Tensor]:
         """The values of the kept nodes."""
         results: dict[Node, Tensor] = {}
-        strips: list[Any] = []
-        try:
-            for sample in range(self.samples):
-                strips.clear()
-                for step in self.steps:
-                    strips.append(self._make(step, sample, strips, results))
-                    for strip in step.frees:
-                        strips[strip] = None
-        except BaseException:  # its traceback holds this frame
-            strips.clear()
-            results.clear()
-            raise
+        for sample in range(self.samples):
+            strips: list[Any] = []
+            for step in self.steps:
+                strips.append(self._make(step, sample, strips, results))
+                for strip in step.frees:
+                    strips[strip] = None
         return results
 
     def _make(self, step: Step, sample: int, strips: list[Any], results: dict[Node, Tensor]) -> Tensor:

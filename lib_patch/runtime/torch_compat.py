@@ -158,6 +158,12 @@ def lacks(layer: Any, *names: str) -> bool:
     return True
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By TorchScript, or by `torch.compile` in either of its forms."""
+    own = module.__dict__
+    return isinstance(module, torch.jit.ScriptModule) or "_compiled_call_impl" in own or "_orig_mod" in own["_modules"]
+
+
 def hooks_of(layer: Any) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 

@@ -93,7 +93,7 @@ def test_it_does_so_under_other_peoples_code_and_in_strips(host, in_fp32, match,
 def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name):
     request = REQUESTS[name] | {"width": 128, "height": 256, "steps": 1 if name == "txt2img" else 2}
     untiled = host.generate(**request)
-    host.call("POST", "/probe/starve-vae", params={"megabytes": 0.8 * host.status()["last_decode"]["bytes"] / 2**20})
+    host.call("POST", "/probe/starve-vae", params={"megabytes": 0.9 * host.status()["last_decode"]["bytes"] / 2**20})
     try:
         match(host.generate(**request), untiled, 0.2, 4)
         assert host.status()["last_decode"]["strips"]
@@ -107,7 +107,7 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
     request = {"width": 128, "height": 256, "steps": 1, "sampler_name": "Euler"}
     expected = host.generate(**request)
     needed = host.status()["last_decode"]["bytes"] / 2**20
-    for is_on, share in ((False, 0.8), (True, 0.1)):
+    for is_on, share in ((False, 0.9), (True, 0.1)):
         host.call("POST", "/probe/starve-vae", params={"megabytes": share * needed})
         with host.options(fastnorm_enabled=is_on):
             reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})

@@ -61,6 +61,18 @@ def test_strips_still_save_the_memory(name, monkeypatch):
     assert peaks[1] < 0.6 * peaks[0]
 
 
+def test_an_encoder_whose_attention_needs_real_values_keeps_its_strips(monkeypatch):
+    """As with xformers, or A1111's attention in slices. ldm's encoder holds all its earlier results meanwhile."""
+    monkeypatch.setattr(onednn, "is_on", lambda: False)
+    model, x = models.vae("Encoder", ch_mult=(1, 1, 1, 1))[0], torch.randn(1, 3, 192, 32)
+    expected = model(x)
+    apply(model, low_memory=True)
+    before = peak.in_tensors(lambda: model(x))
+    model.mid.attn_1.q.register_forward_hook(lambda _, __, y: y.roll(0))
+    assert peak.in_tensors(lambda: model(x)) < 1.05 * before
+    models.assert_same(model(x), expected)
+
+
 @needs_half
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16])
 @pytest.mark.parametrize("low_memory", [False, True])
@@ -188,6 +200,19 @@ def test_code_that_needs_a_real_tensor_gets_stocks_steps(caplog):
     apply(model)
     models.assert_as_stock(model, [z])
     assert ["runs its own steps" in line for line in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("place", ["the decoder", "a block", "a hook"])
+def test_compiled_code_gives_stocks_result(place):
+    model, (z,) = models.vae("Decoder")
+    if place == "a hook":
+        double = torch.compile(lambda y: y * 2, backend="aot_eager")
+        model.mid.block_1.register_forward_hook(lambda _, __, y: double(y))
+    expected = model(z)
+    apply(model)
+    if place == "a block":
+        model.mid.block_1 = torch.compile(model.mid.block_1, backend="eager")
+    models.assert_same((torch.compile(model, backend="eager") if place == "the decoder" else model)(z), expected)
 
 
 def signal_to_noise(y, exact):

@@ -28,6 +28,9 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
     if torch.is_grad_enabled() or not tensors or is_recorded(*tensors):
         LAST_RUNS[model] = {"why_not": "its input is not a usual one, or is followed for gradients"}
         return NotImplemented
+    if any(map(torch_compat.is_compiled, model.modules())):
+        LAST_RUNS[model] = {"why_not": "some of its layers are compiled"}
+        return NotImplemented
     if reason := self_check.obstacle(tensors[0].device, CHECK):
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
