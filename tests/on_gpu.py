@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,25 +12,28 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("group_norm", "elementwise", "upfirdn2d", "gpu")
 TRIAL = "from lib_patch.patching.on_card import main; main(0)"
+_EVERY_REPORT = ("--print-limit", "0", "--show-backtrace", "no")
+_IN_A_KERNEL_OF_OURS = re.compile(r" at (fold|[a-z0-9]+_b?float\d\d(_[a-z]+)?)\b")
+"""The sanitizer also objects to cuDNN's kernels, which the trial runs for comparison."""
 
 
 def steps(device, out):
     """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
     python = [sys.executable, "-u"]
     tests = [*python, "-m", "pytest", "-q", *(f"tests/ops/test_{name}.py" for name in SUITES)]
-    tests += ["tests/patching/test_card_modes.py", "tests/patching/test_vae.py"]
+    tests += ["tests/record", *(f"tests/patching/test_{name}.py" for name in ("card_modes", "vae", "vae_under_others"))]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
-    yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 70
+    yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 90
     if device == "cpu":
-        yield "tests", [*tests, "-k", "emulated and large_mean"], 215
+        yield "tests", [*tests, "-k", "emulated and large_mean"], 195
         small = ["--tiny", "--rounds", "1", "--no-compile", "--only", "group_norm", "upfirdn2d", "models"]
         yield "bench", [*bench, *small], 300
         return
-    yield "tests", [*tests, "-m", "gpu", "--full"], 130
-    yield "bench", bench, 265
+    yield "tests", [*tests, "-m", "gpu", "--full", "--numprocesses=auto", "--maxprocesses=8"], 150
+    yield "bench", bench, 225
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck", "initcheck"):
-        yield tool, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *python, "-c", TRIAL], 40
+        yield tool, sanitizer and [sanitizer, "--tool", tool, *_EVERY_REPORT, *python, "-c", TRIAL], 40
 
 
 def run(command, log, seconds):
@@ -40,6 +44,8 @@ def run(command, log, seconds):
             status = subprocess.call(command, cwd=ROOT, env=environment, stdout=file, stderr=file, timeout=seconds)
         except subprocess.TimeoutExpired:
             return "FAILED: out of time"
+    if TRIAL in command and (found := _IN_A_KERNEL_OF_OURS.search(log.read_text(errors="replace"))):
+        return f"FAILED in {found[1]}"
     return f"FAILED with status {status}" if status else "ok"
 
 

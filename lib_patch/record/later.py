@@ -56,6 +56,7 @@ def unscaled(node: Value, dtype: torch.dtype) -> Tensor:
 class Handle(NamedTuple):
     buffer: Buffer
     look: Tensor
+    """See `looks`."""
     views: Sequence[dict[str, Any]] = ()
     """The way from the buffer to this view of it, as arguments for `View`."""
 
@@ -90,7 +91,7 @@ class Later(Tensor):
         shape = handle.look.shape
         # An inference tensor could not become one that has a version.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CHANGE:
-            later: Any = torch.empty_strided(shape, [0] * len(shape), dtype=torch.bits8, device="cpu")
+            later: Any = torch.empty_strided(shape, [0] * len(shape), dtype=torch.uint8, device="cpu").view(torch.bits8)
         later.__class__, later.fastnorm_handle = Later, handle
         return later
 
@@ -99,6 +100,10 @@ class Later(Tensor):
         del self.fastnorm_handle
         self.__class__ = Tensor  # type: ignore[assignment]
         self.data = real
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch tells nobody of this call. `view_as` is not recorded, so it gives a plain tensor."""
+        return self.view_as(self).as_subclass(cls)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

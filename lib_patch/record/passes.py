@@ -23,10 +23,9 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips:
         vars(copy).update(vars(node), inputs=[copies[source] for source in node.inputs], options=options)
     nodes, targets = list(copies.values()), [copies[node] for node in kept]
     if any(node.dtype is torch.float16 for node in nodes):
-        open_ended = set() if is_final else set(targets)
         if options.wide_attention:
-            _widen(nodes, open_ended)
-        _scale(nodes, open_ended)
+            _widen(nodes)
+        _scale(nodes, set() if is_final else set(targets))
         nodes = ordered(targets)
     alone = {node for node, readers in readers_in(nodes).items() if len(readers) == 1}.difference(targets)
     for node in nodes:
@@ -39,7 +38,7 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips:
     return dict(zip(kept, targets, strict=True))
 
 
-def _widen(nodes: list[Node], open_ended: set[Node]) -> None:
+def _widen(nodes: list[Node]) -> None:
     """Where scores reach 2e6, even the rounding of a query moves them. So float32 holds from the norm on."""
     wide: set[Node] = set()
     for node in reversed(nodes):

@@ -1,7 +1,6 @@
 """The nodes that multiply by weights, and the sum that takes in their biases."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor

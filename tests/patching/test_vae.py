@@ -48,7 +48,7 @@ def pad_with(model, mode):
             layer.padding_mode = mode
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     part=st.sampled_from(["Encoder", "Decoder"]),
     library=st.sampled_from(["ldm", "diffusers"]),

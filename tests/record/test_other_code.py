@@ -8,10 +8,12 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from lib_patch import record
 from lib_patch.record import schedule
@@ -51,6 +53,11 @@ READS = {
     "copies": copy.deepcopy,
     "lists": lambda x: torch.tensor(x.tolist()),
     "NumPy": lambda x: torch.from_numpy(x.numpy()),
+    "as an array": lambda x: torch.tensor(np.asarray(x)),
+    "as a tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
+    "as a subclass": lambda x: x.as_subclass(nn.Parameter).data,
+    "through an autograd function": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
+    "through one that we record": lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
     "iterates": lambda x: torch.stack([*x]),
     "draws noise": lambda x: [torch.manual_seed(1), torch.randn_like(x)][1],
     "another thread": in_a_thread,
@@ -132,6 +139,17 @@ def test_a_result_in_a_dataclass_is_plain(net):
     result = recorded(lambda: dataclasses.make_dataclass("Result", ["sample"])(model(x)))
     assert type(result.sample) is torch.Tensor
     assert_same(result.sample.mul_(2), 2 * model(x))
+
+
+def test_with_deterministic_algorithms(net):
+    """Torch then fills every empty tensor."""
+    (model, x), outcome = net, record.Outcome()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same(record.run(lambda: model(x), record.Options(low_memory=True), outcome), model(x))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert outcome.strips
 
 
 def test_code_that_goes_round_the_recorder_gets_an_error(net):

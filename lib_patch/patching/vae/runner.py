@@ -50,16 +50,7 @@ def _recorded(model: Any, forward: Any, is_encoder: bool) -> Any:
             raise
         reason = notices.one_line(error)
     else:
-        LAST_RUNS[model] = {
-            "width": outcome.width,
-            "height": outcome.height,
-            "dtype": str(outcome.dtype).removeprefix("torch."),
-            "scaled": outcome.scaled,
-            "strips": outcome.strips,
-            "bytes": outcome.bytes,
-            "why_not": None,
-            **_loss(model, outcome, y),
-        }
+        LAST_RUNS[model] = _described(outcome) | _loss(model, outcome, y)
         notices.post(CHECK, None)
         return y
     for operation in OPERATIONS.values():
@@ -80,6 +71,13 @@ def _options(model: Any, is_encoder: bool) -> record.Options:
             packers[id(weight)] = layer if own["pack"] else None
     backend = "naive" if chosen["backend"] == "naive" else "auto"
     return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE")
+
+
+def _described(outcome: record.Outcome) -> dict[str, Any]:
+    if outcome.dtype is None:
+        return {"why_not": "its weights are of a kind that FastNorm cannot compute with"}
+    facts = {name: getattr(outcome, name) for name in ("width", "height", "scaled", "strips", "bytes")}
+    return facts | {"dtype": str(outcome.dtype).removeprefix("torch."), "why_not": None}
 
 
 def _loss(model: Any, outcome: record.Outcome, y: Any) -> dict[str, Any]:
