@@ -27,6 +27,11 @@ def _look(x: Any) -> Tensor:
     return x.fastnorm_handle.look if type(x) is Later else x
 
 
+def _given(weight: Any) -> Any:
+    """A weight that the model has computed from recorded values is needed now."""
+    return plain(weight) if type(weight) is Later else weight
+
+
 def _device(x: Any) -> torch.device:
     return x.fastnorm_handle.buffer.node.device if type(x) is Later else x.device
 
@@ -89,33 +94,38 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    weight, bias = plain(weight), plain(bias)
+    weight, bias = _given(weight), _given(bias)
     if not _are_usual(recorder, input, weight, bias) or not _look(input).dim() == weight.dim() == 4:
         return NotImplemented
-    (samples, channels, *sides), stride, dilation = _look(input).shape, _pair(stride), _pair(dilation)
-    spans = [step * (taps - 1) + 1 for step, taps in zip(dilation, weight.shape[2:], strict=True)]
+    look, dtype = _look(input), _product_dtype(input, weight, bias)
+    steps = (value if isinstance(value, int | str) else tuple(value) for value in (stride, padding, dilation))
+    shape, *geometry = _convolved(look.shape, weight.shape, *steps, groups)
+    if not (dtype and shape and (bias is None or bias.shape == shape[1:2])):
+        return NotImplemented
+    node = Conv(recorder.node(input), shape, dtype, recorder.hold(weight), recorder.hold(bias))
+    node.stride, node.padding, node.dilation, node.groups = geometry
+    is_last = looks.is_last(look) or (not recorder.options.channels_last and looks.is_last(weight))
+    return recorder.new(node, looks.dense(shape, dtype, is_last))
+
+
+@functools.lru_cache(256, typed=True)
+def _convolved(
+    x: torch.Size, weight: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int
+) -> tuple[Any, ...]:
+    """The result's shape, or None for sizes that torch refuses; then the stride, padding, dilation and groups."""
+    stride, dilation = _pair(stride), _pair(dilation)
+    spans = [step * (taps - 1) + 1 for step, taps in zip(dilation, weight[2:], strict=True)]
     if padding == "same" and stride == (1, 1) and all(span % 2 for span in spans):
         padding = [span // 2 for span in spans]
-    padding, dtype, outputs = (
-        _pair(0 if padding == "valid" else padding),
-        _product_dtype(input, weight, bias),
-        len(weight),
-    )
-    fits = channels == weight.shape[1] * groups and not outputs % groups and (bias is None or bias.shape == (outputs,))
-    if not (dtype and fits and min(*stride, *dilation) > 0 <= min(padding)):
-        return NotImplemented
-    sides = [(n + 2 * pad - span) // step + 1 for n, pad, span, step in zip(sides, padding, spans, stride, strict=True)]
-    if min(sides) < 1:
-        return NotImplemented
-    node = Conv(recorder.node(input), (samples, outputs, *sides), dtype, recorder.hold(weight), recorder.hold(bias))
-    node.stride, node.padding, node.dilation, node.groups = stride, padding, dilation, groups
-    follows_last = looks.is_last(_look(input)) or (not recorder.options.channels_last and looks.is_last(weight))
-    return recorder.new(node, looks.dense(node.shape, dtype, follows_last))
+    padding = _pair(0 if padding == "valid" else padding)
+    sides = [(n + 2 * pad - span) // step + 1 for n, pad, span, step in zip(x[2:], padding, spans, stride, strict=True)]
+    fits = x[1] == weight[1] * groups and not weight[0] % groups and min(*stride, *dilation, *sides) > 0 <= min(padding)
+    return (x[0], weight[0], *sides) if fits else None, stride, padding, dilation, groups
 
 
 def _linear(recorder: Any, _: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
-    weight, bias = plain(weight), plain(bias)
+    weight, bias = _given(weight), _given(bias)
     if not _are_usual(recorder, input, weight, bias) or _look(input).dim() < 3 or weight.dim() != 2:
         return NotImplemented
     shape, dtype = _look(input).shape, _product_dtype(input, weight, bias)
@@ -135,11 +145,11 @@ def _group_norm(
     eps: float = 1e-5,
     *__: Any,
 ) -> Any:
-    weight, bias = plain(weight), plain(bias)
+    weight, bias = _given(weight), _given(bias)
     if not _are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
         return NotImplemented
     look = _look(input)
-    fits = look.dim() > 2 and all(t is None or t.shape == look.shape[1:2] for t in (weight, bias))
+    fits = look.dim() > 2 and {t.shape for t in (weight, bias) if t is not None} <= {look.shape[1:2]}
     if (
         not (fits and num_groups > 0 and eps >= 0)
         or look.shape[1] % num_groups

@@ -1,6 +1,6 @@
 """What the model holds in place of a tensor that has not been computed yet."""
 
-import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from .graph import Node, Value, View
-
-_NO_CHANGE = contextlib.nullcontext()
 
 
 class Buffer:
@@ -88,10 +86,7 @@ class Later(Tensor):
 
     @staticmethod
     def of(handle: Handle) -> "Later":
-        shape = handle.look.shape
-        # An inference tensor could not become one that has a version.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CHANGE:
-            later: Any = torch.empty_strided(shape, [0] * len(shape), dtype=torch.uint8, device="cpu").view(torch.bits8)
+        later: Any = _carrier(handle.look.shape).data  # a new tensor, with a version of its own
         later.__class__, later.fastnorm_handle = Later, handle
         return later
 
@@ -110,6 +105,12 @@ class Later(Tensor):
         """Only another thread comes here, as the recorder's own sees each call first."""
         args, kwargs = plain((args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+@functools.lru_cache(256)
+def _carrier(shape: torch.Size) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not become one that has a version
+        return torch.empty_strided(shape, [0] * len(shape), dtype=torch.uint8, device="cpu").view(torch.bits8)
 
 
 def plain(thing: Any) -> Any:

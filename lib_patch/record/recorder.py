@@ -1,5 +1,6 @@
 """See every call of torch that a model makes. One that we know extends the graph, and any other gets real values."""
 
+import functools
 import inspect
 import threading
 import traceback
@@ -49,19 +50,18 @@ class Recorder(TorchFunctionMode):
     def __init__(self, options: Options, outcome: Outcome) -> None:
         super().__init__()
         self.options, self._outcome, self._keeper = options, outcome, Keeper()
-        self._laters: weakref.WeakValueDictionary[int, Later] = weakref.WeakValueDictionary()
+        self._laters: list[weakref.ref[Later]] = []
         self._lock = threading.RLock()  # a hook may hand its tensor to another thread
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, kwargs = torch_compat.own_function(function), kwargs or {}
-        name = getattr(function, "__name__", "").partition(".")[0]
-        if name == "__get__":
-            name = getattr(function.__self__, "__name__", name)
-        in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        laters = _laters_in((*args, *kwargs.values()))
-        if laters or name in _BEGINNINGS:
-            is_mine = not [x for x in laters if x.fastnorm_handle.buffer.recorder is not self]
-            if is_mine and torch_compat.is_own(function) and not torch.is_grad_enabled():
+        function, name, is_own, in_place = _described(function)
+        kwargs = kwargs or {}
+        in_place, laters = in_place or kwargs.get("inplace"), _laters_in((*args, *kwargs.values()) if kwargs else args)
+        if (laters or name in _BEGINNINGS) and is_own and not torch.is_grad_enabled():
+            for x in laters:
+                if x.fastnorm_handle.buffer.recorder is not self:  # another thread's
+                    break
+            else:
                 with self._lock:
                     y = self._record(name, function, args, kwargs, laters, in_place)
                 if y is not NotImplemented:
@@ -159,7 +159,7 @@ class Recorder(TorchFunctionMode):
 
     def later(self, handle: Handle) -> Later:
         later = Later.of(handle)
-        self._laters[id(later)] = later
+        self._laters.append(weakref.ref(later))
         return later
 
     def show(self, handle: Handle, is_asked: bool = True) -> Tensor:
@@ -176,34 +176,46 @@ class Recorder(TorchFunctionMode):
 
     def release(self, later: Later, is_asked: bool = True) -> None:
         with self._lock:
-            real = self.show(later.fastnorm_handle, is_asked)
-            del self._laters[id(later)]
-            later.become(real)
+            later.become(self.show(later.fastnorm_handle, is_asked))
+
+    def _alive(self) -> list[Later]:
+        alive = [later for reference in self._laters if type(later := reference()) is Later]
+        self._laters = [*map(weakref.ref, alive)]
+        return alive
 
     def _compute(self, targets: Collection[Node], is_final: bool = False) -> None:
-        live = (later.fastnorm_handle.buffer.node for later in list(self._laters.values()))
+        live = [later.fastnorm_handle.buffer.node for later in self._alive()]
         evaluate(targets, live, self.options, self._outcome, is_final)
 
     def finish(self, results: list[Any]) -> Any:
         """Compute all that somebody still holds. The list has the model's result, which this takes out."""
         with self._lock:
-            self._compute([later.fastnorm_handle.buffer.node for later in self._laters.values()], is_final=True)
+            self._compute([later.fastnorm_handle.buffer.node for later in self._alive()], is_final=True)
             before = len(self._outcome.shown)
             y = plain(results.pop()) if type(results[0]) is Later else results.pop()
             del self._outcome.shown[before:]
-            for later in list(self._laters.values()):
+            for later in self._alive():
                 self.release(later, is_asked=False)
             return y
 
     def abandon(self) -> None:
         """After a failure, what was never computed becomes NaN that takes no memory."""
         with self._lock:
-            for later in list(self._laters.values()):
+            for later in self._alive():
                 handle = later.fastnorm_handle
                 nothing = torch.full((), torch.nan, dtype=handle.look.dtype, device="cpu").expand(handle.look.shape)
                 later.become(nothing if handle.buffer.real is None else handle.real())
-            self._laters.clear()
             self._keeper = Keeper()
+
+
+@functools.lru_cache(1024)
+def _described(function: Any) -> tuple[Any, str, bool, bool]:
+    """The function to call, its name, whether it is torch's own, and whether the name says that it works in place."""
+    function = torch_compat.own_function(function)
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", name)
+    return function, name, torch_compat.is_own(function), name.endswith("_") and not name.endswith("__")
 
 
 def _laters_in(things: Any) -> list[Later]:

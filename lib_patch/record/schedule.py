@@ -40,16 +40,18 @@ class Plan:
             if type(node) is Value:
                 self._add(node, 0, node.height)
         stages = _stages(self.nodes)
-        sizes = [max(n.size() for node in stage for n in (node, *node.inputs)) if count else 1 for stage in stages]
-        largest = max(sizes)
-        readers = readers_in(self.nodes)
+        for work in self._in_strips(stages, count) if count else ((n, 0, n.height) for stage in stages for n in stage):
+            self._add(*work)
+        for strip, reader in self._last_readers.items():
+            self.steps[reader].frees.append(strip)
+
+    def _in_strips(self, stages: list[list[Node]], count: int) -> Iterator[tuple[Node, int, int]]:
+        sizes = [max(n.size() for node in stage for n in (node, *node.inputs)) for stage in stages]
+        readers, largest = readers_in(self.nodes), max(sizes)
         for stage, size in zip(stages, sizes, strict=True):
             inside = set(stage)
             stored = {node for node in stage if node in self.kept or not inside.issuperset(readers[node])}
-            for node, start, stop in _sweep(stage, stored, max(1, math.ceil(count * size / largest))):
-                self._add(node, start, stop)
-        for strip, reader in self._last_readers.items():
-            self.steps[reader].frees.append(strip)
+            yield from _sweep(stage, stored, math.ceil(count * size / largest))
 
     def _add(self, node: Node, start: int, stop: int) -> None:
         reads = node.reads(start, stop)
@@ -140,9 +142,6 @@ def _stages(nodes: list[Node]) -> list[list[Node]]:
 
 def _sweep(stage: list[Node], stored: set[Node], count: int) -> Iterator[tuple[Node, int, int]]:
     """In each of `count` turns, the stored nodes advance by their share. The others make what that needs."""
-    if count == 1:
-        yield from ((node, 0, node.height) for node in stage)
-        return
     made = dict.fromkeys(stage, (0, 0))
     for turn in range(1, count + 1):
         wanted: dict[Node, tuple[int, int]] = {}

@@ -28,23 +28,24 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
     if torch.is_grad_enabled() or not tensors or is_recorded(*tensors):
         LAST_RUNS[model] = {"why_not": "its input is not a usual one, or is followed for gradients"}
         return NotImplemented
-    if any(map(torch_compat.is_compiled, model.modules())):
+    layers = list(model.modules())
+    if any(map(torch_compat.is_compiled, layers)):
         LAST_RUNS[model] = {"why_not": "some of its layers are compiled"}
         return NotImplemented
     if reason := self_check.obstacle(tensors[0].device, CHECK):
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
     try:
-        return _recorded(model, functools.partial(stock, model, *args, **kwargs), is_encoder)
+        return _recorded(model, functools.partial(stock, model, *args, **kwargs), _options(layers, is_encoder))
     except BaseException as error:
         LAST_RUNS[model] = {"why_not": f"the picture failed ({notices.one_line(error)})"}
         raise
 
 
-def _recorded(model: Any, forward: Any, is_encoder: bool) -> Any:
+def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
     outcome = record.Outcome()
     try:
-        y = record.run(forward, _options(model, is_encoder), outcome)
+        y = record.run(forward, options, outcome)
     except (RuntimeError, TypeError, AssertionError) as error:  # a refused launch, or code that needs a real tensor
         if shortage.has_run_out(error):
             raise
@@ -61,10 +62,10 @@ def _recorded(model: Any, forward: Any, is_encoder: bool) -> Any:
     return y
 
 
-def _options(model: Any, is_encoder: bool) -> record.Options:
+def _options(layers: list[Any], is_encoder: bool) -> record.Options:
     """The layers' own hooks are idle while a model is recorded, so this does their part."""
-    chosen, packers, is_converted = vars(model)[edits.RECORD], {}, False
-    for layer in model.modules():
+    chosen, packers, is_converted = vars(layers[0])[edits.RECORD], {}, False
+    for layer in layers:
         own, weight = layer.__dict__.get(edits.RECORD), torch_compat.parameters(layer).get("weight")
         if own and weight is not None:
             is_converted |= channels_last.restore(layer)
