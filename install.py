@@ -24,6 +24,15 @@ def add_numba() -> None:
         print("FastNorm: Numba could not be installed, so CPU runs use torch's own group norm.")
 
 
+def add_nvml() -> None:
+    """NVIDIA's own package. On Windows only NVML knows what other programs have taken of the card."""
+    if not launch.is_installed("pynvml") and driver_version():
+        try:
+            launch.run_pip("install nvidia-ml-py", "nvidia-ml-py for FastNorm")
+        except RuntimeError:
+            print("FastNorm: nvidia-ml-py could not be installed, so other programs' use of the card may be missed.")
+
+
 def driver_version() -> str | None:
     """The runtime's modules go by another package's name here, as importing ours would import torch."""
     sys.modules["fastnorm_runtime"] = package = ModuleType("fastnorm_runtime")
@@ -96,4 +105,5 @@ def build_for_the_cpu() -> None:
 
 if not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
     add_numba()
+    add_nvml()
     prepare_kernels()

@@ -75,10 +75,11 @@
         ];
     }
 
-    function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed }) {
+    function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed, parked }) {
         if (whyNot) return `not by FastNorm, as ${whyNot}`;
         const way = `${strips ? `in ${strips} strips` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
-        return `${width} × ${height}, ${way}, in about ${bytes(needed)}`;
+        const inRam = parked ? ` on the card, with ${bytes(parked)} parked in RAM` : "";
+        return `${width} × ${height}, ${way}, in about ${bytes(needed)}${inRam}`;
     }
 
     function drawRules(rules, isOpen) {

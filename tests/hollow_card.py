@@ -2,10 +2,10 @@
 
 import argparse
 import functools
-import itertools
 import json
 import operator
 import os
+import random
 import statistics
 import sys
 import time
@@ -46,14 +46,32 @@ def show(title, results):
         )
 
 
-def vae_memory(card):
-    sizes, found = ((2048, 2048), (4096, 4096), (8192, 5120)), {}
-    print(
-        "\nVAE in fp16: peak bytes a pixel (launches), at", ", ".join(f"{width} x {height}" for width, height in sizes)
-    )
-    for part, mode in itertools.product(("Decoder", "Encoder"), vae.MODES):
-        found[f"{part} {mode}"] = counts = [vae.count(card, part, mode, *size) for size in sizes]
-        print(f"{part} {mode:<21}", *(f"{count['bytes_a_pixel']:>6.0f} ({count['launches']:>5})" for count in counts))
+def vae_memory(card, how_many):
+    def row(name, *counts):
+        cells = (
+            f"{c['card'] / 1e6:>6.0f} {c['ram'] / 1e6:>6.0f} {c['moved'] / 1e9:>4.0f} {c['launches']:>6} |"
+            for c in counts
+        )
+        print(f"{name:<28}", *cells)
+
+    found, sizes = {}, ", ".join(f"{width} x {height}" for width, height in vae.SIZES)
+    print(f"\nVAE in fp16: MB of card, MB of RAM, GB moved and launches, at {sizes}; plain torch at 1024 x 1024")
+    for part in ("Decoder", "Encoder"):
+        for mode in vae.MODES:
+            found[f"{part} {mode}"] = [vae.count(card, part, mode, *size) for size in vae.SIZES]
+            row(f"{part} {mode}", *found[f"{part} {mode}"])
+        for mode in vae.MODES:
+            with vae.another_make():
+                found[name := f"{part} {mode}, plain torch"] = vae.count(card, part, mode, 1024, 1024)
+            row(name, found[name])
+        vae.count(card, part, "strips", 1024, 1024, shapes := vae.Shapes())
+        one, pick = len(shapes.convolutions), functools.partial(random.Random(0).randrange, 256, 2560, 8)
+        for _ in range(how_many):
+            vae.count(card, part, "strips", pick(), pick(), shapes)
+        found[f"{part} shapes"] = {"one": one, "all": len(shapes.convolutions)}
+        print(f"Convolution shapes: {one} at 1024 x 1024, and {len(shapes.convolutions)} with {how_many} more sizes")
+        vae.count(card, part, "auto", 5120, 3328, shapes)
+        found[f"{part} largest"] = {"elements": shapes.elements, "bytes": shapes.bytes}
     return found
 
 
@@ -90,6 +108,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--sizes", type=int, default=100, help="of pictures, to count the VAE's convolution shapes")
     parser.add_argument(
         "--unknown-wrappers", action="store_true", help="wrap the layers in code that FastNorm does not know"
     )
@@ -108,7 +127,7 @@ def main():
         report[key] = {mode: traffic.count(call, card.launches) | seconds[mode] for mode, call in calls.items()}
         show(title, report[key])
     if "vae" in report and not arguments.unknown_wrappers:
-        report["vae memory"] = vae_memory(card)
+        report["vae memory"] = vae_memory(card, arguments.sizes)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))
 

@@ -1,6 +1,7 @@
 """The real CUDA branch at full size, on the hollow card. It takes over its process, so it gets one of its own."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -8,13 +9,14 @@ import pytest
 import torch
 
 from support import ROOT, device, emulator
+from support.hollow import vae
 
 pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the hollow card needs a newer torch")
 
 
 def test_what_a_card_would_run(tmp_path):
     emulator.stand_in()
-    options = ["--only", "sd15", "vae", "--rounds", "1", "--json", tmp_path / "counts.json"]
+    options = ["--only", "sd15", "vae", "--rounds", "1", "--sizes", "6", "--json", tmp_path / "counts.json"]
     subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
     step, decode, memory = json.loads((tmp_path / "counts.json").read_text()).values()
 
@@ -33,7 +35,18 @@ def test_what_a_card_would_run(tmp_path):
     assert decode["FastNorm half"]["bytes"] <= 6.9e9
     assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
     for part in ("Decoder", "Encoder"):
-        assert memory[f"{part} stock"][0]["bytes_a_pixel"] > 1400
-        for mode in ("strips", "strips, scores built"):
-            first, *larger = (count["bytes_a_pixel"] for count in memory[f"{part} {mode}"])
-            assert max(larger) <= first <= 600
+        check_memory({name.partition(" ")[2]: found for name, found in memory.items() if name.startswith(part)})
+
+
+def check_memory(found):
+    pixels = [math.prod(size) for size in vae.SIZES]
+    assert found["stock"][0]["card"] > 1400 * pixels[0]
+    assert all(count["card"] <= 600 * n for count, n in zip(found["strips"], pixels, strict=True))
+    assert [count["card"] <= most for count, most in zip(found["parked"], (512e6, 1e9), strict=False)] == [True] * 2
+    assert all(0 < count["ram"] <= 520 * n for count, n in zip(found["parked"], pixels, strict=True))
+    stock, *ours = (found[f"{mode}, plain torch"] for mode in vae.MODES)
+    for count in ours:
+        assert count["card"] < stock["card"]
+        assert count["counted"] == pytest.approx(count["card"], rel=0.1)
+    assert found["shapes"]["all"] <= 3 * found["shapes"]["one"]
+    assert (found["largest"]["elements"] < 2**31, found["largest"]["bytes"] < 4e9) == (True, True)

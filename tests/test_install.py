@@ -40,8 +40,9 @@ def test_install(monkeypatch, capsys, tmp_path, installed, skip):
     pip = mock.Mock(side_effect=RuntimeError("no network"))
     launch = SimpleNamespace(args=SimpleNamespace(skip_install=skip), is_installed=lambda name: installed, run_pip=pip)
     monkeypatch.setitem(sys.modules, "launch", launch)
+    monkeypatch.setitem(sys.modules, "fastnorm_runtime.cuda.driver", SimpleNamespace(version=lambda: "551"))
     runpy.run_path(str(ROOT / "install.py"))
-    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}"]
+    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}", "install nvidia-ml-py"]
     assert [call.args[0] for call in pip.call_args_list] == expected
     assert capsys.readouterr().out.splitlines()[len(expected) :] == ["FastNorm: the CPU's 2 kernels are built."] * (
         not skip

@@ -20,6 +20,15 @@ def on_device(call: Callable[[], object], device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
+def reserved(call: Callable[[], object], device: torch.device) -> int:
+    """On a card, with the cache and the gaps of torch's allocator."""
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    return torch.cuda.max_memory_reserved(device) - before
+
+
 def in_tensors(call: Callable[[], object]) -> int:
     """This misses the scratch memory inside one of torch's operations."""
     with _Tally() as tally:

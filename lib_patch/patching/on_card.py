@@ -96,8 +96,10 @@ def main(index: int, *names: str) -> None:
 
 
 def compare(device: torch.device, name: str) -> None:
-    if name == runner.CHECK:
-        trial.try_on(device)
+    if name in (runner.CHECK, runner.WIDE_CHECK):
+        card = cards.nvidia(device)
+        torch.backends.cudnn.benchmark = bool(card and not card.has_tensor_cores)  # as the WebUIs do for a GTX 16
+        trial.try_on(device, torch.float16 if name == runner.CHECK else torch.float32)
         return
     OPERATIONS[name].on_cards.load_unchecked(cards.find(device))
     torch.manual_seed(0)

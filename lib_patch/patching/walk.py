@@ -1,6 +1,7 @@
 """apply() and remove(): one walk that brings each module to the rules that apply to it."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
@@ -13,6 +14,7 @@ from .edits import Options, known_parts
 from .report import Report
 from .rules import BLOCKS, NORMS, RULES, layers, vae
 from .rules.channels_last import pays_for
+from .vae.runner import PROGRESS
 
 _lock = threading.RLock()
 
@@ -25,6 +27,7 @@ def apply(
     fuse: bool = True,
     pack: bool | None = None,
     low_memory: bool | None = None,
+    progress: Callable[[float], object] | None = None,
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
@@ -35,6 +38,7 @@ def apply(
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there, for layers that are large enough.
     `low_memory` runs a VAE in row strips, with the same result; None does so when memory is short.
+    `progress` is told the share of each decode or encode that is done, and may raise an error to stop it.
 
     Applying twice equals applying once, and new options replace the old. It also has every pack checked
     against its weight. If patching fails, the model is left stock and the error is raised.
@@ -45,12 +49,15 @@ def apply(
     checks.choice("fuse", fuse, (True, False))
     checks.choice("pack", pack, (None, True, False))
     checks.choice("low_memory", low_memory, (None, True, False))
+    if not (progress is None or callable(progress)):
+        raise TypeError(f"progress must be a function or None, not {type(progress).__name__}")
     with _lock:
         parts = [part for part in known_parts(model) if pays_for(part)] if channels_last is None else []
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         asked = bool(channels_last or pack)
         packs_weights = on_cpu and pack is not False
         patch(model, Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory), parts)
+        _report_to(progress, model)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)
         fused = (
@@ -100,6 +107,15 @@ def remove(model: Any) -> None:
         for module in model.modules():
             bring(module, None)
         stylegan.release(model)
+        _report_to(None, model)
+
+
+def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
+    for module in model.modules():
+        if progress and any(rule.is_on(module) for rule in vae.RULES):
+            PROGRESS[module] = progress
+        else:
+            PROGRESS.pop(module, None)
 
 
 def bring(module: nn.Module, options: Options | None) -> None:

@@ -1,7 +1,8 @@
 """Record a convolutional model's calls of torch, then compute them in our own order. See docs/record.md."""
 
-from .evaluation import Outcome
-from .graph import Options
+from .evaluation import GiveUp, Outcome
+from .graph import Options, Rung
+from .ladder import MARGIN
 from .recorder import run
 
-__all__ = ["Options", "Outcome", "run"]
+__all__ = ["MARGIN", "GiveUp", "Options", "Outcome", "Rung", "run"]

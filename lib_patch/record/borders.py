@@ -17,7 +17,9 @@ class Pad(Node):
         self.sizes, self.mode = tuple(sizes), mode
         samples, channels, height, width = source.shape
         super().__init__([source], (samples, channels, height + sum(sizes[2:]), width + sum(sizes[:2])))
-        self.is_barrier = mode == "circular" and any(sizes[2:])  # its first row comes from the last
+
+    def awaited(self) -> list[Node]:
+        return self.inputs if self.mode == "circular" and any(self.sizes[2:]) else []  # the first row is the last
 
     def _window(self, start: int, stop: int) -> tuple[int, int, int, int]:
         """The input's rows, which are never none, and how many rows to add above and below them."""

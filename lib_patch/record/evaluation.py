@@ -1,4 +1,4 @@
-"""Compute part of a graph in the memory that there is: whole if that fits, and otherwise in strips."""
+"""Compute part of a graph, and note how that went."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..runtime import shortage, torch_compat
-from . import passes
+from ..runtime import torch_compat
 from .graph import Node, Options, View, ordered
+from .ladder import Ladder
 from .products import Conv
-from .schedule import Plan
 
-STRIPS = (24, 96)
-"""The second count is for when the first does not fit. It saves another tenth at most, for four times the launches."""
-MARGIN = 1.25
-"""For what a plan's count leaves out: the libraries' workspaces, and the gaps in torch's cache."""
+
+class GiveUp(Exception):
+    """Raised by `Options.progress`, it has the model's code run to its end on zeros."""
 
 
 @dataclass
@@ -29,6 +27,10 @@ class Outcome:
     scaled: bool = False
     strips: int = 0
     bytes: int = 0
+    parked: int = 0
+    moved: int = 0
+    """The most bytes on the device, the most in RAM, and all that went between the two."""
+    has_given_up: bool = False
     largest: int = 0
     """The bytes of the largest node."""
     shown: list[tuple[int, bool, str | None]] = field(default_factory=list)
@@ -48,7 +50,17 @@ def evaluate(
             outcome.height, outcome.width, outcome.dtype = node.shape[2], node.shape[3], node.dtype
         outcome.largest = max(outcome.largest, node.size())
     with torch.no_grad(), torch_compat.without_autocast(), torch_compat.while_recording(False):
-        _in_the_memory_there_is(kept, options, outcome, is_final)
+        try:
+            values, plan, usage = Ladder(kept, options, is_final, f"{outcome.width} x {outcome.height}").compute()
+        except GiveUp:
+            outcome.has_given_up = True
+            values = {n: (torch.zeros((), dtype=n.dtype, device=n.device).expand(n.shape), 1.0) for n in kept}
+        else:
+            outcome.strips, outcome.bytes = max(outcome.strips, plan.strips), max(outcome.bytes, usage.card)
+            outcome.parked, outcome.moved = max(outcome.parked, usage.ram), outcome.moved + usage.moved
+            outcome.scaled |= any(node.scale != 1 for node in plan.nodes)
+    for node, (value, scale) in values.items():
+        node.settle(value, scale)
 
 
 def _still_needed(inside: Collection[Node], targets: Collection[Node], live: Iterable[Node]) -> Collection[Node]:
@@ -71,32 +83,3 @@ def _still_needed(inside: Collection[Node], targets: Collection[Node], live: Ite
 
 def _pixels(node: Node) -> int:
     return node.shape[2] * node.shape[3] if len(node.shape) == 4 else 0
-
-
-def _in_the_memory_there_is(kept: Collection[Node], options: Options, outcome: Outcome, is_final: bool) -> None:
-    device = next(iter(kept)).device
-    counts = {None: (0, *STRIPS), True: STRIPS, False: (0,)}[options.low_memory]
-    free = shortage.free(device) if len(counts) > 1 else None
-    for count in counts:
-        targets = passes.prepare(kept, options, is_final, count > 0)
-        plan = Plan(targets.values(), count)
-        needed = plan.peak()
-        if count != counts[-1] and free is not None and MARGIN * needed > free:
-            continue  # beforehand, since NVIDIA's driver on Windows spills into RAM and crawls, with no error
-        try:
-            values = plan.run()
-        except (RuntimeError, MemoryError) as error:  # leaving this clause frees the attempt's tensors
-            if options.low_memory is False or not shortage.has_run_out(error):
-                raise
-            continue
-        outcome.strips, outcome.bytes = max(outcome.strips, count), max(outcome.bytes, needed)
-        outcome.scaled |= any(node.scale != 1 for node in plan.nodes)
-        for node, target in targets.items():
-            node.settle(values[target], target.scale)
-        return
-    del targets, plan
-    raise torch.cuda.OutOfMemoryError(  # Forge catches this one, and tries tiles
-        f"FastNorm: {options.name} ran out of memory at {outcome.width} x {outcome.height}, even in strips. That size "
-        f"needs about {MARGIN * needed / 1e6:.0f} MB, and {device} has "
-        f"{'less' if free is None else f'{free / 1e6:.0f} MB'} free. Try a smaller picture, or close other programs."
-    )

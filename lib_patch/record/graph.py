@@ -1,5 +1,7 @@
 """The graph: what a node is, and the nodes that only move or combine values. A node is never written to."""
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,8 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.group_norm import GROUP_NORM
+
 Read = tuple["Node", int, int]
 """A node, and the rows of it that are wanted."""
+
+
+class Rung(NamedTuple):
+    """One way to compute a graph."""
+
+    rows: int = 0
+    """Of a strip. 0 is whole."""
+    by_samples: bool = False
+    """Whether the samples of a batch go one at a time."""
+    parks: bool = False
+    """Whether strips that do not fit the card wait in RAM."""
 
 
 class Options(NamedTuple):
@@ -25,15 +40,19 @@ class Options(NamedTuple):
     """The layer that may keep a packed copy of a weight, by the weight's `id`."""
     name: str = "the model"
     """For messages."""
+    progress: Callable[[float], object] | None = None
+    """Is told the share of the work that is done."""
+    rung: Rung | None = None
+    """Take this one whatever memory is free, and park all that it may. The nodes see the one that was chosen."""
 
 
 class Node:
     """A tensor that is yet to be computed. A node with four axes is a picture, and its rows are the third axis."""
 
+    axis = 2
+    """That has its rows. In attention a pass may give it another, along which a row is many elements."""
     by_rows = True
     """Whether it can make some of its rows alone. If not, it is computed at once."""
-    is_barrier = False
-    """It needs all of its input before it can make one row."""
     is_cheap = False
     """Making a row twice costs less than keeping it."""
     by_samples = True
@@ -50,16 +69,35 @@ class Node:
         self.dtype: torch.dtype = dtype or inputs[0].dtype
         """What it is stored in. The model may see another."""
         self.height: int = self.shape[2] if len(self.shape) == 4 else 1
-        if len(self.shape) != 4 or not self.by_rows:
-            self.by_rows, self.is_barrier = False, True
+        self.by_rows = self.by_rows and len(self.shape) == 4
+
+    def awaited(self) -> list["Node"]:
+        """The nodes that must be complete before it can make one row. A node that has any is a *barrier*."""
+        return [] if self.by_rows else self.inputs
 
     def reads(self, start: int, stop: int) -> list[Read]:
         """What those rows of it are made from. An input of one row is broadcast."""
         return [(n, start, stop) if self.by_rows and n.height > 1 else (n, 0, n.height) for n in self.inputs]
 
+    def reads_by_turns(self, start: int, stop: int) -> list[list[Read]]:
+        """It is run once for each of these, and the last run gives the rows."""
+        return [self.reads(start, stop)]
+
+    def rows(self, strip: Tensor, low: int, high: int) -> Tensor:
+        """Those rows of one of its strips."""
+        pitch = self.shape[self.axis] // self.height if self.height > 1 else 0
+        is_all = not pitch or strip.shape[self.axis] == (high - low) * pitch
+        return strip if is_all else strip.narrow(self.axis, low * pitch, (high - low) * pitch)
+
+    def joins(self) -> bool:
+        """Whether `run` copies the strips of each read into one tensor."""
+        return True
+
     def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> Tensor:
         """Those rows of it. Each of its reads comes as the strips that hold those rows."""
-        return self.compute(start, stop, *[each[0] if len(each) == 1 else torch.cat(each, 2) for each in pieces])
+        sources = itertools.cycle(self.inputs)  # circular padding reads its one input thrice
+        inputs = [each[0] if len(each) == 1 else torch.cat(each, n.axis) for each, n in zip(pieces, sources)]  # noqa: B905
+        return self.compute(start, stop, *inputs)
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         raise NotImplementedError
@@ -76,8 +114,21 @@ class Node:
         """Become a `Value`, and so let go of all that this was made from."""
         self.__class__, self.__dict__ = Value, vars(Value(value, scale))
 
+    def has_kernel(self) -> bool:
+        """Whether our norm runs here. If not, this is the plain-torch path, which every make of card can run."""
+        return self.options.backend != "naive" and GROUP_NORM.suits(_blank(self.dtype, self.device))
+
+    def layout(self) -> torch.memory_format:
+        """Of the strips that it allocates. Some devices compute channels-last slowly or wrongly."""
+        return torch.channels_last if self.options.channels_last or self.has_kernel() else torch.contiguous_format
+
     def laid_out(self, x: Tensor) -> Tensor:
         return x.contiguous(memory_format=torch.channels_last) if self.options.channels_last and x.dim() == 4 else x
+
+
+@functools.cache
+def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 class Value(Node):
@@ -117,14 +168,34 @@ class View(Node):
     by_rows, linear_in = False, (0,)
     order: tuple[int, ...] = ()
     """The axes, if it only permutes them."""
-    function: Callable[[Tensor], Tensor]
+    index: Any = ...
+    """What it takes of its input, if `is_indexed`. With neither this nor an `order`, it reshapes."""
+    is_indexed = False
 
     def __init__(self, source: Node, shape: Sequence[int], **facts: Any) -> None:
         vars(self).update(facts)
         super().__init__([source], shape)
 
+    def axis_from(self, source: Node) -> int | None:
+        """Where its input's rows lie in it, if they are still whole and in order."""
+        if self.order:
+            return self.order.index(source.axis)
+        if self.is_indexed:  # by slices alone, if it is `by_samples`
+            return source.axis if self.by_samples and self.shape[source.axis] == source.shape[source.axis] else None
+        before = math.prod(source.shape[: source.axis])
+        axes = (i for i, size in enumerate(self.shape) if math.prod(self.shape[:i]) == before and size > 1)
+        return next((axis for axis in axes if not self.shape[axis] % source.height), None)
+
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
-        y = self.function(inputs[0])
+        (x,), shape = inputs, [*self.shape]
+        if self.order:
+            y = x.permute(self.order)
+        elif self.is_indexed:  # a strip that is parked must free its memory
+            y = x[self.index].clone() if self.options.rung and self.options.rung.parks else x[self.index]
+        else:
+            if self.by_rows:
+                shape[self.axis] = shape[self.axis] // self.height * (stop - start)
+            y = x.reshape([-1, *shape[1:]] if self.by_samples else shape)
         if y.dim() == 4 and len(y) == 1:  # torch takes it for channels-last only if that unused stride is the largest
             return y.as_strided(y.shape, (max(map(operator.mul, y.shape, y.stride())), *y.stride()[1:]))
         return y

@@ -1,26 +1,28 @@
 """Rewrite a copy of the graph before it runs: widen attention, scale what would overflow fp16, and fuse."""
 
+import copy
 from collections.abc import Collection
 
 import torch
 
 from ..ops.residual import RESIDUAL
+from . import tokens
 from .attention import Attention
 from .borders import Enlarge, Pad
 from .graph import Map, Node, Options, View, gain, ordered, readers_in
-from .norm import Norm
+from .norm import Moments, Norm
 from .products import Conv, Linear, Residual, Weighted
 
 SCALE = 2.0**-6
 """SDXL's stream peaks at 4.6e5, and fp16 ends at 65504. Any power from -3 to -14 costs under 1 dB."""
 
 
-def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips: bool) -> dict[Node, Node]:
+def prepare(kept: Collection[Node], options: Options, is_final: bool) -> dict[Node, Node]:
     """For each node whose value is wanted, the node to compute. Unless this `is_final`, more readers may come."""
     copies: dict[Node, Node] = {}
     for node in ordered(kept):
-        copies[node] = copy = object.__new__(type(node))
-        vars(copy).update(vars(node), inputs=[copies[source] for source in node.inputs], options=options)
+        copies[node] = twin = object.__new__(type(node))
+        vars(twin).update(vars(node), inputs=[copies[source] for source in node.inputs], options=options)
     nodes, targets = list(copies.values()), [copies[node] for node in kept]
     if any(node.dtype is torch.float16 for node in nodes):
         if options.wide_attention:
@@ -33,8 +35,8 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool, in_strips:
             _double(node)
         elif type(node) in (Map, Norm):
             _fuse(node, alone)
-        elif type(node) is Pad and in_strips:
-            _pad_before_norm(node)
+    if options.rung and options.rung.rows:
+        _for_strips(targets)
     return dict(zip(kept, targets, strict=True))
 
 
@@ -74,7 +76,7 @@ def _scale(nodes: list[Node], open_ended: set[Node]) -> None:
         for i, source in enumerate(() if isinstance(node, Weighted) else node.inputs):  # which scales its weight
             if (scale := node.scale if i in node.linear_in else 1.0) != source.scale:
                 node.inputs[i] = gain(source, scale / source.scale, torch.promote_types(source.dtype, node.dtype))
-                node.inputs[i].scale = scale
+                node.inputs[i].scale, node.inputs[i].options = scale, node.options
 
 
 def _double(conv: Conv) -> None:
@@ -89,7 +91,7 @@ def _double(conv: Conv) -> None:
 
 
 def _fuse(node: Node, alone: set[Node]) -> None:
-    """A norm takes in its SiLU. A card adds biases in the next kernel, and a CPU adds a sum in the convolution."""
+    """A norm takes in its SiLU. Our CUDA kernels add the biases. Without them, a convolution takes in a sum."""
     convs = [n for n in node.inputs if n in alone and type(n) is Conv and not n.doubles and len(n.inputs) == 1]
     is_uniform = all((source.shape, source.dtype) == (node.shape, node.dtype) for source in node.inputs)
     name = node.name if type(node) is Map and is_uniform else None
@@ -101,17 +103,25 @@ def _fuse(node: Node, alone: set[Node]) -> None:
         for conv in convs:
             conv.defers_bias = True
         node.__class__ = Residual if name else Norm
-    elif name and node.device.type == "cpu":
+    elif name:
         conv = max(convs, key=lambda conv: conv.weight.shape[2])  # not the shortcut, which frees the block's input
         _replace(node, conv, inputs=[conv.inputs[0], next(other for other in node.inputs if other is not conv)])
 
 
+def _for_strips(targets: list[Node]) -> None:
+    tokens.follow_rows(ordered(targets))
+    for node in ordered(targets):
+        if type(node) is Norm:
+            node.inputs = [*node.inputs, Moments(copy.copy(node))]  # the copy keeps the two from holding each other
+        elif type(node) is Pad:
+            _pad_before_norm(node)
+
+
 def _pad_before_norm(pad: Pad) -> None:
     """Circular padding waits for its input's last row, which would keep a norm's whole result beside its input."""
-    if pad.is_barrier and type(norm := pad.inputs[0]) is Norm and len(norm.inputs) == 1:
-        _replace(
-            pad, norm, inputs=[_wrapped(norm.inputs[0], pad.sizes), *norm.inputs], shape=pad.shape, height=pad.height
-        )
+    if pad.awaited() and type(norm := pad.inputs[0]) is Norm:
+        source, moments = norm.inputs
+        _replace(pad, norm, inputs=[_wrapped(source, pad.sizes), moments], shape=pad.shape, height=pad.height)
 
 
 def _wrapped(source: Node, sizes: tuple[int, ...]) -> Pad:

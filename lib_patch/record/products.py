@@ -1,5 +1,6 @@
 """The nodes that multiply by weights, and the sum that takes in their biases."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ from ..ops.convolution.call import Call, Epilogue
 from ..ops.residual import RESIDUAL
 from ..ops.upsample import double_and_convolve, doubling_pays
 from ..runtime import layout, torch_compat
+from . import pieces as cut
 from .borders import cropped, enlarged
 from .graph import Map, Node, Read
 from .weights import Held
@@ -53,7 +55,7 @@ class Linear(Weighted):
     by_rows = False
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
-        call = Call("linear", inputs[0].to(self.dtype), *self.operands(True))
+        call = Call("linear", inputs[0].to(self.dtype), *self.operands(stop == self.height))
         y = self.on_engine(call, Epilogue())
         return widening.widened(torch_compat.LINEAR, *call[1:4]) if y is None else y
 
@@ -96,8 +98,48 @@ class Conv(Weighted):
         low, high, _, _ = self._window(start, stop)
         return [(self.inputs[0], low, high), *((other, start, stop) for other in self.inputs[1:])]
 
+    def is_on_engines(self) -> bool:
+        return self.device.type == "cpu" and self.options.backend != "naive"
+
+    def _piece_rows(self) -> int:
+        """0 where it takes a strip in one call. The CPU's engines do, as they have nothing to tune."""
+        rung = self.options.rung
+        if not (rung and rung.rows) or self.is_on_engines() or self.is_pointwise():
+            return 0
+        return 2 * rung.rows if self.doubles else max(rung.rows // self.stride[0], 1)
+
+    def joins(self) -> bool:
+        return not self._piece_rows()
+
     def workspace(self, rows: int) -> int:
-        return self.size(rows) if self.doubles and self.device.type != "cpu" else 0
+        samples, outputs, _, width = self.shape
+        channels, piece_rows = self.inputs[0].shape[1], self._piece_rows()
+        if piece_rows:
+            rows, width = piece_rows, next(cut.across(width))[1]
+        each = (outputs + channels * math.prod(self.stride) / (4 if self.doubles else 1)) * bool(piece_rows)
+        if self.doubles and (self.device.type != "cpu" or not self.has_kernel()):
+            each += outputs if self.has_kernel() else channels  # the four phases, or the enlarged input
+        return int(each * samples * (rows + 2) * (width + 2) * self.dtype.itemsize)
+
+    def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> Tensor:
+        if not (rows := self._piece_rows()):
+            return super().run(start, stop, pieces)
+        (strips, *others), operands = pieces, self.operands(stop == self.height)
+        spans = (step * (taps - 1) + 1 for step, taps in zip(self.dilation, self.weight.shape[2:], strict=True))
+        axes = [cut.Axis(*each, self.doubles) for each in zip(self.stride, self.padding, spans, strict=True)]
+
+        def convolve(x: Tensor) -> Tensor:
+            call = Call("conv2d", x, *operands, self.stride, (0, 0), self.dilation, self.groups)
+            return self._doubled(call) if self.doubles else self._convolved(call)
+
+        shape = len(strips[0]), self.shape[1], stop - start, self.shape[3]
+        y = torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=self.layout())
+        as_weights = torch.channels_last if self.options.channels_last else torch.contiguous_format
+        cut.fill(y, start, rows, strips, self._window(start, stop)[0], axes, as_weights, convolve)
+        for other in others:
+            for part, strip in zip(y.split([strip.shape[2] for strip in other], 2), other, strict=True):
+                part.add_(strip)
+        return y
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         _, _, padding, first = self._window(start, stop)
@@ -112,8 +154,10 @@ class Conv(Weighted):
         if call.x.is_cpu:
             y = self.on_engine(call, Epilogue())
             return widening.widened(torch_compat.CONV2D, *call[1:8]) if y is None else y
-        if call.bias is not None and self.is_pointwise():  # a matrix product adds its bias as it goes
-            return torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)
+        if self.is_pointwise() and (call.bias is not None or (self.options.rung and self.options.rung.rows)):
+            # A matrix product adds its bias as it goes, and is not tuned for each shape.
+            y = torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)
+            return y.contiguous(memory_format=self.layout())
         return torch_compat.CONV2D(*call[1:8])
 
     def _doubled(self, call: Call) -> Tensor:

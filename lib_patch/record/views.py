@@ -37,8 +37,7 @@ def _reshape(recorder: Any, function: Any, x: Later, *args: Any, **kwargs: Any) 
     if look.shape == before.shape:
         return _viewed(recorder, x, look)
     by_samples = look.dim() > 0 and look.shape[:1] == before.shape[:1]
-    shape = (-1, *look.shape[1:]) if by_samples else look.shape
-    return _viewed(recorder, x, look, function=lambda y: y.reshape(shape), by_samples=by_samples)
+    return _viewed(recorder, x, look, by_samples=by_samples)
 
 
 def _permute(recorder: Any, function: Any, x: Later, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +46,7 @@ def _permute(recorder: Any, function: Any, x: Later, *args: Any, **kwargs: Any) 
     order = tuple(map(_MARKS.index, function(marked, *args, **kwargs).shape))
     if len(order) != before.dim():
         return NotImplemented
-    return _viewed(recorder, x, look, function=lambda y: y.permute(order), order=order, by_samples=order[:1] == (0,))
+    return _viewed(recorder, x, look, order=order, by_samples=order[:1] == (0,))
 
 
 def _index(recorder: Any, _: Any, x: Later, index: Any) -> Any:
@@ -61,8 +60,7 @@ def _index(recorder: Any, _: Any, x: Later, index: Any) -> Any:
     if not look.numel():
         return NotImplemented
     by_samples = look.shape[:1] == before.shape[:1] and all(item is ... or type(item) is slice for item in items)
-    by_rows = by_samples and look.shape[2:] == before.shape[2:]
-    return _viewed(recorder, x, look, function=lambda y: y[index], by_samples=by_samples, by_rows=by_rows)
+    return _viewed(recorder, x, look, is_indexed=True, index=index, by_samples=by_samples)
 
 
 def _narrow(recorder: Any, function: Any, x: Later, dim: int, start: int, length: int) -> Any:

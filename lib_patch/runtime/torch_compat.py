@@ -236,6 +236,12 @@ ONEDNN_OPERATORS = {  # made for torch's compiler: for each kind of layer, the o
 }
 
 
+def attention_with_sums(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """NVIDIA's memory-efficient attention, and for each query the logarithm of its softmax's sum."""
+    y, sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, scale=scale)
+    return y, sums[:, :, : q.shape[2], None]  # it pads them to a multiple of 32
+
+
 def onednn_has_fp16() -> bool:
     probe = getattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", None)  # torch 2.1 has neither it nor the kernels
     return bool(probe and probe())

@@ -43,6 +43,12 @@ class FastNormScript(scripts.Script):
         p.extra_generation_params.update(settings.infotext(chosen))
         SESSION.last_decode.begin(_vae(), chosen.enabled and chosen.vae)
 
+    def process_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
+        SESSION.progress.begin_batch(p, _vae())
+
+    def postprocess_batch_list(self, p: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        SESSION.progress.end_batch(p, batch.images)
+
     def postprocess_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
         SESSION.last_decode.end(_vae())
 

@@ -22,6 +22,7 @@ from . import fp16_sums, hosts, settings
 from .hosts import half_mode
 from .hosts.places import locate
 from .last_decode import LastDecode
+from .progress import Progress
 from .settings import Settings
 
 BACKEND, UPDATE = "backend", "update"  # topics of notices
@@ -35,6 +36,7 @@ class Session:
         self.lock = threading.RLock()
         """Held while the models change."""
         self.last_decode = LastDecode()
+        self.progress = Progress()
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self._wants_half_mode = False
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))

@@ -1,11 +1,14 @@
 """A VAE that overflows fp16, and one that lacks memory, in a real WebUI on the solid card."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from safetensors.torch import load_file, save_file
 
 from support import models
 
-from .webui import KIND, PICTURE, has_card, only_on, running, without_a_card
+from .webui import KIND, PICTURE, decode, has_card, only_on, running, without_a_card
 
 pytestmark = only_on("a1111", "forge")
 IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"], ["--vae-in-fp16"])}.get(
@@ -68,7 +71,10 @@ def test_an_overflowing_vae_gives_its_picture_with_no_retry(host, in_fp32, match
         "height": 64,
         "dtype": "float16",
         "scaled": True,
+        "rung": "whole",
         "strips": 0,
+        "parked": 0,
+        "moved": 0,
         "bytes": 0,
         "why_not": None,
     }
@@ -80,23 +86,23 @@ def test_it_does_so_under_other_peoples_code_and_in_strips(host, in_fp32, match,
     for choice in ("off", "on"):
         with host.options(fastnorm_low_memory=choice):
             match(host.generate(**UNDER_OTHERS[name]), in_fp32[name], 0.5, 8)
-            decode = host.status()["last_decode"]
-            assert (decode["scaled"], bool(decode["strips"]), decode.get("lost")) == (True, choice == "on", None)
+            last = host.status()["last_decode"]
+            assert (last["scaled"], bool(last["strips"]), last.get("lost")) == (True, choice == "on", None)
             assert host.panel()["headline"]["lamp"] == "on"
     assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
-    if name == "Hypertile":
-        assert (in_fp32[name] != in_fp32["after Hypertile"]).any(), "its tiles must show"
+    assert ("Hypertile VAE" in host.infotext) == name.startswith("Hypertile")
 
 
 @without_a_card("it fills the solid card")
-@pytest.mark.parametrize("name", REQUESTS)
-def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name):
-    request = REQUESTS[name] | {"width": 128, "height": 256, "steps": 1 if name == "txt2img" else 2}
+@pytest.mark.parametrize(("name", "share"), [("txt2img", 0.9), ("txt2img", 0.3), ("img2img", 0.3)])
+def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name, share):
+    """Strips that all stay on the card need 0.4 of the whole's memory at least."""
+    request = REQUESTS[name] | {"width": 64, "height": 1024, "steps": 1 if name == "txt2img" else 2}
     untiled = host.generate(**request)
-    host.call("POST", "/probe/starve-vae", params={"megabytes": 0.9 * host.status()["last_decode"]["bytes"] / 2**20})
+    host.call("POST", "/probe/starve-vae", params={"megabytes": share * host.status()["last_decode"]["bytes"] / 2**20})
     try:
-        match(host.generate(**request), untiled, 0.2, 4)
-        assert host.status()["last_decode"]["strips"]
+        match(host.generate(**request), untiled, 0.2 if name == "txt2img" else 0.5, 8)
+        assert host.status()["last_decode"]["rung"] == ("strips" if share == 0.9 else "parked")
         assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
     finally:
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
@@ -107,7 +113,7 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
     request = {"width": 128, "height": 256, "steps": 1, "sampler_name": "Euler"}
     expected = host.generate(**request)
     needed = host.status()["last_decode"]["bytes"] / 2**20
-    for is_on, share in ((False, 0.9), (True, 0.1)):
+    for is_on, share in ((False, 0.9), (True, 0.02)):
         host.call("POST", "/probe/starve-vae", params={"megabytes": share * needed})
         with host.options(fastnorm_enabled=is_on):
             reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
@@ -116,6 +122,37 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
         assert reply.status_code == 200 or "failed" in host.status()["last_decode"]["why_not"]
     host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
     assert (host.generate(**request) == expected).all()
+
+
+@only_on("forge")
+@without_a_card("it fills the solid card")
+def test_forge_keeps_its_unet_beside_a_decode_that_fits(host):
+    """It first frees what the VAE asks for, and at least its own reserve, which is set to nothing here."""
+    request = {"width": 256, "height": 256, "steps": 1, "sampler_name": "Euler"}
+    for is_on in (True, False):
+        with host.options(fastnorm_enabled=is_on):
+            host.generate(steps=1)
+            host.call("POST", "/probe/starve-forge", params={"megabytes": 250})
+            before = len(host.log())
+            host.generate(**request)
+            assert ("Unload model KModel" in host.log()[before:]) != is_on
+            host.call("POST", "/probe/starve-forge", params={"megabytes": 0})
+
+
+def test_a_long_decode_shows_its_progress_and_stops_at_interrupt(host):
+    request = {"width": 64, "height": 64, "steps": 1, "sampler_name": "Euler", "n_iter": 2, "seed": 5}
+    host.call("POST", "/probe/slow-decode", params={"seconds": 0.04})
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(host.call, "POST", "/sdapi/v1/txt2img", json=request)
+        while not job.done():
+            progress = host.call("GET", "/sdapi/v1/progress")
+            if progress["state"]["job_no"] == 1 and "Decoding" in (progress["textinfo"] or ""):
+                host.call("POST", "/sdapi/v1/interrupt")
+            time.sleep(0.1)
+    host.call("POST", "/probe/slow-decode", params={"seconds": 0})
+    assert [decode(picture).std() > 10 for picture in job.result()["images"]] == [True]
+    assert host.status()["last_decode"] == {"why_not": "it was stopped"}
+    assert host.generate(steps=1).std() > 10
 
 
 def test_stock_does_overflow(host):

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply, remove
 from lib_patch.patching.vae import runner
-from lib_patch.runtime import shortage
 from support import ROOT, a1111_code, models, solid
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -235,23 +234,3 @@ def test_a_vae_that_overflows(part, low_memory, mode):
         y = model(x)
     assert (y.dtype, y.is_contiguous(), runner.LAST_RUNS[model]["scaled"]) == (torch.float16, True, True)
     assert (y.cpu() - expected).abs().mean() < 0.2 * 2 / 255
-
-
-@pytest.mark.parametrize("foreseen", [True, False])
-def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
-    if not vars(solid.card):
-        pytest.skip("it fills the solid card")
-    model, x = models.vae("Decoder", ch_mult=(1, 2, 2, 2))[0].half().cuda(), torch.randn(1, 4, 32, 8).half().cuda()
-    expected, before = model(x), solid.card.used.value
-    monkeypatch.setattr(solid.card.cap, "value", before + 220 * expected[0, 0].numel())
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        model(x)
-    apply(model)
-    if not foreseen:
-        monkeypatch.setattr(shortage, "free", lambda _: 2**40)
-    assert (model(x) - expected).abs().float().mean() < 0.2 * 2 / 255
-    assert runner.LAST_RUNS[model]["strips"] == 24
-    solid.card.cap.value = before + 50 * expected[0, 0].numel()
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
-        model(x)
-    assert solid.card.used.value < before + 1000

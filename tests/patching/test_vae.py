@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from unittest import mock
 
 import pytest
@@ -15,13 +16,13 @@ from torch.nn import functional
 from lib_patch import apply
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
-from lib_patch.ops.group_norm import GROUP_NORM, parts
+from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
 from lib_patch.patching.vae import runner, trial
-from lib_patch.record import attention, evaluation, passes, products, schedule
+from lib_patch.record import Rung, attention, ladder, passes, pieces, products
 from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models, vaes
-from support.models import EDITS, assert_as_stock, assert_same
+from support.models import EDITS, assert_as_stock, pad_with
 from support.vaes import LEVEL
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
@@ -42,12 +43,6 @@ def build(part, library="ldm", widths=(1, 2), height=8, width=12, samples=1):
     return model, torch.randn(samples, model.conv_in.in_channels, height, width)
 
 
-def pad_with(model, mode):
-    for layer in model.modules():
-        if type(layer) is nn.Conv2d:  # as A1111's Tiling does
-            layer.padding_mode = mode
-
-
 @settings(max_examples=25)
 @given(
     part=st.sampled_from(["Encoder", "Decoder"]),
@@ -55,43 +50,48 @@ def pad_with(model, mode):
     widths=st.sampled_from([(1,), (2, 1), (1, 2, 2), (1, 1, 1, 2)]),
     sides=st.tuples(st.integers(1, 11), st.integers(4, 7)),
     samples=st.integers(1, 3),
-    count=st.sampled_from([1, 2, 3, 7, 16, 64]),
+    rows=st.sampled_from([1, 2, 3, 8, 32]),
     mode=st.sampled_from(["zeros", "circular"]),
     place=st.sampled_from(["cpu", "cpu", "naive", "emulated"]),
     spare=st.integers(0, 7),
 )
-def test_strips_give_the_whole_picture(part, library, widths, sides, samples, count, mode, place, spare):
+def test_strips_give_the_whole_picture(part, library, widths, sides, samples, rows, mode, place, spare):
     factor = 2 ** (len(widths) - 1) if part == "Encoder" else 1
     height, width = (side * factor + spare % factor for side in sides)
     model, x = build(part, library, widths, height, width, samples)
     pad_with(model, mode)
     expected = model(x)
     with pytest.MonkeyPatch.context() as patch, emulator.card() if place == "emulated" else contextlib.nullcontext():
-        patch.setattr(evaluation, "STRIPS", (count,))
-        for low_memory in (False, True):
-            apply(model, low_memory=low_memory, backend="naive" if place == "naive" else "auto")
+        if place != "cpu":  # as on a card
+            patch.setattr(products.Conv, "is_on_engines", lambda _: False)
+            patch.setattr(pieces, "WIDTHS", (16, 4))
+        apply(model, backend="naive" if place == "naive" else "auto")
+        for rung in (Rung(), Rung(rows, True), Rung(rows, True, parks=True)):
+            patch.setattr(ladder.Ladder, "_rungs", lambda _, rung=rung: [rung])
+            patch.setattr(shortage, "room", lambda _: shortage.Room(0, math.inf, ""))
             y = model(x)
-            assert runner.LAST_RUNS[model]["strips"] == count * low_memory
+            assert bool(runner.LAST_RUNS[model]["strips"]) == bool(rung.rows)
             assert (y.shape, y.is_contiguous()) == (expected.shape, True)
             assert (y - expected).abs().max() < 0.01 * LEVEL
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("channels", [6, 32])
-def test_a_norm_in_parts_loses_nothing_at_a_large_mean(backend, dtype, channels):
+def test_a_norm_in_parts_loses_nothing_at_a_large_mean(backend, dtype, channels, monkeypatch):
     x = (torch.randn(1, channels, 37, 70) + torch.linspace(90, 110, 37)[:, None]).to(dtype)
     weight, bias, add = torch.randn(3, channels).to(dtype)
     expected = functional.silu(
         functional.group_norm(x.double() + add[:, None, None], 2, weight.double(), bias.double())
     )
-    pieces = [piece.contiguous(memory_format=torch.channels_last) for piece in x.split([1, 30, 6], 2)]
-    module = parts.module_for(GROUP_NORM, backend, x)
-    assert (module is parts) == (backend == "naive")
-    normalise = module.normaliser(
-        [module.measure(piece, add, 2) for piece in pieces], pieces[0], weight, bias, add, 2, 1e-5, True
-    )
-    results = [*map(torch.empty_like, pieces)]
-    for piece, y in zip(pieces, results, strict=True):
+    strips = [piece.contiguous(memory_format=torch.channels_last) for piece in x.split([1, 30, 6], 2)]
+    module = parts if backend == "naive" else GROUP_NORM.kernels[x.device.type]
+    assert GROUP_NORM.suits(x)
+    monkeypatch.setattr(parts, "CHUNK", 9000)
+    monkeypatch.setattr(cuda, "MOST_MOMENTS", 0)
+    first, *others = (module.measure(strip, add, 2) for strip in strips)
+    normalise = module.normaliser([first, *module.condensed(others)], strips[0], weight, bias, add, 2, 1e-5, True)
+    results = [*map(torch.empty_like, strips)]
+    for piece, y in zip(strips, results, strict=True):
         normalise(piece, y)
     torch.testing.assert_close(torch.cat(results, 2).double(), expected, rtol=torch.finfo(dtype).eps + 1e-5, atol=1e-4)
 
@@ -214,42 +214,6 @@ def test_gradients_and_bad_input_go_to_stock(part):
         apply(model, low_memory="on")
 
 
-@pytest.mark.parametrize(("free", "expected"), [(1.3, 0), (1.2, 24), (0, 96), (None, 0)])
-def test_auto_decides_from_free_memory(free, expected, monkeypatch):
-    model, x = build("Decoder", widths=(1, 2, 2, 2), height=16)
-    apply(model)
-    whole_picture = model(x)
-    needed = runner.LAST_RUNS[model]["bytes"]
-    monkeypatch.setattr(shortage, "free", lambda _: free and free * needed)
-    assert_same(model(x), whole_picture)
-    assert runner.LAST_RUNS[model]["strips"] == expected
-
-
-@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
-def test_it_tries_strips_after_running_out_then_says_what_it_needs(error, monkeypatch):
-    def make(plan, step, *rest, own=schedule.Plan._make):
-        if step.node.height == 16 and step.stop - step.start >= too_many:
-            raise error
-        return own(plan, step, *rest)
-
-    model, x = build("Decoder")
-    expected = model(x)
-    apply(model)
-    too_many = 16
-    monkeypatch.setattr(schedule.Plan, "_make", make)
-    assert_same(model(x), expected)
-    assert runner.LAST_RUNS[model]["strips"] == 24
-    too_many = 1
-    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"at 24 x 16, even in strips.* \d+ MB, and cpu has \d+ MB"):
-        model(x)
-    assert "ran out of memory" in runner.LAST_RUNS[model]["why_not"]
-    too_many = 16
-    assert_same(model(x), expected)
-    apply(model, low_memory=False)
-    with pytest.raises(type(error)):
-        model(x)
-
-
 def test_an_operation_that_fails_leaves_the_picture_to_stock(monkeypatch, caplog):
     model, x = build("Decoder")
     apply(model)
@@ -264,20 +228,20 @@ def test_an_operation_that_fails_leaves_the_picture_to_stock(monkeypatch, caplog
 def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypatch):
     monkeypatch.setattr(onednn, "is_on", lambda: False)  # a CPU kernel's scratch would outweigh so small a picture
     factor, found = 8 if part == "Encoder" else 1, []
-    for low_memory, height, width in ((False, 32, 4), (True, 32, 4), (True, 64, 8), (True, 64, 20)):
+    for low_memory, height, width in ((False, 96, 2), (True, 96, 2), (True, 192, 3)):
         model, x = build(part, widths=(1, 2, 4, 4), height=height * factor, width=width * factor)
         apply(model, low_memory=low_memory)
         most = peak.in_tensors(lambda: model(x))  # noqa: B023
-        assert most < evaluation.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
+        assert most < ladder.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
         found.append(most / (height * width))
     assert max(found[2:]) <= found[1] < (0.75 if part == "Encoder" else 0.6) * found[0]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
-@pytest.mark.parametrize("way", ["when whole", "in strips"])
-def test_the_self_check_tries_both_ways(card, way, monkeypatch):
+@pytest.mark.parametrize("way", ["when whole", "in strips", "when parked"])
+def test_the_self_check_tries_each_rung(card, way, monkeypatch):
     def compute(conv, *arguments, own=products.Conv.compute):
-        is_wrong = conv.doubles and conv.options.low_memory == (way == "in strips")
+        is_wrong = conv.doubles and conv.options.rung == trial._RUNGS[way]
         return own(conv, *arguments).flip(3) if is_wrong else own(conv, *arguments)
 
     trial.try_on(emulator.CPU)
@@ -285,3 +249,12 @@ def test_the_self_check_tries_both_ways(card, way, monkeypatch):
     monkeypatch.setattr(products.Conv, "compute", compute)
     with pytest.raises(CudaError, match=way):
         trial.try_on(emulator.CPU)
+
+
+def test_a_card_that_fails_in_fp16_keeps_its_strips_in_float32(monkeypatch):
+    monkeypatch.setattr(runner.self_check, "obstacle", lambda _, name: "all NaN" if name == runner.CHECK else None)
+    model, x = build("Decoder")
+    apply(model, low_memory=True)
+    model(x)
+    assert runner.LAST_RUNS[model]["rung"] == "strips"
+    assert runner.obstacle(x.device, torch.float16) == "all NaN"

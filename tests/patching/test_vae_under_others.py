@@ -13,7 +13,6 @@ from lib_patch import apply, remove
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
 from lib_patch.patching.vae import runner
-from lib_patch.record.evaluation import STRIPS
 from support import models, vaes
 from support.vaes import CHANGES, LEVEL
 
@@ -43,7 +42,7 @@ def test_an_overflowing_vae_gives_its_picture(change, is_applied_first, device):
         for y, wanted in zip(both_ways(vae, x.to(device).half(), z.to(device).half()), expected, strict=True):
             assert (y.cpu() - wanted).abs().mean() < 0.2 * LEVEL
         for run in map(runner.LAST_RUNS.get, (vae.encoder, vae.decoder)):
-            assert (run["why_not"], run["scaled"], run["strips"]) == (None, True, STRIPS[0] * low_memory)
+            assert (run["why_not"], run["scaled"], bool(run["strips"])) == (None, True, low_memory)
     if change is not CHANGES["unseen subclasses"] or not is_applied_first:  # or they are subclasses of ours
         remove(vae)
         assert vae.decode(z.to(device).half()).sample.isnan().all()
@@ -52,7 +51,7 @@ def test_an_overflowing_vae_gives_its_picture(change, is_applied_first, device):
 @pytest.mark.parametrize("name", [name for name in CHANGES if "reads" not in name])
 def test_strips_still_save_the_memory(name, monkeypatch):
     monkeypatch.setattr(onednn, "is_on", lambda: False)  # a CPU kernel's scratch would outweigh so small a picture
-    vae, z, peaks = vaes.in_diffusers((1, 2, 2, 2)), torch.randn(1, 4, 24, 4), []
+    vae, z, peaks = vaes.in_diffusers((1, 2, 2, 2)), torch.randn(1, 4, 96, 1), []
     CHANGES[name](vae)
     for low_memory in (False, True):
         apply(vae, low_memory=low_memory)
@@ -64,7 +63,7 @@ def test_strips_still_save_the_memory(name, monkeypatch):
 def test_an_encoder_whose_attention_needs_real_values_keeps_its_strips(monkeypatch):
     """As with xformers, or A1111's attention in slices. ldm's encoder holds all its earlier results meanwhile."""
     monkeypatch.setattr(onednn, "is_on", lambda: False)
-    model, x = models.vae("Encoder", ch_mult=(1, 1, 1, 1))[0], torch.randn(1, 3, 192, 32)
+    model, x = models.vae("Encoder", ch_mult=(1, 1, 1, 1))[0], torch.randn(1, 3, 768, 16)
     expected = model(x)
     apply(model, low_memory=True)
     before = peak.in_tensors(lambda: model(x))
@@ -182,7 +181,7 @@ def test_diffusers_other_vaes(build):
     for low_memory in (False, True):
         apply(vae, low_memory=low_memory)
         models.assert_same(call(), expected)
-        assert [runner.LAST_RUNS[part]["strips"] for part in (vae.encoder, vae.decoder)] == [STRIPS[0] * low_memory] * 2
+        assert {bool(runner.LAST_RUNS[part]["strips"]) for part in (vae.encoder, vae.decoder)} == {low_memory}
 
 
 def test_two_threads_decode_at_once():

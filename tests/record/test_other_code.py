@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lib_patch import record
-from lib_patch.record import schedule
+from lib_patch.record import execution
 from lib_patch.record.later import Later
 from support.models import assert_same
 
@@ -161,15 +161,16 @@ def test_code_that_goes_round_the_recorder_gets_an_error(net):
 
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_a_call_that_is_interrupted_frees_everything(net, low_memory, monkeypatch):
-    def make(self, step, *rest, own=schedule.Plan._make):
+    def make(self, step, *rest, own=execution.Execution._make):
         if step.node.shape[1] == 4 and step.stop == 9:
             raise KeyboardInterrupt
-        made.append(weakref.ref(y := own(self, step, *rest)))
+        if (y := own(self, step, *rest)) is not None:
+            made.append(weakref.ref(y))
         return y
 
     (model, x), made, kept = net, [], []
     model[1].register_forward_hook(lambda _, __, y: kept.append(y))
-    monkeypatch.setattr(schedule.Plan, "_make", make)
+    monkeypatch.setattr(execution.Execution, "_make", make)
     gc.disable()
     try:
         with pytest.raises(KeyboardInterrupt) as caught:

@@ -1,4 +1,4 @@
-"""Random convolutional nets, recorded whole and in strips, against the same code run by torch alone."""
+"""Random convolutional nets, recorded and run on each rung, against the same code run by torch alone."""
 
 import random
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from lib_patch import record
-from lib_patch.record import evaluation
+from lib_patch.record import execution, memory, pieces
 from support import emulator
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
@@ -52,7 +52,7 @@ class Net:
         return functional.conv2d(x, weight / weight[0].numel() ** 0.5, bias, stride, padding, dilation, groups)
 
     def norm(self, x):
-        if x.shape[2] * x.shape[3] < 4:
+        if x.shape[2:].numel() < 4:
             return x
         affine = self.numbers(x, 2, x.shape[1]) if self.random.random() < 0.8 else (None, None)
         return functional.group_norm(x, self.random.choice([1, 2]), *affine, 0.01)
@@ -93,6 +93,19 @@ class Net:
             x, padding = self.random.choice([(x, 1), (functional.pad(x, (1,) * 4, "circular"), 0)])
             return functional.conv2d(x, self.numbers(x, 8, x.shape[1], 3, 3) / 9, self.numbers(x, 8), padding=padding)
         return x
+
+    def attention(self, x):
+        """On tokens, as the VAEs have it."""
+        samples, channels, height, width = x.shape
+        tokens = x.reshape(samples, channels, -1)
+        tokens = (self.norm(tokens) if self.random.random() < 0.5 else tokens).mT
+        q, k, v = functional.linear(tokens, self.numbers(x, 3 * channels, channels) / channels).chunk(3, 2)
+        if self.random.random() < 0.5:
+            heads = (t.reshape(samples, -1, 2, channels // 2).transpose(1, 2) for t in (q, k, v))
+            y = functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(samples, -1, channels)
+        else:
+            y = (q @ k.mT * 0.5).softmax(-1) @ v
+        return x + y.mT.reshape(x.shape) if self.random.random() < 0.8 else y.mT.reshape(samples, -1, width, height)
 
     def pad(self, x):
         return functional.pad(x, [self.random.randrange(4) for _ in range(4)])
@@ -135,19 +148,19 @@ class Net:
         )()
 
     STEPS = ("convolution", "block", "block", "norm", "curve", "arithmetic", "branch", "branch", "enlarge", "pad")
-    STEPS += ("view", "in_place", "hook")
+    STEPS += ("view", "in_place", "hook", "attention")
 
 
 NETS = {
     "seed": st.integers(0, 2**20),
     "length": st.integers(1, 12),
     "shape": st.tuples(st.integers(1, 3), st.just(3), st.integers(1, 33), st.integers(3, 12)),
-    "count": st.sampled_from([1, 2, 3, 7, 24, 96]),
+    "rows": st.sampled_from([1, 2, 3, 4, 8, 32]),
     "is_last": st.booleans(),
 }
 
 
-def check(seed, length, shape, count, is_last, device="cpu", dtype=torch.float64, tolerance=1e-9, backend="auto"):
+def check(seed, length, shape, rows, is_last, device="cpu", dtype=torch.float64, tolerance=1e-9, backend="auto"):
     def close(a, b):
         torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * max(1, float(abs(expected).max())))
 
@@ -156,11 +169,12 @@ def check(seed, length, shape, count, is_last, device="cpu", dtype=torch.float64
     x = torch.randn(shape, dtype=dtype).to(device)
     expected = stock(x.clone())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "STRIPS", (count,))
-        for in_strips in (False, True):
-            options, outcome = record.Options(backend, in_strips, is_last), record.Outcome()
+        patch.setattr(pieces, "WIDTHS", (8, 4))
+        patch.setattr(memory, "LEAD", 0), patch.setattr(execution, "LEAD", 0)
+        for rung in (record.Rung(by_samples=seed % 2), record.Rung(rows, True), record.Rung(rows, True, parks=True)):
+            options, outcome = record.Options(backend, channels_last=is_last, rung=rung), record.Outcome()
             y = record.run(lambda: ours(x.clone()), options, outcome)
-            assert outcome.strips == count * in_strips
+            assert bool(outcome.strips) == bool(rung.rows)
             assert {type(y), *map(type, ours.kept)} <= {torch.Tensor, *map(type, stock.kept)}
             close([y, *ours.kept], [expected, *stock.kept])
             for mine, theirs in zip(ours.seen, stock.seen, strict=True):
@@ -176,38 +190,38 @@ def assert_same_form(mine, theirs):
         ]
 
 
-@settings(max_examples=400)
-@given(**NETS)
-def test_in_float64(seed, length, shape, count, is_last):
-    check(seed, length, shape, count, is_last)
+@settings(max_examples=300)
+@given(**NETS, kernels=st.sampled_from(["auto", "naive"]))
+def test_in_float64(seed, length, shape, rows, is_last, kernels):
+    check(seed, length, shape, rows, is_last, backend=kernels)
 
 
 @settings(max_examples=100)
 @given(**NETS, kernels=st.sampled_from(["auto", "auto", "naive"]))
-def test_on_the_cpus_kernels(seed, length, shape, count, is_last, kernels):
-    check(seed, length, shape, count, is_last, dtype=torch.float32, tolerance=2e-4, backend=kernels)
+def test_on_the_cpus_kernels(seed, length, shape, rows, is_last, kernels):
+    check(seed, length, shape, rows, is_last, dtype=torch.float32, tolerance=2e-4, backend=kernels)
 
 
 @settings(max_examples=40)
 @given(**NETS)
-def test_on_the_emulated_card(seed, length, shape, count, is_last):
+def test_on_the_emulated_card(seed, length, shape, rows, is_last):
     with emulator.card():
-        check(seed, length, shape, count, is_last, dtype=torch.float32, tolerance=2e-4)
+        check(seed, length, shape, rows, is_last, dtype=torch.float32, tolerance=2e-4)
 
 
 @pytest.mark.gpu
 @settings(max_examples=200)
 @given(**NETS)
-def test_on_a_card(seed, length, shape, count, is_last):
+def test_on_a_card(seed, length, shape, rows, is_last):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        check(seed, length, shape, count, is_last, "cuda", torch.float32, 2e-4)
+        check(seed, length, shape, rows, is_last, "cuda", torch.float32, 2e-4)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
 @settings(max_examples=100)
 @given(**NETS)
-def test_the_scale_changes_nothing_in_fp16(seed, length, shape, count, is_last):
-    check(seed, min(length, 7), shape, count, is_last, dtype=torch.float16, tolerance=3e-2)
+def test_the_scale_changes_nothing_in_fp16(seed, length, shape, rows, is_last):
+    check(seed, min(length, 7), shape, rows, is_last, dtype=torch.float16, tolerance=3e-2)
 
 
 def test_a_net_deeper_than_pythons_stack():

@@ -1,5 +1,6 @@
 """Give torch a "cuda" device with no card behind it. That takes over the process for good."""
 
+import contextlib
 import ctypes
 import warnings
 from pathlib import Path
@@ -7,9 +8,13 @@ from types import SimpleNamespace
 
 import torch
 
+from lib_patch.runtime import parking
+
 from . import native
 
 OLDEST_TORCH = "2.7"
+pinned = {}
+"""The bytes at each address."""
 
 
 def plug_in(kernels, name, arch, memory=0):
@@ -23,8 +28,24 @@ def plug_in(kernels, name, arch, memory=0):
         library = ctypes.CDLL(str(file))
     properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=memory)
     answer(is_available=True, device_count=1, current_device=0, get_device_properties=properties)
+    answer(get_per_process_memory_fraction=1.0, empty_cache=None)
     torch.cuda._initialized, torch._C._cuda_getCurrentRawStream = True, abs
+    _second_stream()
     return library
+
+
+def _second_stream():
+    """Its copies are over at once, and pinning does nothing but count."""
+    stream = SimpleNamespace(
+        **dict.fromkeys(("wait_stream", "wait_event", "record_event", "synchronize"), lambda *_: 0)
+    )
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, _: pinned.update({address: size}) or 0, cudaHostUnregister=pinned.pop
+    )
+    parking.torch = type("Torch", (), {"__getattr__": lambda _, name: getattr(torch, name)})()
+    parking.torch.cuda = SimpleNamespace(
+        Stream=lambda _: stream, current_stream=lambda _: stream, stream=contextlib.nullcontext, cudart=lambda: runtime
+    )
 
 
 def answer(**constants):

@@ -28,7 +28,7 @@ class OptionInfo(SimpleNamespace):
 
 
 class State:
-    job, interrupted = "", False
+    job, interrupted, skipped, time_start, textinfo = "", False, False, None, None
 
     def begin(self, job):
         self.job, self.interrupted = job, False
@@ -97,6 +97,7 @@ class Host:
         request = SimpleNamespace(extra_generation_params={})
         with mock.patch.dict(self.options, overrides) if overrides else contextlib.nullcontext(), torch.no_grad():
             self.script.process(request)
+            self.script.process_batch(request)
             self.picture = None if latent is None else self.vae(latent)
             self.script.postprocess_batch(request, images=self.picture, batch_number=0)
         return {key: value for key, value in request.extra_generation_params.items() if value is not None}

@@ -125,3 +125,9 @@ def overflowing(weights, block="mid.block_1"):
     return {
         key: value * next((n for name, n in factors.items() if key.endswith(name)), 1) for key, value in weights.items()
     }
+
+
+def pad_with(model, mode):
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d:  # as A1111's Tiling does
+            layer.padding_mode = mode

@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import lib_patch
 from lib_patch import CLGroupNorm
+from lib_patch.patching.vae import runner
 from support import ROOT, models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -211,3 +213,29 @@ def test_a_host_that_lacks_something_gets_one_line(host, caplog, capsys, monkeyp
     assert line.startswith("FastNorm: ")
     assert name in line
     assert (models.snapshot(host.unet) != stock) == (host.script is not None) == still_swaps
+
+
+def test_the_fork_is_told_what_the_vae_needs(host, fork):
+    def stock(shape, dtype):
+        return 2178 * 64 * shape[2] * shape[3] * dtype.itemsize
+
+    class Wrapper(SimpleNamespace):
+        """Which can be referred to weakly."""
+
+    host.load_scripts()
+    load_model(host, fork)
+    decoder, (z,), fork.manager.load_models_gpu = *models.vae("Decoder", ch=128), mock.Mock()
+    vae = Wrapper(first_stage_model=nn.ModuleDict({"decoder": decoder}), memory_used_decode=stock, patcher="patcher")
+    vars(vae).update(downscale_ratio=8, device=z.device)
+    host.model_data.sd_model.forge_objects.vae = vae
+    host.generate()
+    question = (1, 4, 256, 256), torch.float16
+    assert (
+        1.25 * 2277e6 < (answer := vae.memory_used_decode)(*question) < 3e9
+    )  # the hollow card's count, with the margin
+    runner.MAKE_ROOM[decoder]()
+    fork.manager.load_models_gpu.assert_called_once_with(["patcher"], memory_required=stock(*question))
+    with mock.patch.dict(vars(decoder), forward="Tiled VAE's"):
+        assert answer(*question) == stock(*question)
+    host.generate(fastnorm_vae=False)
+    assert (vae.memory_used_decode, answer(*question)) == (stock, stock(*question))

@@ -34,7 +34,7 @@ def neighbour(tmp_path):
 
 @pytest.mark.parametrize("lora_functional", [False, True])
 def test_how_it_ran(host, lora_functional):
-    for choice, strips in (("auto", 0), ("on", 24), ("off", 0)):
+    for choice, strips in (("auto", 0), ("on", 1), ("off", 0)):
         host.generate(Z, fastnorm_low_memory=choice, lora_functional=lora_functional)
         found = host.status()["last_decode"]
         assert found.pop("bytes") > 0
@@ -43,7 +43,10 @@ def test_how_it_ran(host, lora_functional):
             "height": 32,
             "dtype": "float32",
             "scaled": False,
+            "rung": "strips" if strips else "whole",
             "strips": strips,
+            "parked": 0,
+            "moved": 0,
             "why_not": None,
         }
         assert host.panel()["headline"]["lamp"] == "on"

@@ -86,6 +86,9 @@ def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
     return torch.stack([torch.full_like(offset, count), sums[0, :, 2] + offset, (squares / count - offset**2).clamp(0)])
 
 
+condensed = parts.condensed
+
+
 def normaliser(
     moments: list[Tensor],
     like: Tensor,
@@ -96,7 +99,7 @@ def normaliser(
     eps: float,
     silu: bool,
 ) -> parts.Normalise:
-    mean, variance = parts.merged(moments)
+    _, mean, variance = parts.merged(moments)
 
     def normalise(x: Tensor, y: Tensor) -> None:
         def fill(sums: Tensor) -> None:  # with those that this part would have, if it had the whole's moments

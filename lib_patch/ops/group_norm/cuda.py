@@ -15,6 +15,7 @@ from .parts import Normalise
 
 KERNELS = Kernels(PROGRAM)
 prepare = KERNELS.prepare
+MOST_MOMENTS = 2**22
 _POINTERS = struct.Struct("8P")  # with which a Job begins
 
 
@@ -52,6 +53,18 @@ def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
     moments = x.new_empty((x.shape[1], tiling.job.chunks, RECORD_BYTES), dtype=torch.uint8)
     _launch(x.device, tiling, 0, x=x, channel_add=operands.readable(channel_add), moments=moments)
     return moments
+
+
+def condensed(moments: list[Tensor]) -> list[Tensor]:
+    """They are a thirty-second of a half tensor's size. So now and then each channel's become one, as in `merge`."""
+    if sum(part.nbytes for part in moments) < MOST_MOMENTS:
+        return moments
+    count, centre, total, squares = torch.cat(moments, 1).view(torch.float32).double().unbind(2)
+    mean = ((count * centre + total).sum(1, keepdim=True) / count.sum(1, keepdim=True)).float().double()
+    gap = centre - mean
+    moved = total + count * gap
+    sums = (values.sum(1, keepdim=True) for values in (count, moved, squares + gap * (total + moved)))
+    return [torch.stack([next(sums), mean, *sums], 2).float().view(torch.uint8)]
 
 
 def normaliser(

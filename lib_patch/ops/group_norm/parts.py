@@ -1,9 +1,9 @@
 """Group norm of one sample that is held in parts, such as row strips, with the moments of the whole.
 
-A part is a dense channels-last tensor of one sample. Each kernel module has the two functions that stand first here.
+Each kernel module has the three functions that stand first here, for parts that are dense and channels-last.
+These take any layout, on any device.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +15,25 @@ from ...runtime.operands import widened
 
 Normalise = Callable[[Tensor, Tensor], Any]
 """Writes its first argument, normalised, into its second."""
+CHUNK = 2**22
+"""So many elements are widened to float32 at once, or a sixteenth of the part if that is more."""
 
 
 def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
     """The part's moments, in a form that the same module's `normaliser` reads. Here: count, mean and variance."""
-    h = x.to(widened(x.dtype)) if channel_add is None else x + channel_add.to(widened(x.dtype))[:, None, None]
-    variance, mean = torch.var_mean(h.reshape(num_groups, -1), 1, correction=0)
-    return torch.stack([torch.full_like(mean, h.numel() // num_groups), mean, variance])
+    moments = []
+    for chunk in _chunks(x):
+        h = chunk.to(widened(x.dtype), memory_format=torch.contiguous_format, copy=True)
+        h = h if channel_add is None else h.add_(channel_add[:, None, None])
+        variance, mean = torch.var_mean(h.view(num_groups, -1), 1, correction=0)
+        moments.append(torch.stack([torch.full_like(mean, h.numel() // num_groups), mean, variance]))
+        del h
+    return moments[0] if len(moments) == 1 else merged(moments)
+
+
+def condensed(moments: list[Tensor]) -> list[Tensor]:
+    """The same moments, in a form that stays small however many parts there are. These are small already."""
+    return moments
 
 
 def normaliser(
@@ -35,7 +47,7 @@ def normaliser(
     silu: bool,
 ) -> Normalise:
     """`like` is any one of the parts."""
-    mean, variance = (value.repeat_interleave(like.shape[1] // num_groups) for value in merged(moments))
+    mean, variance = (value.repeat_interleave(like.shape[1] // num_groups) for value in merged(moments)[1:])
     centre = (mean if channel_add is None else mean - channel_add)[:, None, None]
     scale = torch.rsqrt(variance + 0 * variance + eps)  # an overflow must show as NaN
     scale, shift = (
@@ -44,20 +56,26 @@ def normaliser(
     )
 
     def normalise(x: Tensor, y: Tensor) -> None:
-        h = (x - centre).mul_(scale).add_(shift)
-        y.copy_(functional.silu(h, inplace=True) if silu else h)
+        for source, target in zip(_chunks(x), _chunks(y), strict=True):
+            h = (source - centre).mul_(scale).add_(shift)
+            target.copy_(functional.silu(h, inplace=True) if silu else h)
+            del h
 
     return normalise
 
 
-def merged(moments: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each group's mean and variance over all parts."""
+def merged(moments: list[Tensor]) -> Tensor:
+    """Each group's count, mean and variance over all parts."""
     counts, means, variances = torch.stack(moments, 1)
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0)
+    return torch.stack([counts.sum(0), mean, (shares * (variances + (means - mean).square())).sum(0)])
 
 
-def module_for(operation: Any, backend: str, x: Tensor) -> Any:
-    """The kernel's module where the group norm has one for such tensors, and otherwise this one."""
-    return operation.kernels[x.device.type] if backend != "naive" and operation.suits(x) else sys.modules[__name__]
+def workspace(elements: int) -> int:
+    """The bytes that these functions take besides a part of that size."""
+    return 4 * min(elements, max(CHUNK, elements // 16))
+
+
+def _chunks(x: Tensor) -> tuple[Tensor, ...]:
+    return x.split(max(CHUNK // (x.shape[1] * x.shape[3]), x.shape[2] // 16, 1), 2)

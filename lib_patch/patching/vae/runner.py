@@ -1,8 +1,11 @@
 """Hand one call of an encoder or a decoder to `record`, and note how that went."""
 
+import contextlib
 import functools
 import inspect
+import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +19,12 @@ from ...runtime.cuda import self_check
 from .. import edits
 from ..rules import channels_last
 
-CHECK = "vae"
-"""The name of its part of the self-check."""
+CHECK, WIDE_CHECK = "vae", "vae in float32"
+"""The names of its parts of the self-check. The second runs only on a card that fails the first, as a GTX 16 may."""
+PROGRESS: "weakref.WeakKeyDictionary[nn.Module, Callable[[float], object]]" = weakref.WeakKeyDictionary()
+"""Not on the model, which may be pickled."""
+MAKE_ROOM: "weakref.WeakKeyDictionary[nn.Module, Callable[[], object]]" = weakref.WeakKeyDictionary()
+"""From a host that kept other models on the card, because of our `estimate`."""
 LAST_RUNS: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
 """As the status route's `last_decode`, but `by` is a file."""
 
@@ -32,14 +39,52 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
     if any(map(torch_compat.is_compiled, layers)):
         LAST_RUNS[model] = {"why_not": "some of its layers are compiled"}
         return NotImplemented
-    if reason := self_check.obstacle(tensors[0].device, CHECK):
+    if reason := obstacle(tensors[0].device, torch_compat.autocast_on(tensors[0].device) or tensors[0].dtype):
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
+    forward = functools.partial(stock, model, *args, **kwargs)
     try:
-        return _recorded(model, functools.partial(stock, model, *args, **kwargs), _options(layers, is_encoder))
+        if make_room := MAKE_ROOM.get(model):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                return _recorded(model, forward, _options(layers, is_encoder))
+            make_room()
+        return _recorded(model, forward, _options(layers, is_encoder))
+    except _Stopped as stop:
+        LAST_RUNS[model] = {"why_not": "it was stopped"}
+        raise stop.args[0] from None
     except BaseException as error:
         LAST_RUNS[model] = {"why_not": f"the picture failed ({notices.one_line(error)})"}
         raise
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    reason = self_check.obstacle(device, CHECK)
+    return self_check.obstacle(device, WIDE_CHECK) if reason and dtype is torch.float32 else reason
+
+
+def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype) -> float:
+    """The free memory in which one picture needs no parking. Infinite if the model will run its own steps.
+
+    Strips hold two pictures as wide as the outermost block at once, and the whole holds five.
+    """
+    if obstacle(device, dtype) or any(map(torch_compat.is_compiled, model.modules())):
+        return math.inf
+    channels = min(model.conv_in.out_channels, model.conv_out.in_channels)
+    pictures = 5.1 if vars(model)[edits.RECORD].get("low_memory") is False else 2.1
+    return record.MARGIN * (pictures * channels * pixels + 64e6) * dtype.itemsize
+
+
+class _Stopped(BaseException):
+    """Carries the error of a caller's `progress` past the code that would try again."""
+
+
+def _tell(progress: Callable[[float], object], done: float) -> None:
+    try:
+        progress(done)
+    except record.GiveUp:
+        raise
+    except Exception as error:
+        raise _Stopped(error) from None
 
 
 def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
@@ -47,7 +92,7 @@ def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
     try:
         y = record.run(forward, options, outcome)
     except (RuntimeError, TypeError, AssertionError) as error:  # a refused launch, or code that needs a real tensor
-        if shortage.has_run_out(error):
+        if shortage.has_run_out(error, surely=True):
             raise
         reason = notices.one_line(error)
     else:
@@ -71,14 +116,20 @@ def _options(layers: list[Any], is_encoder: bool) -> record.Options:
             is_converted |= channels_last.restore(layer)
             packers[id(weight)] = layer if own["pack"] else None
     backend = "naive" if chosen["backend"] == "naive" else "auto"
-    return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE")
+    progress = functools.partial(_tell, PROGRESS[layers[0]]) if layers[0] in PROGRESS else None
+    return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE", progress)
 
 
 def _described(outcome: record.Outcome) -> dict[str, Any]:
     if outcome.dtype is None:
         return {"why_not": "its weights are of a kind that FastNorm cannot compute with"}
-    facts = {name: getattr(outcome, name) for name in ("width", "height", "scaled", "strips", "bytes")}
-    return facts | {"dtype": str(outcome.dtype).removeprefix("torch."), "why_not": None}
+    if outcome.has_given_up:
+        return {"why_not": "it was stopped"}
+    facts = {
+        name: getattr(outcome, name) for name in ("width", "height", "scaled", "strips", "bytes", "parked", "moved")
+    }
+    rung = "parked" if outcome.parked else "strips" if outcome.strips else "whole"
+    return facts | {"rung": rung, "dtype": str(outcome.dtype).removeprefix("torch."), "why_not": None}
 
 
 def _loss(model: Any, outcome: record.Outcome, y: Any) -> dict[str, Any]:

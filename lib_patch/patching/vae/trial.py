@@ -1,4 +1,4 @@
-"""The self-check's VAE: one of each kind of block, with a stream that overflows fp16, whole and in strips."""
+"""The self-check's VAE: one of each kind of block, with a stream that overflows fp16, on each rung."""
 
 import copy
 
@@ -10,6 +10,7 @@ from ... import record
 from ...runtime.cuda.errors import CudaError
 
 _TOLERANCE = 0.01  # fp16 comes within a fifth of this
+_RUNGS = {"when whole": record.Rung(), "in strips": record.Rung(8), "when parked": record.Rung(4, parks=True)}
 
 
 class _Small(nn.Module):
@@ -36,13 +37,13 @@ def _normed(before: int, after: int) -> tuple[nn.Module, ...]:
 
 
 @torch.no_grad()
-def try_on(device: torch.device) -> None:
+def try_on(device: torch.device, dtype: torch.dtype = torch.float16) -> None:
     torch.manual_seed(0)
-    model, x = _Small().half(), torch.randn(1, 4, 36, 520).half()  # wide enough for the upsampler's rewrite in strips
+    model, x = _Small().to(dtype), torch.randn(1, 4, 36, 520).to(dtype)  # wide enough for the upsampler's rewrite
     exact = copy.deepcopy(model).double()(x.double())
     model, x = model.to(device, memory_format=torch.channels_last), x.to(device)  # type: ignore[call-overload]
-    for in_strips in (False, True):
-        options = record.Options(low_memory=in_strips, channels_last=True, wide_attention=in_strips)
+    for name, rung in _RUNGS.items():
+        options = record.Options(channels_last=True, wide_attention=rung.parks, rung=rung)
         y = record.run(lambda: model(x), options, record.Outcome())
         if not (error := (y.cpu() - exact).norm() / exact.norm()) < _TOLERANCE:
-            raise CudaError(f"a small VAE is off by {error:.1e} {'in strips' if in_strips else 'when whole'}")
+            raise CudaError(f"a small VAE is off by {error:.1e} {name}")

@@ -1,5 +1,6 @@
 """Compile Numba kernels through its disk cache, or without it when it cannot be used."""
 
+import functools
 import hashlib
 import importlib
 import threading
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import notices
+from .. import notices, shortage
 from ..operands import ALL_KINDS
 
 _compiling = threading.Lock()
@@ -30,12 +31,20 @@ class Kernel:
         with _compiling:
             if dtype not in self.compiled and dtype not in self.failures:
                 try:
+                    _require_room()
                     source: Any = importlib.import_module(self._module)
                     worker = source.worker_for(ALL_KINDS[dtype], _source_digest(Path(source.__file__)))
                     self.compiled[dtype] = compile_c_function(worker, source.SIGNATURE)
                 except Exception as error:
                     self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
+
+
+@functools.cache
+def _require_room() -> None:
+    """Numba's first use maps some 400 MB, with LLVM and SciPy's OpenBLAS. Those abort or hang where that fails."""
+    if (room := shortage.room(torch.device("cpu"))).most < 6e8:
+        raise notices.Explained(f"{room.limit} has only {room.most / 1e6:.0f} MB free")
 
 
 def _source_digest(kernel: Path) -> str:

@@ -1,10 +1,12 @@
 """What torch knows about a "cuda" device."""
 
+import math
 import re
 from dataclasses import dataclass
 
 import torch
 
+from . import driver
 from .errors import CudaError
 
 
@@ -42,3 +44,17 @@ def nvidia(device: torch.device) -> Card | None:
         return find(device) if device.type == "cuda" else None
     except CudaError:
         return None
+
+
+def free_by_nvml(device: torch.device) -> float:
+    """What all programs together have left of the card. Infinite where NVML cannot be asked."""
+    try:
+        import pynvml
+    except ImportError:  # under --skip-install
+        return math.inf
+    try:
+        pynvml.nvmlInit()  # which only counts, after the first time
+        card = pynvml.nvmlDeviceGetHandleByPciBusId(driver.bus_id(find(device).index))
+        return pynvml.nvmlDeviceGetMemoryInfo(card).free
+    except (pynvml.NVMLError, CudaError):
+        return math.inf

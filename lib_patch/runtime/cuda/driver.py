@@ -17,6 +17,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDriverGetVersion": (POINTER(c_int),),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetPCIBusId": (c_char_p, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuCtxGetCurrent": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
@@ -66,6 +67,15 @@ def version() -> str:
     except (OSError, AttributeError):
         pass
     return f"{release.value.decode()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
+
+
+def bus_id(card_index: int) -> bytes:
+    """By which NVML finds the card. It numbers cards in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES."""
+    card, name = c_int(), ctypes.create_string_buffer(32)
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(card), card_index)
+    _call("cuDeviceGetPCIBusId", name, len(name), card)
+    return name.value
 
 
 class Module:

@@ -11,7 +11,7 @@ from ...patching.rules import channels_last
 from ...runtime import notices
 from ...runtime.cuda import cards
 from ...runtime.undo import UndoLog
-from . import half_mode
+from . import estimates, half_mode
 from .a1111 import A1111
 from .places import locate, module_at
 
@@ -73,6 +73,8 @@ class Forge(A1111):
 
     def follow(self, sd_model: Any) -> None:
         """A merged LoRA is taken out by putting saved weights back, which would bring their old layout with them."""
+        if self.parts(sd_model)["vae"] is not None:
+            estimates.answer_for(sd_model.forge_objects.vae, sys.modules[self._manager])
         if self.parts(sd_model)["unet"] is not None:
             patcher = sd_model.forge_objects.unet
             weights = dict(patcher.model.named_parameters())

@@ -94,7 +94,7 @@ const char* signature(const char* function) {
     static std::map<std::string, std::string> signatures = {
         ENTRY(cuInit),           ENTRY(cuDriverGetVersion),  ENTRY(cuGetErrorName),  ENTRY(cuDeviceGet),
         ENTRY(cuCtxGetCurrent),  ENTRY(cuCtxPushCurrent),    ENTRY(cuCtxPopCurrent), ENTRY(cuDevicePrimaryCtxRetain),
-        ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel),
+        ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel),  ENTRY(cuDeviceGetPCIBusId),
     };
     return signatures[function].c_str();
 }
@@ -121,6 +121,13 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
     };
     *name = names[error];
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGetPCIBusId(char* name, int room, CUdevice device) {
+    ENTER;
+    REQUIRE(device >= 100, INVALID_DEVICE);
+    snprintf(name, room, "0000:%02X:00.0", device);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {

@@ -4,12 +4,23 @@ Its tensors really have the device "cuda", so autocast, the dispatcher and FastN
 """
 
 import ctypes
+import functools
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_map_only
 
 from lib_patch.runtime.cuda import driver, self_check
 
 from .. import device
+
+_BY_SHAPE = (
+    "_scaled_dot_product_efficient_attention addcmul_ amax div_.Tensor exp_ log_ logaddexp mul_.Tensor rsqrt sigmoid "
+    "silu_ sub.Tensor sub_.Tensor sum.dim_IntList var_mean.correction pow.Tensor_Scalar"
+)
+_library = torch.library.Library("aten", "IMPL")
 
 
 def install():
@@ -19,4 +30,25 @@ def install():
     device.answer(
         mem_get_info=(2**40,) * 2, memory_stats={"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
     )
-    return SimpleNamespace(**{name: ctypes.c_long.in_dll(library, name) for name in ("launches", "used", "peak")})
+    device.answer(memory_reserved=0)
+    card = SimpleNamespace(**{name: ctypes.c_long.in_dll(library, name) for name in ("launches", "used", "peak")})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that kernels are overridden
+        for name in _BY_SHAPE.split():
+            _library.impl(name, functools.partial(_by_shape, card, name), "CUDA")
+    return card
+
+
+def _by_shape(card, name, *args, **kwargs):
+    """One launch, whose results have the forms that the meta device gives."""
+
+    def moved(place, things):
+        return tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device=place), things)
+
+    card.launches.value += 1
+    packet, _, overload = name.partition(".")
+    if packet.endswith("_"):
+        return args[0]
+    return moved(
+        "cuda", getattr(getattr(torch.ops.aten, packet), overload or "default")(*moved("meta", args), **kwargs)
+    )

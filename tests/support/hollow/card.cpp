@@ -44,9 +44,9 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
         launch();
         return make({b.toLong() - a.toLong()}, t.value_or(kLong));
     });
-    m.impl("copy_", [](Tensor& y, const Tensor& x, bool) -> Tensor& {
-        TORCH_CHECK(y.is_cuda(), "a download");
-        if (x.is_cuda())
+    m.impl("copy_", [](Tensor& y, const Tensor& x, bool in_background) -> Tensor& {
+        TORCH_CHECK(y.is_cuda() || in_background, "a download");
+        if (x.is_cuda() && y.is_cuda())
             TensorIteratorConfig()
                 .add_output(y)
                 .add_const_input(x)
@@ -144,6 +144,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
     }
 extern "C" {
 NOTHING(cuInit)
+NOTHING(cuDeviceGetPCIBusId)
 NOTHING(cuGetErrorName) NOTHING(cuDeviceGet) NOTHING(cuDriverGetVersion) NOTHING(cuCtxPushCurrent_v2)
     NOTHING(cuCtxPopCurrent_v2) HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuCtxGetCurrent) HANDLE(cuModuleLoadData)
         HANDLE(cuModuleGetFunction) int cuLaunchKernel() {

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
+from lib_patch.runtime import torch_compat
 from lib_patch.runtime.cuda import driver, self_check
 
 from .. import device, emulator
@@ -18,7 +19,7 @@ from .. import device, emulator
 CARDS = {"RTX 3060": 86, "RTX 2060": 75, "GTX 1660": 75}
 card = SimpleNamespace()
 """Counters, each with a `value`: bytes `used`, their `peak` and `cap`, and torch's `convolutions` and `group_norms`."""
-_IDLE = ("empty_cache", "ipc_collect", "synchronize", "manual_seed", "manual_seed_all", "_lazy_init")
+_IDLE = ("ipc_collect", "synchronize", "manual_seed", "manual_seed_all", "_lazy_init")
 
 
 def install(name="RTX 3060", gigabytes=8.0, checked=True):
@@ -31,6 +32,7 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
     device.answer(**dict.fromkeys(_IDLE), _exchange_device=0, _maybe_exchange_device=0, get_rng_state_all=[])
     device.answer(is_bf16_supported=CARDS[name] >= 80, get_allocator_backend="native")
     _report_memory()
+    torch_compat.attention_with_sums = _attention_with_sums
     sys.modules.setdefault("triton", None)  # it would look for a real driver
     torch.UntypedStorage.clone = _clone_storage
     torch.Generator = type("Generator", (torch.Generator,), {"__new__": _host_generator})
@@ -51,6 +53,12 @@ def _report_memory():
     torch.cuda.memory_stats = torch.cuda.memory.memory_stats = statistics
     torch.cuda.mem_get_info = lambda *_: (max(card.cap.value - card.used.value, 0), card.cap.value)
     torch.cuda.reset_peak_memory_stats = lambda *_: setattr(card.peak, "value", card.used.value)
+
+
+def _attention_with_sums(q, k, v, scale):
+    """The CPU has no such kernel. Its scores do not count as the card's memory."""
+    scores = q.cpu().float() @ k.cpu().float().mT * scale
+    return (scores.softmax(3) @ v.cpu().float()).to(q), scores.logsumexp(3, keepdim=True).to(q.device)
 
 
 def _host_generator(cls, device="cpu"):

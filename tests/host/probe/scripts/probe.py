@@ -7,6 +7,7 @@ import os
 import platform
 import random
 import sys
+import time
 from unittest import mock
 
 import psutil
@@ -107,6 +108,30 @@ def starve_vae(megabytes: float):
     for part in (vae.encoder, vae.decoder) if megabytes else ():
         _starving.append(part.register_forward_pre_hook(lambda *_: leave_free(megabytes)))
         _starving.append(part.register_forward_hook(lambda *_: setattr(card.cap, "value", cap), always_call=True))
+
+
+def starve_forge(megabytes: float):
+    """Forge finds only so much free when it is about to decode, or with 0 what there is."""
+    vae, manager = sd_models.model_data.sd_model.forge_objects.vae, sys.modules["backend.memory_management"]
+    card = sys.modules["support.solid"].card
+
+    def decode(latent):
+        cap = card.cap.value
+        leave_free(megabytes)
+        with mock.patch.object(manager, "current_inference_memory", 0):
+            picture = type(vae).decode(vae, latent)
+        card.cap.value = cap
+        return picture
+
+    vars(vae).update(decode=decode) if megabytes else vars(vae).pop("decode")
+
+
+def slow_decode(seconds: float):
+    """Wait so long in each step of a recorded run."""
+    execution = ours("record.execution").Execution
+    own = getattr(execution._make, "own", execution._make)
+    execution._make = lambda *arguments: time.sleep(seconds) or own(*arguments)
+    execution._make.own = own
 
 
 def other_attention(is_on: bool):
@@ -240,6 +265,8 @@ def add_routes(demo, app):
     app.post("/probe/leave-free")(leave_free)
     app.post("/probe/other-attention")(other_attention)
     app.post("/probe/starve-vae")(starve_vae)
+    app.post("/probe/starve-forge")(starve_forge)
+    app.post("/probe/slow-decode")(slow_decode)
     app.post("/probe/storage")(set_storage)
     app.post("/probe/keep-casting")(keep_casting)
     app.post("/probe/leave-out-cpu-hooks")(leave_out_cpu_hooks)

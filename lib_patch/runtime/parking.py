@@ -1,0 +1,113 @@
+"""Keep a card's tensors in RAM for a while."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 2**26
+"""The RAM is taken in blocks of so many bytes, as it is needed."""
+MOST_PINNED = 2**32
+
+
+class Lot:
+    """Each tensor goes by a key. A copy that `store` or `load` has begun is over after `wait`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stored: dict[int, Any] = {}
+
+    def store(self, key: int, x: Tensor) -> None:
+        self.stored[key] = x.to("cpu", copy=True)
+
+    def load(self, key: int) -> Tensor:
+        return self.stored[key].to(self.device, copy=True)
+
+    def wait(self, key: int) -> None:
+        """Here every copy is over at once."""
+
+    def forget(self, key: int) -> None:
+        del self.stored[key]
+
+    def close(self) -> None:
+        self.stored.clear()
+
+
+class _StreamedLot(Lot):
+    """Copies on a second stream, which runs beside the computing where the RAM is pinned.
+
+    That one stream makes every copy, so RAM can be handed on while a copy from it is still queued.
+    A tensor may lie in several pieces, so no RAM is lost to gaps.
+    """
+
+    def __init__(self, device: torch.device, size: int, may_pin: float) -> None:
+        super().__init__(device)
+        self._block, self._may_pin = min(BLOCK, _aligned(size)), may_pin
+        self._stream, self._main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+        self._vacant: list[Tensor] = []
+        self._pinned: list[Tensor] = []
+        self._moving: dict[int, tuple[Any, Tensor]] = {}  # or torch would give the tensor's memory to another
+
+    def store(self, key: int, x: Tensor) -> None:
+        if (like := torch.empty_like(x, device="meta")).stride() != x.stride():  # it has gaps
+            x = x.new_empty_strided(x.shape, like.stride()).copy_(x)
+        pieces, wanted = [], _aligned(x.nbytes)
+        while wanted:
+            piece = self._vacant.pop() if self._vacant else self._new_block()
+            self._vacant += [piece[wanted:]] if len(piece) > wanted else []
+            pieces.append(piece[:wanted])
+            wanted -= len(pieces[-1])
+        self.stored[key] = like, pieces
+        self._copy(key, x, to_card=False)
+
+    def load(self, key: int) -> Tensor:
+        x = torch.empty_like(self.stored[key][0], device=self.device)
+        self._copy(key, x, to_card=True)
+        return x
+
+    def _copy(self, key: int, x: Tensor, to_card: bool) -> None:
+        rest = x.as_strided((x.numel(),), (1,))
+        self._stream.wait_stream(self._main)  # which is making the tensor, or still using that memory for another
+        self._moving[key] = None, x
+        with torch.cuda.stream(self._stream):
+            for piece in self.stored[key][1]:
+                in_ram = piece.view(x.dtype)[: len(rest)]
+                on_card, rest = rest[: len(in_ram)], rest[len(in_ram) :]
+                (on_card if to_card else in_ram).copy_(in_ram if to_card else on_card, non_blocking=True)
+        self._moving[key] = self._stream.record_event(), x
+
+    def wait(self, key: int) -> None:
+        self._main.wait_event(self._moving[key][0])
+        del self._moving[key]
+
+    def forget(self, key: int) -> None:
+        self._vacant += reversed(self.stored.pop(key)[1])
+
+    def _new_block(self) -> Tensor:
+        """Torch's own pinned tensors are rounded up to a power of two, and older versions never give them back."""
+        block = torch.empty(self._block, dtype=torch.uint8, device="cpu")
+        if (len(self._pinned) + 1) * self._block <= self._may_pin:
+            if int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), self._block, 0)) == 0:
+                self._pinned.append(block)
+            else:
+                self._may_pin = 0
+                with contextlib.suppress(RuntimeError):  # CUDA reports that failure again at the next launch
+                    torch.ones(1, device=self.device)
+        return block
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        for block in self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
+        for holder in (self._pinned, self._vacant, self._moving, self.stored):
+            holder.clear()
+
+
+def lot_for(device: torch.device, size: int, free_ram: float) -> Lot:
+    """For `size` bytes at once. The system cannot swap pinned RAM, so half of what is free is left alone."""
+    return _StreamedLot(device, size, min(MOST_PINNED, free_ram / 2)) if device.type == "cuda" and size else Lot(device)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 256) * 256

@@ -1,0 +1,40 @@
+"""Tell Forge how much memory its VAE needs. It unloads the UNet until that much is free."""
+
+import weakref
+from typing import Any
+
+from ...patching.rules import vae as rules
+from ...patching.vae import runner
+
+_QUESTIONS = {"decoder": "memory_used_decode", "encoder": "memory_used_encode"}
+
+
+def answer_for(vae: Any, manager: Any) -> None:
+    """`vae` is the host's wrapper. It gets its own functions back where FastNorm is off."""
+    for name, question in _QUESTIONS.items():
+        part, stock = getattr(vae.first_stage_model, name, None), getattr(vae, question, None)
+        if type(stock) is _Answer:
+            setattr(vae, question, stock := stock.stock)
+        if stock and part is not None and rules.is_reached(part):
+            setattr(vae, question, _Answer(vae, name, stock, manager))
+
+
+class _Answer:
+    """The wrapper's clones share it, so it looks at the model anew each time."""
+
+    def __init__(self, vae: Any, name: str, stock: Any, manager: Any) -> None:
+        self._vae, self._name, self.stock, self._manager = weakref.ref(vae), name, stock, manager
+
+    def __call__(self, shape: Any, dtype: Any) -> float:
+        vae, usual = self._vae(), self.stock(shape, dtype)
+        part: Any = vae and getattr(vae.first_stage_model, self._name)
+        if not (vae and len(shape) == 4 and rules.is_reached(part)) or "forward" in vars(part):
+            return usual
+        pixels = shape[2] * shape[3] * (vae.downscale_ratio**2 if self._name == "decoder" else 1)
+        runner.MAKE_ROOM[part] = lambda: self._make_room(usual)
+        return min(usual, runner.estimate(part, pixels, vae.device, dtype))
+
+    def _make_room(self, needed: float) -> None:
+        """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""
+        if vae := self._vae():
+            self._manager.load_models_gpu([vae.patcher], memory_required=needed)
