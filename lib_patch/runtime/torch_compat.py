@@ -56,6 +56,10 @@ def while_recording(is_on: bool) -> Iterator[None]:
         _thread.is_recording = before
 
 
+def is_on_our_record() -> bool:
+    return _thread.is_recording
+
+
 def is_recording() -> bool:
     """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
     return (

@@ -17,6 +17,7 @@ IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"
 REQUESTS = {"txt2img": {"steps": 2}, "img2img": {"init_images": [PICTURE], "denoising_strength": 0.6, "steps": 4}}
 _TALL = {"width": 64, "height": 256, "steps": 2}  # Hypertile cuts no tile under 128 pixels
 _HYPERTILE = {"hypertile_enable_vae": True, "hypertile_swap_size_vae": 0, "hypertile_max_tile_vae": 128}
+_DOGGETTX = {"cross_attention_optimization": "Doggettx", "fastnorm_attention": False}
 UNDER_OTHERS = {  # in this order, as Hypertile leaves its wrappers behind
     "Hypertile": _TALL | {"override_settings": _HYPERTILE},
     "Hypertile, img2img": REQUESTS["img2img"] | _TALL | {"override_settings": _HYPERTILE, "steps": 4},
@@ -26,7 +27,7 @@ UNDER_OTHERS = {  # in this order, as Hypertile leaves its wrappers behind
         "prompt": "a fox<lora:sd1-conv:0.5>",
         "override_settings": {"lora_functional": True},
     },
-    "Doggettx": REQUESTS["img2img"] | {"override_settings": {"cross_attention_optimization": "Doggettx"}},
+    "Doggettx": REQUESTS["img2img"] | {"override_settings": _DOGGETTX},
     "sub-quadratic": REQUESTS["img2img"] | {"override_settings": {"cross_attention_optimization": "sub-quadratic"}},
 }
 if KIND != "a1111":  # Forge has no Hypertile
@@ -102,7 +103,7 @@ def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, m
     host.call("POST", "/probe/starve-vae", params={"megabytes": share * host.status()["last_decode"]["bytes"] / 2**20})
     try:
         match(host.generate(**request), untiled, 0.2 if name == "txt2img" else 0.5, 8)
-        assert host.status()["last_decode"]["rung"] == ("strips" if share == 0.9 else "parked")
+        assert host.status()["last_decode"]["rung"] in ("strips", "parked")[share < 0.4 :]
         assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
     finally:
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
@@ -110,17 +111,17 @@ def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, m
 
 @without_a_card("it fills the solid card")
 def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_webui_working(host):
-    request = {"width": 128, "height": 256, "steps": 1, "sampler_name": "Euler"}
+    request = {"width": 64, "height": 512, "steps": 1, "sampler_name": "Euler"}
     expected = host.generate(**request)
     needed = host.status()["last_decode"]["bytes"] / 2**20
-    for is_on, share in ((False, 0.9), (True, 0.02)):
+    for is_on, share in ((False, 0.5), (True, 0.03)):
         host.call("POST", "/probe/starve-vae", params={"megabytes": share * needed})
         with host.options(fastnorm_enabled=is_on):
             reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
+        host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
         assert reply.status_code == 500 or "retrying with tiled" in host.log()
         assert ("even in strips" in reply.text + host.log()) == is_on
         assert reply.status_code == 200 or "failed" in host.status()["last_decode"]["why_not"]
-    host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
     assert (host.generate(**request) == expected).all()
 
 

@@ -133,3 +133,21 @@ def test_fp16_sums_with_no_card(host, caplog):
     host.load_scripts()
     assert "FastNorm fp16 sums" not in host.generate()
     assert ["need an NVIDIA card" in line for line in caplog.messages] == [True]
+
+
+def test_the_vae_gets_sdp_only_while_it_is_recorded(host, hijack, monkeypatch):
+    cls, functions, calls = (
+        models.library("ldm", "diffusionmodules.model").AttnBlock,
+        sys.modules["modules.sd_hijack_optimizations"],
+        [],
+    )
+    slow = functions.cross_attention_attnblock_forward = lambda _, x: calls.append("slow") or x
+    functions.sdp_attnblock_forward = lambda _, x: calls.append("sdp") or x
+    monkeypatch.setattr(cls, "forward", slow)
+    monkeypatch.setitem(sys.modules, "sgm.modules.diffusionmodules.model", SimpleNamespace(AttnBlock=cls))
+    host.load_model()
+    for is_on in (True, False):
+        host.generate(torch.randn(1, 4, 8, 8), fastnorm_vae=is_on)
+    assert calls[0] == "sdp" != calls[-1]
+    host.fire("script_unloaded")
+    assert cls.forward is slow

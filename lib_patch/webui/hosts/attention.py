@@ -1,6 +1,6 @@
 """A1111's "Automatic" cross attention is Doggettx's on a card and InvokeAI's on a CPU. Its own SDP beats both.
 
-The VAE keeps the host's choice: its SDP there builds every score, which takes 8.6 GB at 2048 pixels.
+The VAE gets SDP only while it is recorded. Otherwise that builds every score, which takes 8.6 GB at 2048 pixels.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch import nn
 
 from ...patching import known
 from ...patching.rules import transformer_block
+from ...runtime import torch_compat
 from ...runtime.cuda import cards
 
 _SLOW = {
@@ -31,6 +32,7 @@ class Attention:
         """The host applies its choice anew at each load, and an extension may have put its own code there."""
         current, self._seen = _optimizer(), _hosts_choice()
         functions: Any = sys.modules.get("modules.sd_hijack_optimizations")
+        _choose_for_the_vae(functions, wanted)
         slow = getattr(functions, _SLOW.get((devices.device.type, getattr(current, "name", "")), ""), None)
         if slow is None:
             self._replaced = None
@@ -70,6 +72,21 @@ def _sdp_or(slow: Any, sdp: Any) -> Any:
 
     known.vouch(forward, sdp)  # a fused block passes no mask, and asks `suits_sdp` too
     return forward
+
+
+def _choose_for_the_vae(functions: Any, wanted: bool) -> None:
+    """Doggettx's writes its slices into a real tensor, for which the queries, keys and values must be whole."""
+    if slow := getattr(functions, "cross_attention_attnblock_forward", None):
+        ours = _when_recorded(functions.sdp_attnblock_forward, slow)
+        for library in known.LIBRARIES:
+            cls = sys.modules[f"{library}.{known.VAE}"].AttnBlock
+            if cls.forward in (slow, ours):
+                cls.forward = ours if wanted else slow
+
+
+@functools.cache
+def _when_recorded(sdp: Any, slow: Any) -> Any:
+    return functools.wraps(slow)(lambda self, x: (sdp if torch_compat.is_on_our_record() else slow)(self, x))
 
 
 def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:
