@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -119,6 +120,9 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
         with host.options(fastnorm_enabled=is_on):
             reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
+        if is_on and KIND == "forge":  # which makes room when asked
+            assert np.abs(decode(reply.json()["images"][0]) - expected).mean() < 0.2
+            continue
         assert reply.status_code == 500 or "retrying with tiled" in host.log()
         assert ("even in strips" in reply.text + host.log()) == is_on
         assert reply.status_code == 200 or "failed" in host.status()["last_decode"]["why_not"]
