@@ -74,7 +74,7 @@ def check_cards() -> bool:
     import torch
 
     from lib_patch.ops.registry import OPERATIONS
-    from lib_patch.patching.vae import runner
+    from lib_patch.patching.rules import runner
     from lib_patch.runtime.cuda import self_check
 
     say_now("building and checking the kernels for your card. This happens once.")

@@ -1,11 +1,8 @@
 """FastNorm: fused channels-last group norm for Stable Diffusion."""
 
 from . import ops
-from .patching import legacy, walk
 from .patching.rules.norm import CLGroupNorm
 from .patching.walk import Report, apply, remove
 
 __version__ = "0.3.0"
 __all__ = ["CLGroupNorm", "Report", "apply", "ops", "remove"]
-
-legacy.register(walk.bring, Report=Report, apply=apply, remove=remove)

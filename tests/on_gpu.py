@@ -21,7 +21,10 @@ def steps(device, out):
     """Each a name, a command, and its share of 585 seconds. A step may also spend what earlier ones left."""
     python = [sys.executable, "-u"]
     tests = [*python, "-m", "pytest", "-q", *(f"tests/ops/test_{name}.py" for name in SUITES)]
-    tests += ["tests/record", *(f"tests/patching/test_{name}.py" for name in ("card_modes", "vae", "vae_under_others"))]
+    tests += [
+        "tests/record",
+        *(f"tests/patching/test_{name}.py" for name in ("card_modes", "strangers", "vae", "vae_under_others")),
+    ]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
     yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 90
     if device == "cpu":

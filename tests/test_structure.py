@@ -3,6 +3,8 @@
 import ast
 import importlib.util
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,9 +48,11 @@ def test_a_subprocess_is_the_only_way_up():
     assert callable(importlib.import_module("lib_patch.patching.on_card").main)
 
 
-def test_no_digest_stands_outside_the_table():
-    holders = [file.name for file in FILES if re.search(r"\b[0-9a-f]{16}\b", (ROOT / file).read_text(encoding="utf-8"))]
-    assert holders == ["table.py"]
+def test_no_digest_stands_outside_the_families():
+    holders = [
+        file.parent.name for file in FILES if re.search(r"\b[0-9a-f]{16}\b", (ROOT / file).read_text(encoding="utf-8"))
+    ]
+    assert set(holders) == {"families"}
 
 
 def test_scripts_is_not_a_package():
@@ -66,3 +70,31 @@ def test_private_torch_names_stay_in_one_file(file):
 
 def test_every_cuda_source_is_in_the_registry():
     assert {file.stem for file in ROOT.glob("lib_patch/**/*.cu")} == set(OPERATIONS)
+
+
+HOSTS = "a1111|forge(?!t)|\\bneo\\b|comfy|diffusers|ldm|sgm|spandrel|sdnext"
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if {"rules", "known", "record"} & set(file.parts)], ids=str)
+def test_no_rule_names_a_host(file):
+    """A comment may, to give a reason."""
+    tree = ast.parse((ROOT / file).read_text(encoding="utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    assert not re.findall(HOSTS, ast.unparse(tree), re.I)
+
+
+INSIDE = "pickles known filters edits answering visit layer_calls rules families"
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if file.parts[1] == "patching"], ids=str)
+def test_imports_inside_patching_go_down(file):
+    order = [*INSIDE.split(), "report", "imports", "stylegan", "walk", "builders", "on_card", "stored", "__init__"]
+    used = {path[2] for path in imports(file) if path[:2] == ["lib_patch", "patching"]}
+    assert all(order.index(name) <= order.index(file.parts[2].removesuffix(".py")) for name in used)
+
+
+def test_the_migrations_are_not_loaded_until_they_are_needed():
+    code = "import lib_patch, sys; assert not {'lib_patch.patching.stored', 'lib_patch.cpu'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -10,8 +10,7 @@ from torch import nn
 
 from .. import __version__
 from ..ops.registry import OPERATIONS
-from ..patching.rules import channels_last
-from ..patching.vae import runner
+from ..patching.rules import channels_last, runner
 from ..runtime.cuda import cache, cards, driver, nvrtc, self_check
 from ..runtime.notices import one_line
 from . import machine

@@ -8,16 +8,9 @@ from typing import Any
 from torch import nn
 
 from ..runtime.undo import UndoLog
-from . import known, walk
+from . import walk
 from .edits import Options
-
-# Each file's functions and classes that make a norm or a block to fuse.
-_UNET_BUILDERS = {
-    known.UTIL: ("normalization", "GroupNorm32"),
-    known.UNET: ("normalization", "ResBlock"),
-    known.ATTENTION: ("Normalize",),
-}
-_VAE_BUILDERS: dict[str, tuple[str, ...]] = {known.VAE: ("Normalize",)}
+from .families import ldm
 
 
 class Builders:
@@ -41,7 +34,7 @@ class Builders:
                 self._on_error(error)
 
         for in_vae in (False, True) if vae else (False,):
-            for owner, name in _find(_VAE_BUILDERS if in_vae else _UNET_BUILDERS):
+            for owner, name in _find(ldm.BUILDERS["vae" if in_vae else "unet"]):
                 self._watch(owner, name, in_vae, swap)
         for cls in self._models:
             self._watch(cls, "__init__", False, swap)
@@ -65,7 +58,7 @@ class Builders:
 
 
 def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
-    for library in known.LIBRARIES:
+    for library in ldm.LIBRARIES:
         for file, names in table.items():
             namespace = sys.modules.get(f"{library}.{file}")
             for name in names:
@@ -73,5 +66,5 @@ def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
                 if not isinstance(builder, type):
                     if builder is not None:
                         yield namespace, name
-                elif known.is_from_a_library(builder):  # --precision half rebinds GroupNorm32 to torch's own class
+                elif ldm.is_from_a_library(builder):  # --precision half rebinds GroupNorm32 to torch's own class
                     yield builder, "__init__"

@@ -5,7 +5,7 @@ on it refers to it, so copies and replicas work on themselves, and it is freed l
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,15 @@ class Options(NamedTuple):
     any_size: bool = False
     """Small layers count too: the model is one whose calls are large, or the caller has asked."""
     low_memory: bool | None = None
+    guarded: bool = False
+    """Channels-last holds only during a `visit` to the model that the module is part of."""
+
+    @property
+    def kernels(self) -> bool:
+        return self.backend != "naive"
+
+
+_NEEDS = {"fuse": "fusing", "channels_last": "the channels-last layout", "kernels": "a backend other than naive"}
 
 
 @dataclass(eq=False)
@@ -76,10 +85,18 @@ class Hook(Rule):
     def make(self, module: Any) -> None:
         for table in self.tables:
             getattr(module, torch_compat.HOOK_TABLES[table])[self.key] = self
+        if "after" in self.tables:  # others' hooks get what ours has left
+            getattr(module, torch_compat.HOOK_TABLES["after"]).move_to_end(self.key, last=False)
 
     def undo(self, module: Any) -> None:
         for table in self.tables:
             getattr(module, torch_compat.HOOK_TABLES[table]).pop(self.key, None)
+
+
+def around(name: str, applies: Any, before: Any, after: Any, with_keywords: bool = False, kind: Any = Hook) -> Hook:
+    """A hook before a module's call, and one after it that runs also if the call fails."""
+    Hook(f"after {name}", applies, ("after", "always"), after)
+    return kind(f"before {name}", applies, ("before", "with keywords")[: 1 + with_keywords], before)
 
 
 @dataclass(eq=False)
@@ -146,24 +163,24 @@ class Override(Subclass):
 
 
 def override(
-    name: str,
-    method: str,
-    formulas: Collection[str | None],
-    run: Callable[..., Any],
-    wanted: Callable[[Any, Options], bool],
-    **rest: Any,
+    name: str, method: str, run: Callable[..., Any], needs: tuple[str, ...], suits: Any = None, **rest: Any
 ) -> Override:
-    """A rule for each class whose own `method`, written as "Class.method", has one of the formulas."""
-    class_name, method_name = method.split(".")
+    """A rule for each class whose own `method`, written as "Class.method", has the role `name` in the table.
+
+    `needs` are names of `Options`. `suits` is a further test of the module.
+    """
+    (class_name, method_name), formulas = method.split("."), known.of(name)
 
     def is_known(function: Any) -> bool:
         return known.formula(function) in formulas
 
     def applies(module: Any, options: Options) -> bool:
         cls = stock_class(module)
-        return cls.__name__ == class_name and is_known(vars(cls).get(method_name)) and wanted(module, options)
+        is_wanted = cls.__name__ == class_name and all(getattr(options, need) for need in needs)
+        return is_wanted and is_known(vars(cls).get(method_name)) and (not suits or suits(module))
 
-    return Override(name, applies, method_name, run, is_known, **rest)
+    words = " and ".join([*map(_NEEDS.__getitem__, needs), *["a block of the usual kind"] * bool(suits)])
+    return Override(name, applies, method_name, run, is_known, needs=words, **rest)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -172,7 +189,18 @@ def stock_class(module: nn.Module) -> Any:
 
 def known_parts(model: nn.Module) -> list[nn.Module]:
     """The model or the parts of it that are known to give the same picture in either layout."""
-    return [module for module in model.modules() if known.suits_either_layout(stock_class(module))]
+    return [module for module in modules_of(model) if known.family_of(stock_class(module), "models")]
+
+
+def modules_of(model: nn.Module) -> list[Any]:
+    """As `model.modules()` but level by level, in a fifth of its time."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in torch_compat.children(module).values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def restore_class(module: nn.Module) -> None:
@@ -187,5 +215,5 @@ def _has_our_class(module: nn.Module) -> bool:
 
 def may_fuse(x: Any) -> bool:
     """Fusing skips the calls of some layers. Autograd, a hook on every module, or a tensor subclass would miss them."""
-    is_followed = torch.is_grad_enabled() or torch_compat.has_global_hooks()
+    is_followed = torch.is_grad_enabled() or torch_compat.global_hooks()
     return type(x) is torch.Tensor and not is_followed and known.has_torchs_small_layers()

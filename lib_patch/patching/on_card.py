@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .. import record
 from ..ops.geglu import GEGLU
 from ..ops.registry import OPERATIONS
 from ..runtime.cuda import cards
@@ -17,14 +18,15 @@ from ..runtime.cuda.errors import CudaError
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
 from . import edits, walk
-from .rules import resblock, upsample
-from .vae import runner, trial
+from .rules import resblock, runner, upsample
 
 NAMES = (*OPERATIONS, runner.CHECK)
-_Forward = Callable[[Any, Tensor], Tensor]
+RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)
+_Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
+"""A block, its input, and its forward: stock's and ours."""
 
 
-def _residual() -> tuple[nn.Module, Tensor, _Forward, _Forward]:
+def _residual() -> _Case:
     steps = [nn.GroupNorm(4, 32), nn.Conv2d(32, 64, 3, padding=1), nn.GroupNorm(4, 64), nn.Dropout(0.0)]
     layers = nn.ModuleList([*steps, nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(32, 64, 1)])
 
@@ -41,7 +43,7 @@ def _residual() -> tuple[nn.Module, Tensor, _Forward, _Forward]:
     return layers, torch.randn(2, 32, 13, 10), stock, ours
 
 
-def _upsample() -> tuple[nn.Module, Tensor, _Forward, _Forward]:
+def _upsample() -> _Case:
     layers = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1, padding_mode=mode) for mode in ("zeros", "circular"))
 
     def stock(layers: Any, x: Tensor) -> Tensor:
@@ -55,32 +57,66 @@ def _upsample() -> tuple[nn.Module, Tensor, _Forward, _Forward]:
     )
 
 
-def _geglu() -> tuple[nn.Module, Tensor, _Forward, _Forward]:
+def _geglu() -> _Case:
     def stock(linear: Any, x: Tensor) -> Tensor:
         return GEGLU.reference(linear(x))
 
     return nn.Linear(32, 128), 4 * torch.randn(2, 19, 32), stock, lambda linear, x: GEGLU("auto", (linear(x),))
 
 
-_BLOCKS = {"residual": _residual, "upsample": _upsample, "geglu": _geglu}
+class _Vae(nn.Module):
+    """One of each kind of block, with a stream that overflows fp16."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.shortcut = nn.Conv2d(4, 32, 3, padding=1), nn.Conv2d(32, 16, 1)
+        self.block, self.last = nn.Sequential(*_normed(32, 16), *_normed(16, 16)), nn.Sequential(*_normed(16, 4))
+        self.halve, self.enlarge = nn.Conv2d(16, 16, 3, 2), nn.Conv2d(16, 16, 3, padding=1)
+        self.norm, self.projections = nn.GroupNorm(4, 16), nn.ModuleList(nn.Conv2d(16, 16, 1) for _ in range(4))
+        self.block.get_parameter("5.weight").mul_(2e5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        x = self.halve(functional.pad(self.shortcut(x) + self.block(x), (0, 1, 0, 1)))
+        normed, (*projections, out) = self.norm(x), self.projections
+        q, k, v = (layer(normed).flatten(2).mT for layer in projections)
+        x = x + out(((q @ k.mT / 4).softmax(2) @ v).mT.reshape(x.shape))
+        return self.last(self.enlarge(functional.interpolate(x, scale_factor=2)))
+
+
+def _normed(before: int, after: int) -> tuple[nn.Module, ...]:
+    return nn.GroupNorm(4, before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)
+
+
+def _vae() -> _Case:
+    def on_each_rung(model: nn.Module, x: Tensor) -> Tensor:
+        options = (record.Options(channels_last=True, wide_attention=rung.parks, rung=rung) for rung in RUNGS)
+        return torch.stack([record.run(lambda: model(x), each, record.Outcome()) for each in options])
+
+    return _Vae(), torch.randn(1, 4, 36, 520), _Vae.forward, on_each_rung  # wide enough for the upsampler's rewrite
+
+
+_BLOCKS = {"residual": _residual, "upsample": _upsample, "geglu": _geglu, runner.CHECK: _vae, runner.WIDE_CHECK: _vae}
 """By the operation that the rewrite needs, so that a failure switches it off with that."""
 
 
 @torch.no_grad()
-def try_on(device: torch.device, operation: str) -> None:
-    """The patched block may be at most twice as far from float64 as the stock one."""
-    if operation not in _BLOCKS:
-        return
-    dtype = torch.float16 if device.type == "cuda" else torch.float32
-    block, x, stock, ours = _BLOCKS[operation]()
-    block, x = block.eval().to(dtype), x.to(dtype)
+def try_on(device: torch.device, name: str) -> None:
+    """The patched block may be at most twice as far from float64 as the stock one, and the VAE 1%."""
+    is_half = name == runner.CHECK or (device.type == "cuda" and name != runner.WIDE_CHECK)
+    block, x, stock, ours = _BLOCKS[name]()
+    block, x = (each.to(torch.float16 if is_half else torch.float32) for each in (block.eval(), x))
     exact = stock(copy.deepcopy(block).double(), x.double())
     x = x.to(device, memory_format=torch.channels_last if x.dim() == 4 else torch.contiguous_format)
-    expected = stock(block.to(device), x)
+    block.to(device)
+    allowed = 0.01 if type(block) is _Vae else 2 * _error(stock(block, x), exact) + 1e-6
     walk.patch(block, edits.Options(channels_last=True, fuse=True))
-    allowed, error = ((y.cpu() - exact).norm() / exact.norm() for y in (expected, ours(block, x)))
-    if not error <= 2 * allowed + 1e-6:
-        raise CudaError(f"the rewritten block is off by {error:.1e}, and the stock one by {allowed:.1e}")
+    if not (error := _error(ours(block, x), exact)) <= allowed:
+        raise CudaError(f"the rewritten block is off by {error:.1e}, where {allowed:.1e} is allowed")
+
+
+def _error(y: Tensor, exact: Tensor) -> float:
+    return float((y.cpu() - exact).norm() / exact.norm())
 
 
 def main(index: int, *names: str) -> None:
@@ -96,12 +132,11 @@ def main(index: int, *names: str) -> None:
 
 
 def compare(device: torch.device, name: str) -> None:
-    if name in (runner.CHECK, runner.WIDE_CHECK):
-        card = cards.nvidia(device)
-        torch.backends.cudnn.benchmark = bool(card and not card.has_tensor_cores)  # as the WebUIs do for a GTX 16
-        trial.try_on(device, torch.float16 if name == runner.CHECK else torch.float32)
-        return
-    OPERATIONS[name].on_cards.load_unchecked(cards.find(device))
+    card = cards.nvidia(device)
+    torch.backends.cudnn.benchmark = bool(card and not card.has_tensor_cores)  # as the WebUIs do for a GTX 16
     torch.manual_seed(0)
-    OPERATIONS[name].try_on_card(device)
-    try_on(device, name)
+    if name in OPERATIONS:
+        OPERATIONS[name].on_cards.load_unchecked(cards.find(device))
+        OPERATIONS[name].try_on_card(device)
+    if name in _BLOCKS:
+        try_on(device, name)

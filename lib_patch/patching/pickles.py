@@ -1,11 +1,42 @@
 """`revive` is the one internal name that FastNorm puts into a pickle. It must never move."""
 
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 RULES: dict[str, Any] = {}
 """Every rule, by name."""
+_GONE = (
+    "blocks channels_last classes forwards graphs layers model norm response_norm spatial_transformer state_dict undo"
+)
+_FIRST_RELEASE = {"cpu", "cpu.packs", "ops._group_norm", *(f"patching.{name}" for name in _GONE.split())}
+"""The modules that its pickles name."""
 
 
 def revive(rule: str, stock: type | None = None) -> Any:
     """A hook, or a blank instance of the rule's subclass of `stock`."""
-    return RULES[rule] if stock is None else object.__new__(RULES[rule].of(stock))
+    return named(rule) if stock is None else object.__new__(named(rule).of(stock))
+
+
+def named(rule: str) -> Any:
+    if rule not in RULES:
+        stored()
+    return RULES[rule]
+
+
+def stored() -> Any:
+    """The migrations, which are loaded only when an old pickle is met."""
+    return importlib.import_module(".stored", __package__)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        package, _, path = name.partition(".")
+        return (
+            ModuleSpec(name, stored(), is_package=True) if package == "lib_patch" and path in _FIRST_RELEASE else None
+        )
+
+
+sys.meta_path.append(_Finder)  # type: ignore[arg-type]

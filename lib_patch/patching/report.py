@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn import Conv2d, GroupNorm, Linear
 
 from ..runtime import notices, torch_compat
-from . import edits, known, layer_calls
-from .known.table import TABLE
-from .rules import RULES, transformer, transformer_block, vae
+from . import edits, known, layer_calls, pickles, visit
+from .rules import transformer, vae
 
 TOPIC = "unknown code"
 _WATCHED = "another extension has hooked or replaced them"
@@ -50,14 +49,13 @@ def coverage(*models: nn.Module) -> list[Row]:
     """Of patched models, as they are now. Convolution and linear layers count only in the models that we know."""
     found, everything = defaultdict(list), nn.ModuleList(models)
     inside = {id(layer) for part in edits.known_parts(everything) for layer in part.modules()}
-    readers = functools.cache(layer_calls.reader)
     recorded: set[int] = set()
     for module in everything.modules():
         if rule := vae.rule_for(module):
             reason = None if vae.is_reached(module) else _WATCHED if rule.is_on(module) else "the rule needs fusing"
             found[rule.name].append(reason)
             recorded.update(() if reason else map(id, module.modules()))
-        for name, reason in _verdicts(module, id(module) in inside, readers):
+        for name, reason in _verdicts(module, id(module) in inside):
             found[name].append(None if id(module) in recorded else reason)  # the runner takes any code
     return [
         Row(rule=name, taken=reasons.count(None), total=len(reasons), why_not=sorted(set(filter(None, reasons))))
@@ -79,12 +77,15 @@ def tell(rows: list[Row]) -> None:
     notices.post(TOPIC, f"these run their own, slower code: {missed}. {causes}." if missed else None)
 
 
-def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tuple[str, str | None]]:
+def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str | None]]:
     """Each rule that is meant for the module, and why it does not take it, if so."""
     cls = edits.stock_class(module)
-    for name in _kinds_of(cls):
-        if is_in_known_model or name == "group norm":
-            reader = readers(cls, _KINDS[name])
+    is_guarded = visit.RULE.is_on(module) and vars(module)[edits.RECORD]["channels_last"] and not vae.rule_for(module)
+    if is_guarded and (function := visit.stranger_in(module, {})):
+        yield "channels-last layout", f"{known.named(function)} gets the usual one"
+    for name, kind in _KINDS.items():
+        if (issubclass(cls, kind) or known.kind_of(cls) is kind) and (is_in_known_model or kind is GroupNorm):
+            reader = layer_calls.reader(module, kind)
             if type(reader) is layer_calls.Unknown:
                 yield name, known.unknown(*reader)
             else:
@@ -99,18 +100,12 @@ def _verdicts(module: Any, is_in_known_model: bool, readers: Any) -> Iterator[tu
             is_ours = rule.would_run(module) and rule.method not in vars(module)
             yield rule.name, None if is_ours else _WATCHED
     for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
-        if function := transformer_block.unknown_in(type(block)):
+        if not vars(module)[edits.RECORD]["fuse"]:
+            yield "transformer block", "the rule needs fusing"
+        elif function := transformer.unknown_in(type(block)):
             yield "transformer block", known.unknown(function)
         else:
-            yield "transformer block", None if transformer_block.is_usual(block) else f"{_WATCHED}, or they checkpoint"
-
-
-def _kinds_of(cls: type) -> list[str]:
-    """Forge's Linear is no subclass of torch's."""
-    is_a_forks = cls.__module__ in known.FORK_OPERATIONS
-    return [
-        name for name, kind in _KINDS.items() if issubclass(cls, kind) or (is_a_forks and cls.__name__ == kind.__name__)
-    ]
+            yield "transformer block", None if transformer.is_usual(block) else f"{_WATCHED}, or they checkpoint"
 
 
 @functools.lru_cache(256)
@@ -119,12 +114,12 @@ def _rules_for(cls: type) -> list[edits.Override]:
     lineage = {(base.__module__, base.__name__) for base in cls.__mro__}
     return [
         rule
-        for rule in RULES
+        for rule in pickles.RULES.values()
         if isinstance(rule, edits.Override)
         and hasattr(cls, rule.method)
         and any(
             (module, entry.name.partition(".")[0]) in lineage
-            for entry in TABLE.get(rule.name, {}).values()
+            for entry in known.TABLE.get(rule.name, {}).values()
             for *_, module in entry.places
         )
     ]

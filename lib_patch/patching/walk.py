@@ -9,12 +9,12 @@ from torch import fx, nn
 from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
-from . import edits, legacy, report, stylegan
+from . import edits, pickles, report, stylegan
 from .edits import Options, known_parts
 from .report import Report
-from .rules import BLOCKS, NORMS, RULES, layers, vae
-from .rules.channels_last import pays_for
-from .vae.runner import PROGRESS
+from .rules import BLOCKS, NORMS, layers, vae
+from .rules.channels_last import is_new_to, pays_for
+from .rules.runner import PROGRESS
 
 _lock = threading.RLock()
 
@@ -40,8 +40,8 @@ def apply(
     `low_memory` runs a VAE in row strips, with the same result; None does so when memory is short.
     `progress` is told the share of each decode or encode that is done, and may raise an error to stop it.
 
-    Applying twice equals applying once, and new options replace the old. It also has every pack checked
-    against its weight. If patching fails, the model is left stock and the error is raised.
+    Applying twice equals applying once, and new options replace the old.
+    If patching fails, the model is left stock and the error is raised.
     """
     model = _as_module(model)
     checks.choice("backend", backend, BACKENDS)
@@ -63,7 +63,7 @@ def apply(
         fused = (
             f"{name}.{fusion}".lstrip(".")
             for name, module in named.items()
-            for rule in RULES
+            for rule in pickles.RULES.values()
             if rule.is_on(module)
             for fusion in rule.fusions(module)
         )
@@ -72,7 +72,7 @@ def apply(
             fused_blocks=_count_blocks(model),
             channels_last=bool(channels_last or parts),
             packed_layers=0 if pack is False else sum(map(layers.has_engine, named.values())),
-            fused=tuple(dict.fromkeys(fused)),  # a VAE and its blocks may both name one
+            fused=tuple(fused),
             rules=tuple(rows),
         )
 
@@ -85,6 +85,7 @@ def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> 
         (known_parts(model), {"any_size": True}),
         ((module for module in model.modules() if isinstance(module, fx.GraphModule)), {"any_size": True}),
         (channels_last_parts, {"channels_last": True}),
+        (filter(is_new_to, known_parts(model)), {"guarded": True}),
         (filter(layers.is_fused_by_torch, model.modules()), {"on_cpu": False}),
     ):
         special |= {id(m): special.get(id(m), options)._replace(**changes) for part in parts for m in part.modules()}
@@ -92,7 +93,7 @@ def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> 
         try:
             for module in reversed(list(model.modules())):  # a rule may ask what its module's children got
                 bring(module, special.get(id(module), options))
-            packs.distrust()
+            packs.try_again()
             if stylegan.are_for(model):
                 stylegan.hold(model)
         except BaseException:
@@ -120,10 +121,12 @@ def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> 
 
 def bring(module: nn.Module, options: Options | None) -> None:
     """Bring one module to the rules that apply under the options, or to none."""
-    legacy.strip(module)
-    wanted = [] if options is None else [rule for rule in RULES if rule.applies(module, options)]
-    for rule in reversed((*RULES, *legacy.RETIRED)) if edits.RECORD in vars(module) else ():
-        if rule.is_on(module) and rule not in wanted:
+    if "_fastnorm_undo" in vars(module):
+        pickles.stored().strip(module)
+    before = [*map(pickles.named, vars(module).get(edits.RECORD, {}).get("rules", ()))]
+    wanted = [] if options is None else [rule for rule in pickles.RULES.values() if rule.applies(module, options)]
+    for rule in reversed(before):
+        if rule not in wanted:
             rule.undo(module)
     if options is None or not wanted:
         vars(module).pop(edits.RECORD, None)

@@ -33,7 +33,7 @@ class Options(NamedTuple):
     low_memory: bool | None = None
     """Whether to compute in strips. None does so when memory is short."""
     channels_last: bool = False
-    """The caller has made the weights channels-last, so their layout is not the one that stock would have."""
+    """Compute channels-last. The caller may have converted the weights, so their layout says nothing of stock's."""
     wide_attention: bool = False
     """Compute fp16 attention's queries and keys in float32."""
     packers: Mapping[int, object] = {}

@@ -36,9 +36,9 @@ class Weighted(Node):
 
     def operands(self, is_last: bool) -> tuple[Tensor, Tensor | None]:
         """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
-        weight = (
-            self.weight.get(self.dtype, self.scale / self.inputs[0].scale) if self._weight is None else self._weight
-        )
+        if (weight := self._weight) is None:
+            weight = self.weight.get(self.dtype, self.scale / self.inputs[0].scale)
+            weight = weight if weight.is_cpu else self.laid_out(weight)
         self._weight = None if is_last else weight
         return weight, None if self.defers_bias else self.scaled_bias()
 

@@ -33,10 +33,13 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 padding_sizes: Callable[[nn.Module], list[int]] = operator.attrgetter("_reversed_padding_repeated_twice")
 without_autocast = torch._C._DisableAutocast
 """A context, at a tenth of the public one's cost."""
+without_function_modes = torch._C.DisableTorchFunction
+function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
+are_plain = frozenset({Tensor, nn.Parameter}).issuperset
 share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 onednn_is_enabled = torch._C._get_mkldnn_enabled
 
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
 
 
 class _Thread(threading.local):
@@ -63,7 +66,7 @@ def is_on_our_record() -> bool:
 def is_recording() -> bool:
     """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
     return (
-        _is_compiling()
+        is_compiling()
         or _thread.is_recording
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
@@ -126,25 +129,31 @@ HOOK_TABLES = {
     "before": "_forward_pre_hooks",
     "with keywords": "_forward_pre_hooks_with_kwargs",
     "after": "_forward_hooks",
+    "always": "_forward_hooks_always_called",
     "state_dict": "_state_dict_pre_hooks",
 }
 OLD_HOOK_TABLES = ("_forward_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
 
 
-def has_global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+def global_hooks() -> Any:
+    before, after = torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
+    return [*before.values(), *after.values()] if before or after else ()
 
 
 def is_unwatched(*modules: nn.Module) -> bool:
-    """Whether calling them without gradients would run nothing but their classes' forwards, and our own hook."""
+    """Whether calling them without gradients would run nothing but their classes' forwards, and our own hooks."""
     for module in modules:
         own = module.__dict__
-        before = own["_forward_pre_hooks"]
-        if own["_forward_hooks"] or (before and len(before) > (HOOK_KEY in before)):
+        before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
+        if (before or after) and len(before) + len(after) > (HOOK_KEY in before) + (HOOK_KEY in after):
             return False
         if "forward" in own or "_compiled_call_impl" in own:
             return False
     return True
+
+
+def set_parameters(layer: nn.Module, table: dict[str, Any]) -> None:
+    vars(layer)["_parameters"] = table
 
 
 def weight_and_bias(layer: Any, _: Any = None) -> tuple[Any, Any]:
@@ -170,18 +179,6 @@ def is_compiled(module: nn.Module) -> bool:
 
 def hooks_of(layer: Any) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-
-
-def is_bare(layer: Any) -> bool:
-    """Whether it is unwatched, and lacks even our hook."""
-    own = layer.__dict__
-    return not (own["_forward_pre_hooks"] or own["_forward_hooks"] or "forward" in own or "_compiled_call_impl" in own)
-
-
-def as_subclass(x: Tensor, cls: Any) -> Any:
-    """Under a dispatch mode, as while peak memory is measured, torch 2.1 would refuse."""
-    with torch._C._DisableTorchDispatch():
-        return x.as_subclass(cls)
 
 
 def convolves_as_torch_does(conv: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from modules import shared
 
-from ..patching.vae import runner
+from ..patching.rules import runner
 
 
 class LastDecode:

@@ -11,7 +11,7 @@ import numpy as np
 from modules import shared
 
 from .. import record
-from ..patching.vae import runner
+from ..patching.rules import runner
 
 LONG, PAUSE = 1.0, 0.5
 """In seconds. Calls of the VAE with less than a pause between them count as one, as those for a batch do."""

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import lib_patch
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 
 sys.path.insert(0, ".")
 sys.path += ["packages_3rdparty", "modules_forge/packages"]

@@ -112,7 +112,7 @@ def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, m
 
 @without_a_card("it fills the solid card")
 def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_webui_working(host):
-    request = {"width": 64, "height": 512, "steps": 1, "sampler_name": "Euler"}
+    request = {"width": 64, "height": 512, "steps": 1, "sampler_name": "Euler", "prompt": "a fox", "seed": 1}
     expected = host.generate(**request)
     needed = host.status()["last_decode"]["bytes"] / 2**20
     for is_on, share in ((False, 0.5), (True, 0.03)):
@@ -132,7 +132,7 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
 @only_on("forge")
 @without_a_card("it fills the solid card")
 def test_forge_keeps_its_unet_beside_a_decode_that_fits(host):
-    """It first frees what the VAE asks for, and at least its own reserve, which is set to nothing here."""
+    """It unloads models until it has what the VAE asks for, and its own reserve, which is set to nothing here."""
     request = {"width": 256, "height": 256, "steps": 1, "sampler_name": "Euler"}
     for is_on in (True, False):
         with host.options(fastnorm_enabled=is_on):
@@ -140,7 +140,7 @@ def test_forge_keeps_its_unet_beside_a_decode_that_fits(host):
             host.call("POST", "/probe/starve-forge", params={"megabytes": 250})
             before = len(host.log())
             host.generate(**request)
-            assert ("Unload model KModel" in host.log()[before:]) != is_on
+            assert ("Unload model" in host.log()[before:]) != is_on
             host.call("POST", "/probe/starve-forge", params={"megabytes": 0})
 
 

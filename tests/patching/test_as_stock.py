@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 from lib_patch import CLGroupNorm, apply, remove
 from lib_patch.ops.convolution import engines
 from lib_patch.ops.group_norm import GROUP_NORM
+from lib_patch.patching import edits
 from lib_patch.runtime import torch_compat
 from support import models
 from support.models import assert_same, snapshot
@@ -133,8 +134,8 @@ def test_an_unknown_model_keeps_its_parameters():
 def test_only_the_known_part_of_a_model_is_converted():
     model = nn.Sequential(nn.Conv2d(4, 4, 3), models.vae("Decoder")[0], Noisy())
     assert apply(model).channels_last
-    assert model[0].weight.is_contiguous()
-    assert not model[1].conv_in.weight.is_contiguous()
+    assert model[0](torch.randn(1, 4, 5, 5)).is_contiguous()
+    assert vars(model[1].conv_in)[edits.RECORD]["channels_last"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])
@@ -278,23 +279,3 @@ def test_an_error_inside_a_block_frees_its_input_at_once(owner, monkeypatch):
         assert kept.expired()
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("edit", [lambda y: y + torch.randn_like(y), lambda y: y.view(len(y), -1).view_as(y)])
-def test_a_hook_that_depends_on_the_layout_is_stock_with_channels_last_off(edit):
-    """docs/compatibility.md names this limit, and that setting."""
-    patched, stock, inputs = twins(models.unet, channels_last=False)
-    results = []
-    for model in (patched, stock):
-        model.input_blocks[1][0].register_forward_hook(lambda _, args, y: edit(y))
-        torch.manual_seed(0)
-        results.append(model(*inputs))
-    assert_same(*results)
-
-
-def test_an_alias_of_a_weight_outlives_state_dict_with_channels_last_off():
-    model = twins(models.unet, channels_last=False)[0]
-    kept = model.out[2].weight.data
-    model.state_dict()
-    kept.zero_()
-    assert not model.out[2].weight.any()

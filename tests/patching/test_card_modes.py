@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply, remove
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 from support import ROOT, a1111_code, models, solid
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from lib_patch.patching.known import digests
-from lib_patch.patching.known.table import TABLE
+from lib_patch.patching import known
+from lib_patch.patching.known import TABLE, digests
 
 MARKS = {  # a file that tells a host, in the order in which to ask
     "Neo": "backend/nn/qwen.py",
     "Forge": "backend/nn/unet.py",
     "reForge": "ldm_patched/float.py",
-    "Classic": "ldm_patched/modules/ops.py",
+    "ControlNet": "scripts/controlnet.py",
+    "FreeU": "lib_free_u/unet.py",
     "A1111": "modules/sd_hijack_unet.py",
 }
 PLACES = [
@@ -35,10 +36,11 @@ def sources():
     folders = [Path(metadata.distribution(name).locate_file("")) for name in ("stable-diffusion-sdkit", "diffusers")]
     folders += [Path(webui)] if (webui := os.environ.get("SD_WEBUI_DIR")) else []
     folders += Path(more).iterdir() if (more := os.environ.get("FASTNORM_SOURCES")) else []
+    folders += [path for folder in folders for path in folder.glob("extensions/*")]
     found = set()
     for folder in folders:
         if host := next((host for host, mark in MARKS.items() if (folder / mark).exists()), None):
-            found |= {(host, None, folder), (host, None, folder / "extensions-builtin/Lora")}
+            found |= {(host, None, folder / inner) for inner in ("", "extensions-builtin", "extensions-builtin/Lora")}
         for root in (folder, *folder.glob("repositories/*")) if host in (None, "A1111") else ():
             found |= {(name, None, root) for name in ("ldm", "sgm") if (root / name).is_dir()}
         found |= {("diffusers", minor(info.name[10:]), folder) for info in folder.glob("diffusers-*.dist-info")}
@@ -87,10 +89,10 @@ def test_a_digest(digest, name, host, versions, module):
 
 
 def test_the_digest_of_source_is_that_of_the_running_function():
-    assert (digests.formula(minor), ".minor") in functions_in(Path(__file__))
+    assert (known.digest(minor), ".minor") in functions_in(Path(__file__))
 
 
 def test_two_lambdas_on_a_line_are_never_known():
     twins = (lambda: 1), (lambda: 2)
     alone = (lambda: 1,)
-    assert [digests.formula(function) is None for function in (*twins, *alone)] == [True, True, False]
+    assert [known.digest(function) is None for function in (*twins, *alone)] == [True, True, False]

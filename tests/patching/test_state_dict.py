@@ -61,15 +61,3 @@ def test_writes_reach_every_weight(channels_last, taken):
         value.lerp_(torch.ones_like(value), 0.01)
     assert [value.data_ptr() for value in entries.values()] == [weight.data_ptr() for weight in model.parameters()]
     models.assert_same(model(*inputs), stock(*inputs))
-
-
-def test_the_layout_comes_back_once_the_dict_is_gone(kernel_calls):
-    model, inputs = models.unet()
-    apply(model)
-    weight, expected, entries = model.out[2].weight, model(*inputs), model.state_dict()
-    assert torch.equal(model(*inputs), expected)
-    assert weight.is_contiguous()
-    assert not any(call.x.is_contiguous() for call in kernel_calls)
-    del entries
-    assert torch.equal(model(*inputs), expected)
-    assert not weight.is_contiguous()

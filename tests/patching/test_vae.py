@@ -17,7 +17,8 @@ from lib_patch import apply
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
 from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
-from lib_patch.patching.vae import runner, trial
+from lib_patch.patching import on_card
+from lib_patch.patching.rules import runner
 from lib_patch.record import Rung, attention, ladder, passes, pieces, products
 from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda.errors import CudaError
@@ -238,17 +239,17 @@ def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypa
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
-@pytest.mark.parametrize("way", ["when whole", "in strips", "when parked"])
-def test_the_self_check_tries_each_rung(card, way, monkeypatch):
+@pytest.mark.parametrize("rung", on_card.RUNGS)
+def test_the_self_check_tries_each_rung(card, rung, monkeypatch):
     def compute(conv, *arguments, own=products.Conv.compute):
-        is_wrong = conv.doubles and conv.options.rung == trial._RUNGS[way]
+        is_wrong = conv.doubles and conv.options.rung == rung
         return own(conv, *arguments).flip(3) if is_wrong else own(conv, *arguments)
 
-    trial.try_on(emulator.CPU)
+    on_card.try_on(emulator.CPU, runner.CHECK)
     assert "upsample" in card.driver.launches().decode()
     monkeypatch.setattr(products.Conv, "compute", compute)
-    with pytest.raises(CudaError, match=way):
-        trial.try_on(emulator.CPU)
+    with pytest.raises(CudaError, match="off by"):
+        on_card.try_on(emulator.CPU, runner.CHECK)
 
 
 def test_a_card_that_fails_in_fp16_keeps_its_strips_in_float32(monkeypatch):

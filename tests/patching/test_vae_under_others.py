@@ -12,7 +12,7 @@ from torch.nn import functional
 from lib_patch import apply, remove
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 from support import models, vaes
 from support.vaes import CHANGES, LEVEL
 

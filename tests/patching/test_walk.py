@@ -12,7 +12,7 @@ from torch import nn
 
 import lib_patch
 from lib_patch import CLGroupNorm, apply, remove
-from lib_patch.patching.rules import channels_last
+from lib_patch.patching.rules import layers
 from support import models
 from support.models import assert_same, each_model, snapshot
 
@@ -134,14 +134,14 @@ def test_tracing_and_compiling():
 
 def test_failure_leaves_the_model_stock(monkeypatch):
     model, inputs = models.unet()
-    stock, stock_state, make = model(*inputs), snapshot(model), channels_last.LENDING.make
+    stock, stock_state, make = model(*inputs), snapshot(model), layers.RULE.make
 
     def fail_at_the_end(conv):
         if conv is model.input_blocks[0][0]:
             raise MemoryError
         make(conv)
 
-    monkeypatch.setattr(channels_last.LENDING, "make", fail_at_the_end)
+    monkeypatch.setattr(layers.RULE, "make", fail_at_the_end)
     with pytest.raises(MemoryError):
         apply(model)
     assert snapshot(model) == stock_state

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lib_patch import apply, record, remove
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 from lib_patch.record import execution, ladder
 from lib_patch.runtime import parking, shortage
 from support import device as doubles

@@ -29,6 +29,7 @@ def loras(webui):
         shared=SimpleNamespace(opts=SimpleNamespace(lora_functional=False)),
         originals=SimpleNamespace(**{f"{cls.__name__}_forward": cls.forward for cls in LAYERS}),
         loaded_networks=[],
+        __name__="networks",
     )
 
 
@@ -37,9 +38,12 @@ def sdp(webui):
     return _functions_in(
         Path(webui, "modules/sd_hijack_optimizations.py"),
         torch=torch,
-        default=lambda value, other: other if value is None else value,
+        __name__="modules.sd_hijack_optimizations",
+        default=FunctionType(default.__code__, {"__name__": "ldm.util"}),
         shared=SimpleNamespace(opts=SimpleNamespace(upcast_attn=False), loaded_hypernetworks=[]),
-        hypernetwork=SimpleNamespace(**_functions_in(Path(webui, "modules/hypernetworks/hypernetwork.py"))),
+        hypernetwork=SimpleNamespace(
+            **_functions_in(Path(webui, "modules/hypernetworks/hypernetwork.py"), __name__="modules")
+        ),
     )["scaled_dot_product_attention_forward"]
 
 
@@ -52,10 +56,18 @@ def _like_a1111s(self, x, context=None, **_):
     return self.to_out[1](self.to_out[0](functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)))
 
 
+def apply_hypernetworks(loaded, x):
+    return x, x
+
+
+def default(value, other):
+    return other if value is None else value
+
+
 def stand_in_for_sdp(monkeypatch):
     options = SimpleNamespace(upcast_attn=False, lora_functional=False)
     monkeypatch.setitem(globals(), "shared", SimpleNamespace(opts=options, loaded_hypernetworks=[]))
-    monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=lambda _, x: (x, x)))
+    monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=apply_hypernetworks))
     models.know(monkeypatch, "attention", _like_a1111s, "A1111")
     return _like_a1111s
 

@@ -12,6 +12,8 @@ from lib_patch.cli.bench import libraries
 from lib_patch.patching import known
 from lib_patch.patching.known.table import Known
 
+FAMILIES = {type(family).__name__.lower(): family for family in known.table.FAMILIES}
+
 
 def library(name, file):
     try:
@@ -112,7 +114,7 @@ EDITS = {  # that extensions make to one layer
 
 def know(monkeypatch, role, function, host, name=""):
     """Put a stand-in for a host's function into the table of known code."""
-    monkeypatch.setitem(known.of(role), known.formula(function), Known(host, name, ()))
+    monkeypatch.setitem(known.of(role), known.digest(function), Known(FAMILIES[host.lower()], name, ()))
 
 
 def overflowing(weights, block="mid.block_1"):

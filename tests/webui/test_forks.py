@@ -10,7 +10,7 @@ from torch import nn
 
 import lib_patch
 from lib_patch import CLGroupNorm
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 from support import ROOT, models
 
 pytestmark = pytest.mark.usefixtures("no_grad")

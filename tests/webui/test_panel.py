@@ -12,8 +12,7 @@ import torch
 import lib_patch
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
-from lib_patch.patching.rules import norm, widening
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import norm, runner, widening
 from lib_patch.runtime.cuda import cards
 from support import models
 from support.fake_host import PANEL

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...measure import peak
 from ...measure.timing import race
-from ...patching.vae.runner import LAST_RUNS
+from ...patching.rules.runner import LAST_RUNS
 from ...patching.walk import apply
 from ...runtime.notices import one_line
 from ...runtime.undo import UndoLog

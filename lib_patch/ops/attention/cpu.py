@@ -13,6 +13,8 @@ from .reference import with_torchs_kernel
 
 FEW_KEYS, FEW_QUERIES, LARGEST_HEAD = 1024, 256, 80
 """Beyond these, laying out the operands costs what the kernel saves, or torch's is as fast."""
+_LARGEST = 1e15
+"""With larger numbers a score or a sum may overflow, and only torch knows where its own would give NaN."""
 
 KERNEL = jit.Kernel(__package__, "cpu_kernel")
 
@@ -38,6 +40,8 @@ def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
 def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
     (samples, heads, queries, size), keys = q.shape, k.shape[2]
+    if not all(-_LARGEST < float(low) <= float(high) < _LARGEST for low, high in map(torch.aminmax, (q, k, v))):
+        return with_torchs_kernel(q, k, v)
     q, k, v = (x.resolve_neg() for x in (q, k, v))  # first, as torch 2.1 can lose a lazy sign when it widens
     wide, k, v = q.float(), _padded(k), _padded(v)
     y = wide.new_empty((samples, queries, heads, size))

@@ -50,7 +50,8 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     if not matches:
         return None
     if winograd.suits(call, epilogue):
-        y = winograd.run(call, epilogue)
+        if not _is_finite(y := winograd.run(call, epilogue)):
+            return None  # it has spread over whole tiles
     elif linear.suits(call, epilogue):
         y = linear.run(call, epilogue)
     elif call.doubled or epilogue.gates or not onednn.can_finish(call, epilogue):
@@ -63,6 +64,10 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     else:
         return None
     return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def _is_finite(y: Tensor) -> bool:
+    return bool(y.sum(dtype=torch.float32).isfinite())
 
 
 def _beats_torchs_product(call: Call) -> bool:

@@ -9,12 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...runtime import torch_compat
 from ...runtime.cpu import identity
 from .call import Activation, Call, Epilogue
 
 _MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
+_HIDE_NAN: dict[str, Any] = {
+    name: getattr(functional, name) for name in ("relu", "hardtanh", "hardsigmoid", "hardswish")
+}
+"""oneDNN's own would turn a NaN into a number, which hides it from the host's check."""
 _USUAL_ROWS = 256  # a linear layer's pack for this many is as fast for any other number
 
 
@@ -58,7 +63,7 @@ def pack(call: Call) -> Tensor:
 
 def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Images come and go channels-last."""
-    operator = _operator(call, 1)
+    operator, clamp = _operator(call, 1), _HIDE_NAN.get(epilogue.activation.name)
     memory_format = torch.contiguous_format if call.kind == "linear" else torch.channels_last
 
     def operand(tensor: Tensor) -> Tensor:
@@ -67,13 +72,12 @@ def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:
     bias = None if call.bias is None else call.bias.float().contiguous()
     x, layer = operand(call.x), (operand(call.weight) if packed is None else packed, bias, *_geometry(call))
     if epilogue.other is None:
-        y = operator(x, *layer, *epilogue.activation)
+        y = operator(x, *layer, *(Activation() if clamp else epilogue.activation))
     elif call.kind == "linear":
         y = operator.binary(x, operand(epilogue.other), *layer, epilogue.join)
     else:
-        last = None if epilogue.activation == Activation() else epilogue.activation.name
-        y = operator.binary(x, operand(epilogue.other), *layer, epilogue.join, None, last, [], None)
-    return y.to(call.x.dtype)
+        y = operator.binary(x, operand(epilogue.other), *layer, epilogue.join, None, None, [], None)
+    return (clamp(y, *epilogue.activation.scalars, True) if clamp else y).to(call.x.dtype)
 
 
 def _operator(call: Call, step: int) -> Any:

@@ -1,6 +1,5 @@
-"""Recognise other people's code. A fast path stands in only for code that is listed in `table.py`."""
+"""Recognise other people's code. A fast path stands in only for code that a family has entered in the table."""
 
-from .digests import CHOSEN, UNKNOWN, formula, globals_of, origin, unknown, vouch
-from .models import ATTENTION, FORK_OPERATIONS, LIBRARIES, UNET, UTIL, VAE, is_from_a_library, suits_either_layout
-from .table import of
-from .torchs import has_torchs_forward, has_torchs_small_layers, is_torchs, uses_torchs
+from .functions import CHOSEN, UNKNOWN, digest, formula, globals_of, is_own, named, origin, stranger, unknown, vouch
+from .table import TABLE, Family, family_of, kind_of, of
+from .torchs import has_torchs_forward, has_torchs_small_layers, is_torchs

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch.nn import Dropout, Identity, Sequential, SiLU, functional
 
-from .digests import globals_of
-
 _TORCH_PACKAGES = ("torch.nn", "torch.nn.modules")
 _verified: list[Any] = [None]
 
@@ -16,11 +14,6 @@ def is_torchs(function: Any, name: str) -> bool:
     if type(function) is FunctionType:
         return function.__code__.co_name == name and function.__globals__.get("__package__") in _TORCH_PACKAGES
     return type(function) is BuiltinFunctionType and function.__name__ == name
-
-
-def uses_torchs(caller: Any, name: str) -> bool:
-    """Whether `F.name`, as that function would look it up, is torch's."""
-    return globals_of(caller).get("F", functional) is functional and is_torchs(getattr(functional, name), name)
 
 
 def has_torchs_forward(cls: Any) -> bool:

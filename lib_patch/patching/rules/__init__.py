@@ -1,8 +1,6 @@
-"""Every way in which `apply` changes a module. docs/extending.md shows how to add one."""
+"""Every way in which `apply` changes a module, whatever the host. docs/extending.md shows how to add one."""
 
-from ..edits import Rule
 from . import (
-    channels_last,
     geglu,
     graph_module,
     layers,
@@ -16,19 +14,5 @@ from . import (
     widening,
 )
 
-NORMS = (norm.RULE, response_norm.RULE)
-BLOCKS = resblock.RULES
-RULES: tuple[Rule, ...] = (
-    *NORMS,
-    *BLOCKS,
-    *vae.RULES,
-    *upsample.RULES,
-    *geglu.RULES,
-    transformer.RULE,
-    transformer.DIFFUSERS_RULE,
-    *channels_last.RULES,
-    layers.RULE,
-    *widening.RULES,
-    sequential.RULE,
-    graph_module.RULE,
-)
+__all__ = ["geglu", "graph_module", "layers", "sequential", "transformer", "upsample", "vae", "widening"]
+NORMS, BLOCKS = (norm.RULE, response_norm.RULE), resblock.RULES

@@ -1,6 +1,6 @@
 """Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding.
 
-A fused block gets a layer's `Call` from `call_of`. Any other call passes our hook, which gives it an alias.
+A fused block gets a layer's `Call` from `call_of`. Any other call passes our hooks, which answer it.
 """
 
 import functools
@@ -15,9 +15,8 @@ from ...ops.convolution.call import Call, Epilogue
 from ...ops.dispatch import is_recorded, needs_gradients
 from ...ops.widening import is_needed, widened
 from ...runtime import layout, torch_compat
-from .. import edits, known, layer_calls
-from ..alias import alias
-from . import channels_last, widening
+from .. import answering, edits, filters, known, layer_calls, visit
+from . import channels_last
 
 TYPES = (Conv2d, ConvTranspose2d, Linear)
 SMALL_LINEAR, SMALL_CONVOLUTION = 1 << 20, 1 << 15
@@ -32,7 +31,6 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {  # torch's function, and its 
     "conv2d": (torch_compat.CONV2D, ("stride", "padding", "dilation", "groups")),
     "conv_transpose2d": (torch.conv_transpose2d, ("stride", "padding", "output_padding", "groups", "dilation")),
 }
-_NAMES = {function: kind for kind, (function, _) in _KINDS.items()}
 _CIRCULAR = ({"mode": "circular", "value": None}, {"mode": "circular"})  # the second is torch 2.1's
 _NOTHING = Epilogue()
 
@@ -48,19 +46,19 @@ def is_fused_by_torch(module: Any) -> bool:
 
 def gains(layer: Any, x: Any) -> bool:
     """Whether this call of the layer would go to an engine."""
-    return type(x) is Tensor and RULE.is_on(layer) and _suits_engines(layer, layer.__dict__[edits.RECORD], x)
+    return type(x) is Tensor and RULE.is_on(layer) and _suits_engines(layer, x)
 
 
 def call_of(layer: Any, x: Any) -> Call | None:
     """What `layer(x)` would ask of torch, or None if we cannot be sure. The caller has checked `edits.may_fuse`."""
-    if type(x) is not Tensor or not torch_compat.is_unwatched(layer):
+    if type(x) is not Tensor:
         return None
     if isinstance(layer, Conv2d):
         return _convolution_of(layer, x)
     kind, cls = ("conv_transpose2d", ConvTranspose2d) if isinstance(layer, ConvTranspose2d) else ("linear", Linear)
     function, names = _KINDS[kind]
     is_usual = getattr(functional, kind) is function and layer.__dict__.get("padding_mode", "zeros") == "zeros"
-    found = is_usual and layer_calls.reader(type(layer), cls)(layer, x)
+    found = is_usual and layer_calls.prepared(layer, cls, x)
     return Call(kind, x, found[0], found[1], **{name: getattr(layer, name) for name in names}) if found else None
 
 
@@ -69,8 +67,16 @@ def _convolution_of(conv: Any, x: Tensor) -> Call | None:
     is_usual = mode == "zeros" or (mode == "circular" and known.is_torchs(functional.pad, "pad"))
     if not (is_usual and type(padding) is tuple and torch_compat.convolves_as_torch_does(conv)):
         return None
-    x = enter(conv, x)
-    found = layer_calls.reader(type(conv), Conv2d)(conv, x)
+    read = layer_calls.reader(conv, Conv2d)
+    if type(read) is layer_calls.Unknown or not torch_compat.is_unwatched(conv):
+        return None
+    if conv.kernel_size == (1, 1):
+        found = read(conv, x)
+    else:
+        try:
+            found = read(conv, x := channels_last.enter(conv, x, is_known=True))
+        finally:
+            filters.give_back(conv)
     if found and mode == "circular":
         x, padding = _wrap_around(conv, x, torch_compat.padding_sizes(conv)), (0, 0)
     return Call("conv2d", x, found[0], found[1], conv.stride, padding, conv.dilation, conv.groups) if found else None
@@ -107,36 +113,42 @@ def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor |
     tensors = (call.x, call.weight, call.bias, epilogue.other)
     if torch_compat.cpu_is_autocasting() or is_recorded(*tensors) or needs_gradients(*tensors):
         return None
-    own = call.weight is torch_compat.parameters(layer).get("weight")  # or it is made afresh for each call
+    own = call.weight is filters.peek(layer)  # or it is made afresh for each call
     packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")
     return engines.run(call, epilogue, layer if packing else None)
 
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     record = layer.__dict__.get(edits.RECORD)
-    if not (record and args and type(args[0]) in (Tensor, widening.Widening, widening.Attending)):
+    if not (record and args and type(x := args[0]) is Tensor):
         return None
-    x = args[0]
-    if record["channels_last"]:
-        x = enter(layer, x)
+    if record["channels_last"] and channels_last.is_spatial(layer):
+        x = channels_last.enter(layer, x)
     elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
         return None
-    suits = _suits_engines(layer, record, x)
-    if suits or (record["channels_last"] and layer.__dict__.get("padding_mode") == "circular"):
-        x = alias(x, functools.partial(_answer, layer, suits))
+    if _suits_engines(layer, x) or (layer.__dict__.get("padding_mode") == "circular" and visit.is_last(layer)):
+        return answering.Arguments((x, *args[1:])).answered(layer, _ANSWERS)
     return None if x is args[0] else (x, *args[1:])
 
 
-def _answer(layer: Any, suits_engines: bool, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    if function is functional.pad and kwargs in _CIRCULAR and len(args[0]) == 4:
-        return _wrap_around(layer, x, args[0])
-    if not (suits_engines and function in _NAMES):
+def _after(layer: Any, *_: Any) -> None:
+    filters.give_back(layer)
+    answering.end(layer)
+
+
+def _padded(layer: Any, _: Any, x: Tensor, sizes: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _wrap_around(layer, x, sizes) if not args and kwargs in _CIRCULAR and len(sizes) == 4 else None
+
+
+def _multiplied(layer: Any, function: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    if kwargs or not gains(layer, args[0]):
         return None
-    call = None if kwargs else _parsed(_NAMES[function], torch_compat.as_subclass(x, Tensor), args)
+    call = _parsed(function.__name__, args[0], args[1:])
     y = call and on_engine(layer, call)
-    if y is not None:
-        return y if type(x) is Tensor else torch_compat.as_subclass(y, type(x))
-    return widened(function, x, *args, **kwargs) if x.dtype == torch.float16 else None
+    return widened(function, *args) if y is None else y
+
+
+_ANSWERS: dict[str, Any] = {"pad": _padded, **dict.fromkeys(_KINDS, _multiplied)}
 
 
 def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
@@ -155,16 +167,11 @@ def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
 
 
 def _wrap_around(layer: Any, x: Tensor, sizes: Any) -> Tensor:
-    is_converted = layer.__dict__.get(edits.RECORD, {}).get("channels_last")
-    return layout.wrap_around(x, sizes) if is_converted else torch_compat.PAD(x, sizes, "circular")
+    return layout.wrap_around(x, sizes) if visit.is_last(layer) else torch_compat.PAD(x, sizes, "circular")
 
 
-def enter(layer: Any, x: Tensor) -> Tensor:
-    record = layer.__dict__.get(edits.RECORD)
-    return channels_last.enter(layer, x) if record and channels_last.LENDING.name in record["rules"] else x
-
-
-def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
+def _suits_engines(layer: Any, x: Tensor) -> bool:
+    record = layer.__dict__[edits.RECORD]
     if not record["on_cpu"]:
         return False
     if not x.is_cpu:
@@ -175,36 +182,29 @@ def _suits_engines(layer: Any, record: dict[str, Any], x: Tensor) -> bool:
     return not x.is_nested and x.numel() >= record["least"] and not torch_compat.cpu_is_autocasting()
 
 
-def _is_linear(layer: Any) -> bool:
-    """Forge's is no subclass of torch's."""
-    return isinstance(layer, Linear) or type(layer).__qualname__ == "ForgeOperations.Linear"
-
-
 def _least_input(layer: Any, weight: Tensor) -> int:
     """The elements of the smallest float32 input that gains."""
     rows = SMALL_CALL // weight.numel()
-    return max(FEW_ROWS, rows) * weight.shape[-1] if _is_linear(layer) else rows * layer.in_channels
+    return max(FEW_ROWS, rows) * weight.shape[-1] if weight.dim() == 2 else rows * layer.in_channels
 
 
 def _applies(layer: Any, options: edits.Options) -> bool:
-    if channels_last.converts(layer, options):
+    if options.channels_last and channels_last.is_spatial(layer):
         return True
-    cls = type(layer)
-    is_a_forks = cls.__module__ in known.FORK_OPERATIONS and (isinstance(layer, TYPES) or _is_linear(layer))
-    if not (options.on_cpu and (cls in TYPES or is_a_forks)):
+    if not (options.on_cpu and (kind := known.kind_of(type(layer))) in TYPES):
         return False
-    weight = torch_compat.parameters(layer).get("weight")
-    if options.any_size or weight is None or weight.element_size() < 4:  # Forge's weights come later
+    weight = filters.peek(layer)
+    if options.any_size or weight is None or weight.element_size() < 4:  # a host may load the weights later
         return True
-    if _is_linear(layer):
-        return weight.numel() >= SMALL_LINEAR
-    return weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1
+    return (
+        weight.numel() >= SMALL_LINEAR if kind is Linear else weight.numel() >= SMALL_CONVOLUTION and layer.groups == 1
+    )
 
 
 class _Rule(edits.Hook):
     def make(self, module: Any) -> None:
         super().make(module)
-        record, weight = vars(module)[edits.RECORD], torch_compat.parameters(module).get("weight")
+        record, weight = vars(module)[edits.RECORD], filters.peek(module)
         record["least"] = 0 if weight is None or not weight.numel() else _least_input(module, weight)
         if not record["pack"]:
             packs.drop(module)
@@ -212,6 +212,7 @@ class _Rule(edits.Hook):
     def undo(self, module: Any) -> None:
         super().undo(module)
         packs.drop(module)
+        filters.restore(module)
 
 
-RULE = _Rule("layer", _applies, ("before",), _before)
+RULE = edits.around("layer", _applies, _before, _after, kind=_Rule)

@@ -1,6 +1,5 @@
 """CLGroupNorm: a GroupNorm that runs the host's forward and ends in our kernel."""
 
-import functools
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
 from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
-from .. import edits, known, layer_calls
-from ..alias import alias, plain
-from .widening import Widening
+from .. import edits, known, layer_calls, visit
+from ..answering import Answering
 
 SMALL = 1 << 19
 """Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
@@ -47,13 +45,13 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
             return type(self).forward(self, x)
         if torch_compat.is_recording():
             return super().forward(x)
-        if isinstance(x, Widening):
-            return torch_compat.as_subclass(CLGroupNorm.forward(self, torch_compat.as_subclass(x, Tensor)), type(x))
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:
             return super().forward(x)
-        y = None if torch.is_grad_enabled() else _run(self, *found, None, None, False)
-        return plain(super().forward(alias(found[1], functools.partial(_answer, self, found[0])))) if y is None else y
+        if not torch.is_grad_enabled() and (y := _run(self, *found, None, None, False)) is not None:
+            return y
+        with Answering(self, {"group_norm": _answer}):
+            return super().forward(x)
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         """Load (1, C, 1, 1) parameters too, as other channels-last norms save them."""
@@ -100,26 +98,34 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     is_small = on_cpu and x.dtype is torch.float32 and x.numel() < (SMALL if x.is_contiguous() else SMALL >> 4)
     if backend == "auto" and (is_small or not GROUP_NORM.suits(x)):
         return None
-    if not (record["channels_last"] or x.is_contiguous()):
+    if not (x.is_contiguous() or visit.is_last(norm)):
         x = x.contiguous(memory_format=torch_compat.suggest_memory_format(x) if on_cpu else torch.contiguous_format)
     return backend, x
 
 
 def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> Tensor | None:
     """None unless we know the norm's whole forward."""
-    stock = vars(type(norm)).get(edits.STOCK)  # none for a subclass of someone else's
+    if type(norm) is CLGroupNorm and _is_seen_in_float32(x):  # a host's class would cast the result back
+        return None
     is_torchs = torch.group_norm is _TORCHS and known.is_torchs(functional.group_norm, "group_norm")
-    found = is_torchs and stock and layer_calls.reader(stock, GroupNorm)(norm, x)
+    found = is_torchs and layer_calls.reader(norm, GroupNorm)(norm, x)
     if not found:
         return None
     return _unless_refused(norm, GROUP_NORM.run, backend, (x, *found, add, bias), (norm.num_groups, norm.eps, silu))
 
 
-def _answer(norm: Any, backend: str, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    if function is not functional.group_norm or torch.group_norm is not _TORCHS:
+def _answer(norm: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    found = function is not _TORCHS and torch.group_norm is _TORCHS and _kernel_for(norm, x)
+    if not found:
         return None
-    tensors = (x, kwargs["weight"], kwargs["bias"], None, None)
-    return _unless_refused(norm, GROUP_NORM, backend, tensors, (args[0], kwargs["eps"], False))
+    tensors = (found[1], kwargs["weight"], kwargs["bias"], None, None)
+    y = _unless_refused(norm, GROUP_NORM, found[0], tensors, (args[0], kwargs["eps"], False))
+    return y.float() if y is not None and _is_seen_in_float32(y) else y
+
+
+def _is_seen_in_float32(x: Tensor) -> bool:
+    """Under a card's autocast stock's result is float32, and a stranger could tell."""
+    return visit.has_stranger() and x.is_cuda and torch_compat.autocast_dtype() is not None
 
 
 def _unless_refused(norm: Any, operation: Any, *arguments: Any) -> Tensor | None:
@@ -141,7 +147,7 @@ class _Rule(edits.Subclass):
 
 
 def _applies(module: Any, options: edits.Options) -> bool:
-    return isinstance(module, GroupNorm) and layer_calls.is_usual(edits.stock_class(module), GroupNorm)
+    return isinstance(module, GroupNorm) and known.kind_of(edits.stock_class(module)) is GroupNorm
 
 
 RULE = _Rule("group norm", _applies)

@@ -1,75 +1,146 @@
-"""SpatialTransformer and diffusers' Transformer2DModel with views for copies: channels-last pixels are their tokens."""
+"""A spatial transformer with views for copies, as channels-last pixels are its tokens.
+
+Its blocks make the same calls of torch with far less Python, for which a fast card waits. They keep their classes.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import LayerNorm, Linear, functional
 
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
-from .. import edits, known
-from . import epilogues, layers, transformer_block
+from .. import edits, known, layer_calls, visit
+from ..layer_calls import is_idle, linear, steps_of
+from . import geglu, layers
 from .resblock import folds_biases
 
-_FORMULAS = known.of("spatial transformer")
+_BLOCKS, _STEPS, _CHECKPOINTS = map(known.of, ("transformer block", "transformer steps", "checkpoint"))
+_ATTENTIONS, _OTHERS = known.of("attention"), known.of("other attention")
+"""The second we call, but we know that only their linear layers and adapters read the input."""
+_LAYER_NORM = known.is_torchs(functional.layer_norm, "layer_norm") and functional.layer_norm
 
 
-def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
-    host, parts = _FORMULAS[known.formula(stock)].host, torch_compat.children(module)
+def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Any:
+    if not visit.is_last(module):
+        return NotImplemented
+    family, parts = known.of(RULE.name)[known.formula(stock)].family, torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]
-    options = {} if transformer_options is None else transformer_options  # the forks tell patches where they are
-    keywords = {} if host in known.LIBRARIES else {"transformer_options": options}
-    if host == "reForge":
-        options["activations_shape"] = list(x.shape)
-
+    options = {} if transformer_options is None else transformer_options
     fuses = module.__dict__[edits.RECORD]["fuse"] and edits.may_fuse(x)
 
     def project(name: str, h: Tensor) -> Tensor:
         return layers.run(parts[name], h)[0] if fuses else parts[name](h)
 
     h = parts["norm"](x)
-    h = project("proj_in", _to_tokens(h)) if module.use_linear else _to_tokens(project("proj_in", h))
-    h = transformer_block.run(parts["transformer_blocks"], h, contexts, keywords, fuses)
+    h = project("proj_in", to_tokens(h)) if module.use_linear else to_tokens(project("proj_in", h))
+    for index, block in enumerate(torch_compat.children(parts["transformer_blocks"]).values()):
+        context, keywords = contexts[index if len(contexts) > 1 else 0], family.block_keywords(options, x, index)
+        is_ours = fuses and not family.is_patched(options, "transformer block") and not unknown_in(type(block))
+        y = _run_block(block, h, context, family) if is_ours and is_usual(block) else None
+        h = block(h, context=context, **keywords) if y is None else y
     if module.use_linear:
-        return _to_image(project("proj_out", h), x) + x
+        return to_image(project("proj_out", h), x) + x
     if fuses and folds_biases(module, x):
-        h, bias = layers.without_bias(parts["proj_out"], _to_image(h, x))
+        h, bias = layers.without_bias(parts["proj_out"], to_image(h, x))
         return RESIDUAL.run("auto", (h, x, bias, None))
-    return project("proj_out", _to_image(h, x)) + x
+    return project("proj_out", to_image(h, x)) + x
 
 
-def _diffusers_output(module: Any, _: Any, hidden_states: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Stock leaves channels-last here, and the next layers would each have to turn the picture round again."""
-    if not (edits.may_fuse(hidden_states) and residual.is_contiguous(memory_format=torch.channels_last)):
-        return NotImplemented
-    if module.use_linear_projection:
-        return _to_image(
-            epilogues.run(module.proj_out, hidden_states, epilogues.add_to, _to_tokens(residual)), residual
-        )
-    return epilogues.run(module.proj_out, _to_image(hidden_states, residual), epilogues.add_to, residual)
-
-
-def _to_tokens(image: Tensor) -> Tensor:
+def to_tokens(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
 
 
-def _to_image(tokens: Tensor, like: Tensor) -> Tensor:
+def to_image(tokens: Tensor, like: Tensor) -> Tensor:
     return tokens.reshape(like.shape[0], *like.shape[2:], -1).permute(0, 3, 1, 2)
 
 
-RULE = edits.override(
-    "spatial transformer",
-    "SpatialTransformer.forward",
-    _FORMULAS,
-    _forward,
-    lambda _, options: options.channels_last,
-    needs="the channels-last layout",
-)
-DIFFUSERS_RULE = edits.override(
-    "diffusers output",
-    "Transformer2DModel._get_output_for_continuous_inputs",
-    known.of("diffusers output"),
-    _diffusers_output,
-    lambda _, options: options.channels_last and options.fuse,
-    needs="fusing, and the channels-last layout",
-)
+def unknown_in(cls: Any) -> Any:
+    """The function, if any, that keeps us from knowing what a call of this class of block does."""
+    block = _BLOCKS.get(formula := known.formula(cls.forward))
+    if block is None:
+        return None if formula in _STEPS else cls.forward
+    steps, checkpoint = _STEPS.get(known.formula(cls._forward)), known.globals_of(cls.forward)["checkpoint"]
+    if steps is None or steps.family is not block.family:
+        return cls._forward
+    return None if known.formula(checkpoint) in _CHECKPOINTS else checkpoint
+
+
+def is_usual(block: Any) -> bool:
+    own = block.__dict__
+    is_variant = own.get("checkpoint") or own.get("ff_in") or own.get("switch_temporal_ca_to_sa")
+    return not (is_variant or "_forward" in own) and own.get("is_res", True) and torch_compat.is_unwatched(block)
+
+
+def _run_block(block: Any, x: Tensor, context: Any, family: known.Family) -> Any:
+    parts, keywords = torch_compat.children(block), family.attention_keywords
+    first, second = parts["attn1"], parts.get("attn2")
+    steps = _steps_of(first, x), second and _steps_of(second, x)
+    if not (keywords or all(steps)):
+        return None
+    extras: Any = keywords or (None, None)
+    x = _attend(first, steps[0], parts["norm1"], x, context if block.disable_self_attn else None, extras[0]) + x
+    x = _attend(second, steps[1], parts["norm2"], x, context, extras[1]) + x
+    ff = geglu.steps_in(parts["ff"], x)
+    h = _normed(parts["norm3"], x, ff[:1])
+    return (linear(ff[1], geglu.gated(ff[0], h)) if ff else parts["ff"](h)) + x
+
+
+def _steps_of(attention: Any, x: Tensor) -> Any:
+    """If we can run an attention's steps ourselves: its family, its forward's globals, and its last linear layer."""
+    forward = type(attention).forward
+    entry = _ATTENTIONS.get(known.formula(forward))
+    if entry is None or edits.RECORD in attention.__dict__:  # on a CPU it has a rule of its own
+        return None
+    scope, last = known.globals_of(forward), torch_compat.children(attention)["to_out"]
+    steps = steps_of(last)
+    is_plain = len(steps) == 2 and is_idle(steps[1]) and torch_compat.is_unwatched(attention, last)
+    return (entry.family, scope, steps[0]) if is_plain and entry.family.can_attend(scope, attention, x) else None
+
+
+def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any) -> Any:
+    parts, forward = torch_compat.children(attention), type(attention).forward
+    if not steps:
+        entry = torch_compat.is_unwatched(attention) and _OTHERS.get(known.formula(forward))
+        readers = _readers(parts, context, entry.family.adapter(forward.__globals__)) if entry else ()
+        return attention(_normed(norm, x, readers), context=context, **keywords)
+    family, scope, last = steps
+    adapter = family.adapter(scope)
+    x = _normed(norm, x, _readers(parts, context, adapter))
+    q, source = linear(parts["to_q"], x), x if context is None else context
+    for_keys, for_values = adapter(source) if adapter else (source, source)
+    k, v = linear(parts["to_k"], for_keys), linear(parts["to_v"], for_values)
+    return linear(last, family.attend(scope, attention, q, k, v))
+
+
+def _readers(parts: dict[str, Any], context: Any, adapter: Any) -> tuple[Any, ...]:
+    """The linear layers that read an attention's input, if nothing else does."""
+    if context is not None:
+        return (parts["to_q"],)
+    return () if adapter else (parts["to_q"], parts["to_k"], parts["to_v"])
+
+
+def _normed(layer: Any, x: Tensor, readers: tuple[Any, ...]) -> Any:
+    """`layer(x)`. `readers` are all the layers that read the result, if the caller knows them.
+
+    Autocast would copy the input and the weights to float32, and each linear layer would round the result back.
+    Torch's half-precision kernel computes in float32 too and rounds once, so it gives the same with no copy.
+    """
+    if not (found := layer_calls.prepared(layer, LayerNorm, x)):
+        return layer(x)
+    weight, bias = found
+    normalise: Any = torch.layer_norm if functional.layer_norm is _LAYER_NORM else functional.layer_norm
+    dtype = readers and torch_compat.autocast_dtype()
+    is_half = dtype is x.dtype and weight is not None and weight.dtype is dtype and x.is_cuda
+    if (
+        is_half
+        and (bias is None or bias.dtype is dtype)
+        and all(layer_calls.is_known(each, Linear) for each in readers)
+    ):
+        with torch_compat.without_autocast():
+            return normalise(x, layer.normalized_shape, weight, bias, layer.eps)
+    return normalise(x, layer.normalized_shape, weight, bias, layer.eps)
+
+
+RULE = edits.override("spatial transformer", "SpatialTransformer.forward", _forward, ("channels_last",))

@@ -3,6 +3,7 @@
 A card convolves the small picture with four filters. A CPU's Winograd kernel multiplies less, and reads pixels twice.
 """
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from ...ops.dispatch import is_recorded
 from ...ops.upsample import double_and_convolve, doubling_pays
-from .. import edits, known
+from .. import edits, visit
 from . import layers
 
 
@@ -29,43 +30,20 @@ def run(conv: Any, x: Tensor) -> Any:
     )
 
 
-def _try(conv: Any, stock: Any, x: Tensor, size: Any) -> Any:
+def attempt(module: Any, conv: Any, x: Tensor, size: Any) -> Any:
     suits = (
         edits.may_fuse(x)
+        and visit.is_last(module)
         and isinstance(conv, layers.Conv2d)
         and x.dim() == 4
         and (size is None or tuple(size)[-2:] == (2 * x.shape[2], 2 * x.shape[3]))
-        and known.uses_torchs(stock, "interpolate")
     )
     return run(conv, x) if suits else NotImplemented
 
 
-def _diffusers_convolution(module: Any) -> Any:
-    is_usual = module.use_conv and module.interpolate and module.norm is None and not module.use_conv_transpose
-    return (module.conv if module.name == "conv" else module.Conv2d_0) if is_usual else None
+def _forward(module: Any, _: Any, x: Tensor, output_shape: Any = None) -> Any:
+    return attempt(module, module.conv if module.use_conv else None, x, output_shape)
 
 
-def _forward(module: Any, stock: Any, x: Tensor, output_shape: Any = None) -> Any:
-    return _try(module.conv if module.use_conv else None, stock, x, output_shape)
-
-
-def _diffusers_forward(
-    module: Any, stock: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    if args or kwargs or isinstance(output_size, int):
-        return NotImplemented
-    return _try(_diffusers_convolution(module), stock, hidden_states, output_size)
-
-
-def _rule(name: str, method: str, forward: Any) -> edits.Rule:
-    def wanted(_: Any, options: edits.Options) -> bool:
-        return options.fuse and options.channels_last and options.backend != "naive"
-
-    needs = "fusing, the channels-last layout, and a backend other than naive"
-    return edits.override(name, method, known.of(name), forward, wanted, needs=needs)
-
-
-RULES = (
-    _rule("upsampler", "Upsample.forward", _forward),
-    _rule("diffusers upsampler", "Upsample2D.forward", _diffusers_forward),
-)
+rule = functools.partial(edits.override, needs=("fuse", "channels_last", "kernels"))
+rule("upsampler", "Upsample.forward", _forward)

@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn import Conv2d, Conv3d, GroupNorm
 
-from .. import edits
-from ..vae import runner
-from . import layers
+from .. import edits, known
+from . import layers, runner
 
 
 class Rule(edits.Override):
@@ -40,7 +39,7 @@ def is_part(module: nn.Module, kind: str) -> bool:
     """Whether it is a picture VAE's "Encoder" or "Decoder"."""
     if not any(kind in cls.__name__ for cls in type(module).__mro__):
         return False
-    if any(cls.__name__ == f"{kind}Tiny" and cls.__module__.startswith("diffusers.") for cls in type(module).__mro__):
+    if any(known.family_of(cls, "vae_parts") for cls in type(module).__mro__):
         return True
     has = {cls for layer in module.modules() for cls in (Conv2d, Conv3d, GroupNorm) if isinstance(layer, cls)}
     return has == {Conv2d, GroupNorm} and hasattr(module, "conv_in") and hasattr(module, "conv_out")
@@ -62,7 +61,9 @@ def blocks_in(part: nn.Module) -> dict[str, Any]:
 
 
 def _fusions(part: nn.Module) -> list[str]:
-    return [f"{name}.conv2 + add" for name, block in blocks_in(part).items() if layers.has_engine(block.conv2)]
+    """A block with a rule of its own names its own."""
+    others = {name: block for name, block in blocks_in(part).items() if edits.RECORD not in vars(block)}
+    return [f"{name}.conv2 + add" for name, block in others.items() if layers.has_engine(block.conv2)]
 
 
 def _rule(kind: str) -> Rule:

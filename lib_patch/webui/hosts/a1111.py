@@ -10,14 +10,15 @@ from modules import devices, sd_models, shared
 from torch import nn
 
 from ...patching import known
+from ...patching.families import ldm
 from ...runtime.undo import UndoLog
 from .attention import Attention
 from .half_mode import HalfMode, flag_is_given
 from .places import locate, module_at
 
 _WRAPPED = (
-    *(f"ldm.{known.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
-    f"ldm.{known.UTIL}:GroupNorm32.forward",
+    *(f"ldm.{ldm.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
+    f"ldm.{ldm.UTIL}:GroupNorm32.forward",
 )
 _PARTS = ("orig", "sub", "cond")
 

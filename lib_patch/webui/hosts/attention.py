@@ -13,7 +13,7 @@ from modules import devices, shared
 from torch import nn
 
 from ...patching import known
-from ...patching.rules import transformer_block
+from ...patching.families import a1111, ldm
 from ...runtime import torch_compat
 from ...runtime.cuda import cards
 
@@ -39,7 +39,7 @@ class Attention:
             return
         sdp = _sdp_or(slow, functions.scaled_dot_product_attention_forward)
         wanted = wanted and _is_left_to_the_host()
-        classes = [sys.modules[f"{library}.{known.ATTENTION}"].CrossAttention for library in known.LIBRARIES]
+        classes = [sys.modules[f"{library}.{ldm.ATTENTION}"].CrossAttention for library in ldm.LIBRARIES]
         if wanted or self._replaced is current:
             _unpin(unets, classes)
         for cls in classes:
@@ -67,7 +67,7 @@ def _sdp_or(slow: Any, sdp: Any) -> Any:
 
     @functools.wraps(sdp)
     def forward(self: nn.Module, x: Any, context: Any = None, mask: Any = None, **kwargs: Any) -> Any:
-        suits = mask is None and transformer_block.suits_sdp(self, x)
+        suits = mask is None and a1111.suits_sdp(self, x)
         return (sdp if suits else slow)(self, x, context, mask, **kwargs)
 
     known.vouch(forward, sdp)  # a fused block passes no mask, and asks `suits_sdp` too
@@ -78,8 +78,8 @@ def _choose_for_the_vae(functions: Any, wanted: bool) -> None:
     """Doggettx's writes its slices into a real tensor, for which the queries, keys and values must be whole."""
     if slow := getattr(functions, "cross_attention_attnblock_forward", None):
         ours = _when_recorded(functions.sdp_attnblock_forward, slow)
-        for library in known.LIBRARIES:
-            cls = sys.modules[f"{library}.{known.VAE}"].AttnBlock
+        for library in ldm.LIBRARIES:
+            cls = sys.modules[f"{library}.{ldm.VAE}"].AttnBlock
             if cls.forward in (slow, ours):
                 cls.forward = ours if wanted else slow
 

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
+from ...patching.rules import runner
 from ...patching.rules import vae as rules
-from ...patching.vae import runner
 
 _QUESTIONS = {"decoder": "memory_used_decode", "encoder": "memory_used_encode"}
 

@@ -7,7 +7,6 @@ from typing import Any
 from modules import devices, modelloader, sd_models, shared
 from torch import nn
 
-from ...patching.rules import channels_last
 from ...runtime import notices
 from ...runtime.cuda import cards
 from ...runtime.undo import UndoLog
@@ -72,15 +71,8 @@ class Forge(A1111):
         return names[0].removeprefix("attention_").replace("pytorch", "sdp") if names else None
 
     def follow(self, sd_model: Any) -> None:
-        """A merged LoRA is taken out by putting saved weights back, which would bring their old layout with them."""
         if self.parts(sd_model)["vae"] is not None:
             estimates.answer_for(sd_model.forge_objects.vae, sys.modules[self._manager])
-        if self.parts(sd_model)["unet"] is not None:
-            patcher = sd_model.forge_objects.unet
-            weights = dict(patcher.model.named_parameters())
-            for key, saved in getattr(patcher, "lora_loader", patcher).backup.items():
-                if key in weights:
-                    channels_last.match_layout(getattr(saved, "weight", saved), weights[key])  # reForge saves a tuple
 
     def _has_flag(self, name: str) -> bool:
         return getattr(sys.modules[self._manager].args, name, False)

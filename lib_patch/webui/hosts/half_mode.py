@@ -12,8 +12,9 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
-from ...patching import known, layer_calls
+from ...patching import known
 from ...patching.edits import Options
+from ...patching.families import ldm
 from ...patching.walk import patch, remove
 from ...runtime import notices, torch_compat
 from ...runtime.undo import UndoLog
@@ -29,7 +30,6 @@ _FED_FLOAT32 = (
 )
 _casting = ContextVar("casting", default=False)
 _attention_layers: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # and their blocks, of the UNet on a card
-_USUAL_CODE = (*known.LIBRARIES, "modules", "lib_patch")
 
 
 def flag_is_given() -> bool:
@@ -68,11 +68,11 @@ class HalfMode:
         log.wrap(devices, "autocast", _autocast)
         log.wrap(devices, "cond_cast_unet", _cast_for_unet)
         devices.force_fp16 = self._entered = True
-        for library in known.LIBRARIES:
-            norm_class = getattr(sys.modules.get(f"{library}.{known.UTIL}"), "GroupNorm32", None)
-            if norm_class and known.is_from_a_library(norm_class):
+        for library in ldm.LIBRARIES:
+            norm_class = getattr(sys.modules.get(f"{library}.{ldm.UTIL}"), "GroupNorm32", None)
+            if norm_class and ldm.is_from_a_library(norm_class):
                 # The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper would then reach every norm.
-                log.replace(norm_class, "forward", layer_calls.without_upcast)
+                log.replace(norm_class, "forward", ldm.without_upcast)
 
     def sync(self, sd_model: Any) -> None:
         """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
@@ -164,7 +164,9 @@ def _has_other_attention() -> bool:
     for layer in (layer for layer in layers if "_forward" in vars(layer) or not torch_compat.is_unwatched(layer)):
         forwards.update(vars(layer)[name] for name in ("forward", "_forward") if name in vars(layer))
         forwards.update(torch_compat.hooks_of(layer))
-    return any(known.origin(forward).partition(".")[0] not in _USUAL_CODE for forward in forwards)
+    return any(
+        known.origin(forward).partition(".")[0] not in (*ldm.LIBRARIES, "modules", "lib_patch") for forward in forwards
+    )
 
 
 def _is_training() -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from modules import devices
 
 from ...patching import report
-from ...patching.vae import runner
+from ...patching.rules import runner
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings

@@ -54,7 +54,7 @@ def test_options_leave_it_out(layer, runs, options):
     assert not runs.called
 
 
-@pytest.mark.parametrize("case", ["mask", "another processor", "another forward", "another scale"])
+@pytest.mark.parametrize("case", ["mask", "another processor", "another scale"])
 def test_anything_else_is_torchs(runs, case, monkeypatch):
     layer, inputs = Attention(32, heads=2, dim_head=16).eval(), [torch.randn(1, 1024, 32), None, None]
     apply(layer)
@@ -62,7 +62,6 @@ def test_anything_else_is_torchs(runs, case, monkeypatch):
     {
         "mask": lambda: inputs.__setitem__(2, torch.randn(1, 1, 1024)),
         "another processor": lambda: layer.set_processor(AttnProcessor()),
-        "another forward": lambda: monkeypatch.setattr(Attention, "forward", models.doubled(Attention.forward)),
         "another scale": lambda: monkeypatch.setattr(functional, own.__name__, lambda *a, **k: own(*a, **k, scale=2)),
     }[case]()
     assert_as_stock(layer, inputs)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from lib_patch import apply, remove
 from lib_patch.ops.convolution import engines, linear, packs, winograd
@@ -167,7 +168,7 @@ def test_packs_go_with_their_model_and_keep_no_old_weight(build):
     layer, x = build()
     apply(layer)
     layer(x)
-    old, pack = packs._packs[layer].storage, weakref.ref(packs._packs[layer])
+    old, pack = StorageWeakRef(layer.weight.untyped_storage()), weakref.ref(packs._packs[layer])
     gc.disable()
     try:
         layer.double()
@@ -230,19 +231,6 @@ def test_threads_whose_sizes_differ():
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, range(3)))
-
-
-def test_a_pack_for_one_size_is_never_handed_to_a_call_of_another():
-    """Here another thread's turn comes at the worst moment, each time that a pack is stored."""
-
-    class Interrupted(packs._Pack):
-        def __setattr__(self, name, value):
-            super().__setattr__(name, ("theirs", "their pack") if name == "made" else value)
-
-    layer = nn.Linear(2, 2)
-    packs.get(layer, layer.weight, "first", lambda: "a pack")
-    packs._packs[layer].__class__ = Interrupted
-    assert packs.get(layer, layer.weight, "ours", lambda: "our pack") == "our pack"
 
 
 @each_layer

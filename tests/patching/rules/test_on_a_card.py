@@ -40,8 +40,8 @@ def test_every_rewrite_runs(card, monkeypatch, known_forward, padding):
     for cls in () if known_forward else (nn.Conv2d, nn.GroupNorm):
         wrapped(monkeypatch, lambda stock, self, x: stock(self, x), cls)
     assert_as_stock(model, inputs)
-    upsamplers = {} if padding == "reflect" or not known_forward else {"upsample": 2}
-    assert kernels(card) == {"whole": 2 * 24, "residual": 2 * (8 + 7), "geglu": 2 * 7, **upsamplers}
+    when_last = {"residual": 2 * (8 + 7)} | ({} if padding == "reflect" else {"upsample": 2})
+    assert kernels(card) == {"whole": 2 * 24, "geglu": 2 * 7} | (when_last if known_forward else {})
 
 
 def for_this_call(stock, self, x):

@@ -73,7 +73,7 @@ def test_groupnorm32_wrapped_to_regroup_frames(monkeypatch, kernel_calls):
     apply(block)
     monkeypatch.setattr(cls, "forward", lambda self, x: stock(self, x.transpose(0, 1)[None])[0].transpose(0, 1))
     assert not torch.allclose(block(*inputs), plain, atol=1e-2)
-    assert kernel_calls == [], "it should cost no wasted attempt"
+    assert [call.x.dim() for call in kernel_calls] == [5, 5], "it should cost no wasted attempt"
     assert_as_stock(block, inputs)
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lib_patch.patching import walk
 from lib_patch.patching.edits import Options
-from lib_patch.patching.rules import transformer_block
 from lib_patch.patching.walk import patch
-from support import a1111_code, models
+from support import ROOT, a1111_code, models
 from support.models import EDITS, assert_as_stock, doubled
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -156,17 +156,18 @@ class ForksBlock(nn.Module):
 
 @pytest.mark.parametrize("patch", [None, "output_block_patch", "attn2_output_patch", "replace"])
 def test_a_forks_block_runs_itself_for_a_patch_of_its_own(patch, monkeypatch):
-    block = models.seeded(
-        models.library("ldm", "attention").BasicTransformerBlock(8, 2, 4, context_dim=8, checkpoint=False)
-    )
+    model = models.library("ldm", "attention").SpatialTransformer(32, 2, 16, context_dim=32, use_checkpoint=False)
+    (block,) = models.seeded(model).transformer_blocks
+    stock = models.imported(ROOT / "tests/support/fork_classes.py", "backend.nn.unet").SpatialTransformer
+    model.__class__ = stock
+    models.know(monkeypatch, "spatial transformer", stock.forward, "Forge")
     block.__class__, block.attn1.__class__, block.attn2.__class__ = ForksBlock, ForksAttention, ForksAttention
-    models.know(monkeypatch, "transformer block", ForksBlock.forward, "reForge")
+    models.know(monkeypatch, "transformer steps", ForksBlock.forward, "reForge")
     models.know(monkeypatch, "attention", ForksAttention.forward, "Forge")
     options = {"patches": {patch: [torch.neg]}, "patches_replace": {"attn2": torch.neg} if patch == "replace" else {}}
-    x, context, called, call = torch.randn(2, 6, 8), torch.randn(2, 5, 8), [], nn.Module.__call__
-    expected = block(x, context, options)
+    x, context, called, call = torch.randn(2, 32, 3, 2), torch.randn(2, 5, 32), [], nn.Module.__call__
+    expected = model(x, context, options)
+    walk.patch(model, Options(channels_last=True, fuse=True))
     monkeypatch.setattr(nn.Module, "__call__", lambda self, *a, **k: called.append(self) or call(self, *a, **k))
-    models.assert_same(
-        transformer_block.run(nn.ModuleList([block]), x, [context], {"transformer_options": options}, True), expected
-    )
+    models.assert_same(model(x, context, options), expected)
     assert (block in called) == (block.attn1.to_q in called) == (patch in ("attn2_output_patch", "replace"))

@@ -10,10 +10,10 @@ from torch import nn
 
 import lib_patch
 from lib_patch.cli.bench import libraries, workloads
-from lib_patch.patching import layer_calls
+from lib_patch.patching.families import ldm
 from lib_patch.runtime.undo import UndoLog
 
-from .. import a1111_code
+from .. import a1111_code, models
 
 MODES = {  # autocast, FastNorm
     "stock": (True, False),
@@ -21,12 +21,13 @@ MODES = {  # autocast, FastNorm
     "FastNorm": (True, True),
     "FastNorm half": (False, True),
 }
-_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": layer_calls.without_upcast})
+_HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": ldm.without_upcast})
 
 
 def wrap_as_a1111(webui, is_known):
     """Give the layers that A1111's own LoRA code, or a stand-in. Return its SDP attention, or a stand-in."""
     for_good, scope = SimpleNamespace(setitem=operator.setitem), webui and a1111_code.loras(webui)
+    models.know(for_good, "neighbour", _timestep_embedding, "A1111")
     forwards = a1111_code.stand_ins_for_loras(for_good, is_known)
     for cls in a1111_code.LAYERS:
         cls.forward = scope[f"network_{cls.__name__}_forward"] if webui else forwards[cls]

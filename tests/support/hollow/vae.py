@@ -11,7 +11,7 @@ import torch
 import lib_patch
 from lib_patch.cli.bench import libraries, workloads
 from lib_patch.ops.registry import OPERATIONS
-from lib_patch.patching.vae import runner
+from lib_patch.patching.rules import runner
 from lib_patch.runtime import shortage, torch_compat
 from lib_patch.runtime.undo import UndoLog
 

@@ -16,8 +16,8 @@ from ...ops.dispatch import is_recorded
 from ...ops.registry import OPERATIONS
 from ...runtime import notices, shortage, torch_compat
 from ...runtime.cuda import self_check
-from .. import edits
-from ..rules import channels_last
+from .. import edits, filters
+from . import channels_last
 
 CHECK, WIDE_CHECK = "vae", "vae in float32"
 """The names of its parts of the self-check. The second runs only on a card that fails the first, as a GTX 16 may."""
@@ -35,7 +35,7 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
     if torch.is_grad_enabled() or not tensors or is_recorded(*tensors):
         LAST_RUNS[model] = {"why_not": "its input is not a usual one, or is followed for gradients"}
         return NotImplemented
-    layers = list(model.modules())
+    layers = edits.modules_of(model)
     if any(map(torch_compat.is_compiled, layers)):
         LAST_RUNS[model] = {"why_not": "some of its layers are compiled"}
         return NotImplemented
@@ -55,6 +55,9 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
     except BaseException as error:
         LAST_RUNS[model] = {"why_not": f"the picture failed ({notices.one_line(error)})"}
         raise
+    finally:
+        for layer in layers:
+            filters.give_back(layer)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -109,12 +112,11 @@ def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
 
 def _options(layers: list[Any], is_encoder: bool) -> record.Options:
     """The layers' own hooks are idle while a model is recorded, so this does their part."""
-    chosen, packers, is_converted = vars(layers[0])[edits.RECORD], {}, False
-    for layer in layers:
-        own, weight = layer.__dict__.get(edits.RECORD), torch_compat.parameters(layer).get("weight")
-        if own and weight is not None:
-            is_converted |= channels_last.restore(layer)
-            packers[id(weight)] = layer if own["pack"] else None
+    chosen = vars(layers[0])[edits.RECORD]
+    packers = {id(filters.peek(layer)): layer for layer in layers if layer.__dict__.get(edits.RECORD, {}).get("pack")}
+    is_converted = chosen["channels_last"] and channels_last.is_new_to(layers[0])
+    for conv in filter(channels_last.is_spatial, layers) if is_converted else ():
+        channels_last.borrow(conv)
     backend = "naive" if chosen["backend"] == "naive" else "auto"
     progress = functools.partial(_tell, PROGRESS[layers[0]]) if layers[0] in PROGRESS else None
     return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE", progress)

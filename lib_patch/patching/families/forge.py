@@ -1,0 +1,63 @@
+"""Forge, and its fork Neo, which has the same code."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import GroupNorm, LayerNorm
+
+from ...runtime import torch_compat
+from .. import known
+from ..layer_calls import Globals, Unknown
+from .patch_options import WithOptions
+
+
+class Forge(WithOptions):
+    hosts, packages = "Forge@dfdcbab6 Neo@2026-01", ("backend",)
+    modules = dict.fromkeys(("unet", "attention", "util"), "backend.nn.unet") | {"layers": "backend.operations"}
+    models, layers = "backend.nn.(unet:IntegratedUNet2DConditionModel|vae:(En|De)coder)", "backend.operations:.*"
+    called_as_it_is = ("attention_function",)
+    rows = """
+UNet block          4fd8dec2ef46f777  unet:ResBlock._forward
+upsampler           4c98bdfb42176755  unet:Upsample.forward
+spatial transformer 1eb98177ba0903e5  attention:SpatialTransformer.forward
+transformer block   66ce249501436d8a  attention:BasicTransformerBlock.forward
+transformer steps   30ed907ee487d251  attention:BasicTransformerBlock._forward
+checkpoint          61ba7d33fe84bf21  util:checkpoint
+attention           4dab1f478148e5fe  attention:CrossAttention.forward
+feed-forward        d4e4d495cc35b14f  attention:FeedForward.forward
+GEGLU               eda11c6be7df40d0  attention:GEGLU.forward
+layer               18743fa5c0eca576  layers:ForgeOperations.Linear.forward
+layer               1aac98f68264838f  layers:ForgeOperations.Conv2d.forward
+layer               47214fce929ba0da  layers:ForgeOperations.GroupNorm.forward
+layer               1c1ed02eb7395d65  layers:ForgeOperations.LayerNorm.forward
+weight lookup       01d8b4da4b78b3c7  layers:get_weight_and_bias
+weight lookup       2e5975439dfc38c0  layers:weights_manual_cast
+stream worker       8d70bbb7a1fb40bd  layers:main_stream_worker
+stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
+"""
+
+    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+        """Its functions cast, fetch offloaded weights and add online LoRAs. On a second stream, we step aside."""
+        if name != f"ForgeOperations.{chain.kind.__name__}.forward":
+            return Unknown(forward)
+        host, own = Globals(forward), torch_compat.weight_and_bias
+        rest = chain.inherited(forward) if chain.kind in (GroupNorm, LayerNorm) else None
+        lookups = [chain.look(host, name) for name in ("get_weight_and_bias", "weights_manual_cast")]
+        knows_lookups = all(known.digest(lookup) in known.of("weight lookup") for lookup in lookups)
+        worker = getattr(chain.look(host, "main_stream_worker"), "__wrapped__", None)
+        knows_worker = known.digest(worker) in known.of("stream worker")
+
+        def read(layer: Any, x: Tensor) -> Any:
+            is_plain = knows_lookups and torch_compat.lacks(layer, "scale_weight", "forge_online_loras")
+            if not layer.parameters_manual_cast:
+                return rest(layer, x) if rest else own(layer) if is_plain else host.get_weight_and_bias(layer)
+            if not knows_worker or host.stream.should_use_stream():
+                return None
+            if is_plain and x.is_cuda:
+                return [t if t is None else t.to(x.device, x.dtype, non_blocking=True) for t in own(layer)]
+            return host.weights_manual_cast(layer, x)[:2]
+
+        return read
+
+    def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scope["attention_function"](q, k, v, attention.heads, None)

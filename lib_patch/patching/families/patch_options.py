@@ -1,0 +1,30 @@
+"""The `transformer_options` through which extensions patch a UNet, in every host that descends from ComfyUI."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from .. import known
+
+_ON_TOKENS = {"attn1_patch", "attn1_output_patch", "middle_patch", "attn2_patch", "attn2_output_patch"}
+
+
+class WithOptions(known.Family):
+    attention_keywords = None
+
+    def patches(self, kwargs: dict[str, Any]) -> Iterable[Any]:
+        options = kwargs.get("transformer_options") or {}
+        for name, patches in options.get("patches", {}).items():
+            yield from () if name in _ON_TOKENS else patches
+        yield from (*options.get("block_modifiers", ()), *options.get("block_inner_modifiers", ()))
+        yield from filter(None, [options.get("group_norm_wrapper")])
+
+    def block_keywords(self, options: Any, x: Tensor, index: int) -> dict[str, Any]:
+        options["block_index"] = index
+        return {"transformer_options": options}
+
+    def is_patched(self, options: Any, role: str) -> bool:
+        if role == "UNet block":
+            return "group_norm_wrapper" in options
+        return bool(options.get("patches_replace")) or not _ON_TOKENS.isdisjoint(options.get("patches", ()))

@@ -1,0 +1,54 @@
+"""reForge, whose models are an older ComfyUI's, in the package `ldm_patched`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import known
+from ..layer_calls import Globals, Unknown
+from . import ldm
+from .patch_options import WithOptions
+
+
+class ReForge(WithOptions):
+    hosts, packages = "reForge@3b56b268", ("ldm_patched",)
+    modules = ldm.modules_in("ldm_patched.ldm") | {"layers": "ldm_patched.modules.ops"}
+    models, layers = f"ldm_patched.ldm.{ldm.MODELS}", "ldm_patched.modules.ops:.*"
+    called_as_it_is = ("optimized_attention", "optimized_attention_masked")
+    rows = """
+UNet block          1a5c2c44cf322493  unet:ResBlock._forward
+upsampler           a2846e970e9ab6b9  unet:Upsample.forward
+spatial transformer 26cfa904a099c2f0  attention:SpatialTransformer.forward
+transformer steps   e989e5bae85e80d4  attention:BasicTransformerBlock.forward
+attention           80d286809eeeca21  attention:CrossAttention.forward
+feed-forward        d4e4d495cc35b14f  attention:FeedForward.forward
+GEGLU               ec99854047d9684a  attention:GEGLU.forward
+layer               17b4720c36e0a677  layers:Linear.forward
+casting layer       1a223bbce84e4f2c  layers:Linear.forward_ldm_patched_cast_weights
+casting layer       baa7de37c5439090  layers:Conv2d.forward_ldm_patched_cast_weights
+casting layer       f9d7a547c3b4c481  layers:GroupNorm.forward_ldm_patched_cast_weights
+casting layer       b7424cabde3e8240  layers:LayerNorm.forward_ldm_patched_cast_weights
+"""
+
+    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+        """All its layers have one forward, and a second method that casts."""
+        host, rest = Globals(forward), chain.inherited(forward)
+        method = chain.look(chain.cls, "forward_ldm_patched_cast_weights")
+        casting = known.of("casting layer").get(known.digest(method))
+        if casting is None or casting.name.partition(".")[0] != chain.kind.__name__:
+            return Unknown(method)
+        has_one_stream = chain.look(host.ldm_patched.modules.model_management, "NUM_STREAMS") <= 1
+
+        def read(layer: Any, x: Tensor) -> Any:
+            if layer.ldm_patched_cast_weights or layer.weight_function or layer.bias_function:
+                return host.cast_bias_weight(layer, x)[:2] if has_one_stream and layer.weight is not None else None
+            return rest(layer, x)
+
+        return read
+
+    def block_keywords(self, options: Any, x: Tensor, index: int) -> dict[str, Any]:
+        options["activations_shape"] = list(x.shape)
+        return super().block_keywords(options, x, index)
+
+    def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scope["optimized_attention"](q, k, v, attention.heads, attn_precision=attention.attn_precision)

@@ -1,0 +1,120 @@
+"""Look over a known model at the start of each call. Channels-last holds in that call only if no stranger is there.
+
+A *stranger* is code that we do not know and that gets the model's pictures. It may call `.view`, or draw noise with
+`randn_like`, so it must see stock's strides. Those follow from every step before it, so the whole call keeps them.
+"""
+
+import operator
+import threading
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..runtime import torch_compat
+from . import edits, known
+
+_METHODS = ("forward", "_forward", "_conv_forward")
+
+
+class Visit(NamedTuple):
+    model: int
+    readers: dict[Any, Any] | None
+    """None beside a stranger. Otherwise nobody will change the layers' code, so their readers are kept for the call."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.visits: list[Visit] = []
+        self.readers: dict[Any, Any] | None = None
+        """Of the innermost visit."""
+
+
+thread = _Thread()
+
+
+def is_last(module: nn.Module) -> bool:
+    """Whether the module may make channels-last pictures now."""
+    record = module.__dict__.get(edits.RECORD)
+    return bool(record and record["channels_last"] and (thread.readers is not None or not record.get("guarded")))
+
+
+def has_stranger() -> bool:
+    return bool(thread.visits) and thread.readers is None
+
+
+def stranger_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
+    family, census = known.family_of(edits.stock_class(model), "models"), Census.of(model)
+    code = [*torch_compat.global_hooks(), *(family.patches(kwargs) if family else ())]
+    for module in (model, *census.watched):
+        code += [*torch_compat.hooks_of(module), *(vars(module)[name] for name in _METHODS if name in vars(module))]
+    code += [own[name] for own in census.classes for name in _METHODS if name in own]
+    return next(filter(None, map(known.stranger, code)), None)
+
+
+class Census:
+    """The modules inside a model that see its pictures. Checking that it still holds takes no Python for each."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules: list[Any] = [model]
+        for module in modules:
+            if not any(known.family_of(base, "token_blocks") for base in type(module).__mro__):
+                modules += [child for child in torch_compat.children(module).values() if child is not None]
+        self._inner = modules[1:]  # or the model would hold itself
+        self._dicts = [*map(vars, self._inner)]
+        self._parents = [torch_compat.children(module) for module in self._inner if torch_compat.children(module)]
+        self._state = self._state_of(model)
+        self.watched = [m for m in self._inner if vars(m).keys() & _METHODS or not torch_compat.is_unwatched(m)]
+        self.classes = [vars(base) for base in {base for module in modules for base in type(module).__mro__}]
+
+    @staticmethod
+    def of(model: nn.Module) -> "Census":
+        record = vars(model).get(edits.RECORD, {})
+        if not (census := record.get("census")) or census._state != census._state_of(model):
+            census = record["census"] = Census(model)
+        return census
+
+    def _state_of(self, model: nn.Module) -> list[Any]:
+        tables = map(operator.itemgetter(*map(torch_compat.HOOK_TABLES.get, ("before", "after"))), self._dicts)
+        children = map(dict.values, (torch_compat.children(model), *self._parents))
+        return [
+            type(model),
+            *map(type, self._inner),
+            *map(len, self._dicts),
+            *map(len, chain.from_iterable(tables)),
+            *chain.from_iterable(children),
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+def _begin(model: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+    _forget(model)  # Ctrl+C skips `_end`
+    thread.readers = None if stranger_in(model, kwargs) else {}
+    thread.visits.append(Visit(id(model), thread.readers))
+
+
+def _end(model: nn.Module, _: Any, output: Any) -> Any:
+    """Callers get the layout that they had."""
+    was_converted = is_last(model) and model.__dict__[edits.RECORD]["guarded"]
+    _forget(model)
+    return contiguous(output) if was_converted else None
+
+
+def _forget(model: nn.Module) -> None:
+    thread.visits = [visit for visit in thread.visits if visit.model != id(model)]
+    thread.readers = thread.visits[-1].readers if thread.visits else None
+
+
+def contiguous(output: Any) -> Any:
+    return (
+        output.contiguous() if type(output) is Tensor else torch_compat.tree_map_only(Tensor, Tensor.contiguous, output)
+    )
+
+
+def _applies(model: Any, options: edits.Options) -> bool:
+    return (options.fuse or options.channels_last) and bool(known.family_of(edits.stock_class(model), "models"))
+
+
+RULE = edits.around("visit", _applies, _begin, _end, with_keywords=True)
