@@ -38,7 +38,8 @@ class Session:
         self.last_decode = LastDecode()
         self.progress = Progress()
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
-        self._wants_half_mode = False
+        self.wants_half_mode = False
+        """By the flag or the setting. The host knows whether it is in half mode."""
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
@@ -59,7 +60,7 @@ class Session:
         with self.lock:
             self.host_patches.undo()
             self._half_mode.undo()
-            self._wants_half_mode = False
+            self.wants_half_mode = False
             self._return_to_stock()
 
     def sync(self, wanted: tuple[Settings, bool] | None = None) -> Settings:
@@ -98,10 +99,6 @@ class Session:
         parts = self.host.parts(current_model()).values()
         return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
-    def is_in_half_mode(self) -> bool:
-        """Also while it casts for a time, as with FP8 weights."""
-        return bool(self._half_mode)
-
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""
         return self._wanted() != self._tried or self.host.attention_is_behind()
@@ -132,11 +129,11 @@ class Session:
     def _choose_precision(self, chosen: Settings) -> None:
         """Half mode does not depend on the toggle, so that on and off compare like with like."""
         by_flag = half_mode.flag_is_given()
-        if (by_flag or chosen.half_mode) == self._wants_half_mode:
+        if (by_flag or chosen.half_mode) == self.wants_half_mode:
             return
-        self._wants_half_mode = by_flag or chosen.half_mode
+        self.wants_half_mode = by_flag or chosen.half_mode
         self._half_mode.undo()
-        if not self._wants_half_mode:
+        if not self.wants_half_mode:
             notices.post(half_mode.TOPIC, None)
         elif other := self.host.full_precision_flags():
             notices.post(half_mode.TOPIC, f"{half_mode.name()} conflicts with {other}, and is ignored.")
@@ -152,7 +149,7 @@ class Session:
             chosen,
             backend="auto" if is_misnamed else chosen.backend,
             fp16_sums=chosen.fp16_sums and fp16_sums.TOPIC not in notices.standing(),
-            half_mode=self._wants_half_mode and self.host.is_in_half_mode(),
+            half_mode=self.wants_half_mode and self.host.is_in_half_mode(),
         )
 
     def _choose_sums(self, chosen: Settings) -> None:

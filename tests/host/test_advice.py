@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from support.remedies import follow
+
 from .webui import install, only_on, running, started, without_a_card
 
 pytestmark = only_on("a1111")
@@ -16,16 +18,6 @@ def only_advice(host):
     return advice["remedy"]
 
 
-def follow(remedy, flags):
-    """The flags that the remedy leaves."""
-    line = " ".join(flags)
-    if found := re.search("replace (.+) with (.+) in COMMANDLINE_ARGS", remedy):
-        return line.replace(*found.groups()).split()
-    if found := re.search("take (.+) out of COMMANDLINE_ARGS", remedy):
-        return line.replace(found[1], "").split()
-    return [*flags, *re.search("[Aa]dd (.+) to COMMANDLINE_ARGS", remedy)[1].split()]
-
-
 def assert_generates(host):
     assert host.generate(steps=1).std() > 10
     assert host.panel()["headline"] == {"text": "On", "lamp": "on"}
@@ -35,11 +27,10 @@ def assert_generates(host):
 @pytest.mark.parametrize("flags", [["--no-half"], ["--no-half", "--precision", "full"], ["--force-fp16", "--no-half"]])
 def test_full_precision_on_a_cpu(data, flags):
     with running(data, *flags) as host:
-        remedies = [advice["remedy"] for advice in host.panel()["advice"]]
-    assert remedies
-    for remedy in remedies:
-        with started(data, *follow(remedy, flags)) as host:
-            assert_generates(host)
+        remedy = only_advice(host)
+    with started(data, *(flags := follow(remedy, flags))) as host:
+        assert_generates(host)
+        assert (flags, host.panel()["advice"]) == (["--force-fp16"], [])
 
 
 @on_a_cpu

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib
+import itertools
 import re
+import sys
 import threading
 from unittest import mock
 
@@ -14,9 +16,11 @@ from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.patching.rules import norm, widening
 from lib_patch.patching.vae import runner
+from lib_patch.runtime import notices
 from lib_patch.runtime.cuda import cards
 from support import models
 from support.fake_host import PANEL
+from support.remedies import follow
 
 MEASUREMENT = f"{PANEL}/measurement"
 OVER = ("done", "stopped", "failed")
@@ -38,6 +42,10 @@ def start(host):
 def state_of(host):
     host.generate()
     return models.snapshot(host.unet), models.snapshot(host.vae), dict(host.options), dict(vars(host.flags))
+
+
+def adapter():
+    return importlib.import_module("lib_patch.webui.hosts").detect()
 
 
 def advice(host):
@@ -155,7 +163,7 @@ def test_recommendation(card, host, times, differences, words, changes):
     host.devices.device = torch.device("cuda")
     choice = importlib.import_module("lib_patch.webui.panel.choice")
     chosen = choice.Settings()
-    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
     assert list(tried) == [choice.OFF, choice.ON, *OTHERS][: 4 if torch.__version__ < "2.7" else 5]
     steps = [choice.Entry(name, times[n], 0, differences.get(n, 0.001)) for n, name in enumerate(tried)]
     advised = choice.recommend(chosen, tried, steps, [])
@@ -167,7 +175,7 @@ def test_recommendation(card, host, times, differences, words, changes):
 def test_a_setting_that_only_slows_is_put_right_and_named(host, off):
     choice = importlib.import_module("lib_patch.webui.panel.choice")
     chosen = choice.Settings(backend="naive", pack=False, vae=False)
-    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
     assert {(settings.backend, settings.pack) for settings in tried.values()} == {("auto", True)}
     steps = [choice.Entry(name, [off if name == choice.OFF else 1.0], 0, 0.0) for name in tried]
     advised = choice.recommend(chosen, tried, steps, [])
@@ -257,6 +265,51 @@ def test_advice_on_a_fallback(loaded, monkeypatch):
 def test_advice(loaded, cause, words):
     cause(loaded)
     assert [words in line for line in advice(loaded)] == [True]
+
+
+def test_following_every_warning_at_once_leads_to_a_webui_that_generates(host, monkeypatch):
+    """With no card, for each set of flags, on a WebUI with and without half mode, and on an old and a new torch."""
+
+    def restart(flags, half_mode, has_half_mode, has_half_operations):
+        host.fire("script_unloaded")
+        for topic in notices.standing():
+            notices.post(topic, None)
+        monkeypatch.setattr(half, "cpu_has_half_operations", lambda: has_half_operations)
+        monkeypatch.setattr(
+            sys.modules["lib_patch.webui.hosts.a1111"], "cpu_has_half_operations", half.cpu_has_half_operations
+        )
+        host.flags.force_fp16, host.flags.no_half = "--force-fp16" in flags, "--no-half" in flags
+        host.flags.precision = "full" if "full" in flags else "autocast"
+        host.devices.dtype = torch.float32 if host.flags.no_half else torch.float16
+        vars(host.devices).update(force_fp16=False) if has_half_mode else vars(host.devices).pop("force_fp16", None)
+        host.options["fastnorm_half_mode"] = half_mode
+        sys.modules["lib_patch.webui.extension"].SESSION.load()
+        return [item["remedy"] for item in host.panel()["advice"]]
+
+    host.load_scripts()
+    half = sys.modules["lib_patch.webui.hosts.half_mode"]
+    choices = ([[], ["--no-half"]], [[], ["--precision", "full"]], [[], ["--force-fp16"]], *[[True, False]] * 3)
+    for no_half, full, force, half_mode, *abilities in itertools.product(*choices):
+        flags = no_half + full + force
+        remedies = restart(flags, half_mode, *abilities)
+        for _ in range(3):
+            assert len(remedies) <= 1, flags
+            for remedy in remedies:
+                if "COMMANDLINE_ARGS" in remedy:
+                    flags = follow(remedy, flags)
+                else:
+                    half_mode = "Half mode on" in remedy
+            remedies = restart(flags, half_mode, *abilities)
+            assert host.flags.no_half or host.devices.force_fp16, flags
+        assert remedies == [], flags
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_no_half_beside_force_fp16_has_one_remedy(host, device):
+    host.flags.no_half = host.flags.force_fp16 = True
+    host.devices.device = torch.device(device)
+    host.load_scripts()
+    assert [follow(line, ["--no-half", "--force-fp16"]) for line in advice(host)] == [["--force-fp16"]]
 
 
 def test_a_model_to_which_nothing_applies(loaded):

@@ -1,4 +1,4 @@
-"""A1111, and what its forks have in common with it."""
+"""A1111. Its adapter also serves any WebUI that we do not know, so it takes none of A1111's parts for granted."""
 
 import inspect
 import sys
@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from modules import devices, sd_models, shared
+from modules import devices, shared
 from torch import nn
 
 from ...patching import known
 from ...runtime.undo import UndoLog
 from .attention import Attention
-from .half_mode import HalfMode, flag_is_given
-from .places import locate, module_at
+from .base import Host
+from .half_mode import HalfMode, cpu_has_half_operations, flag_is_given
+from .places import locate
 
 _WRAPPED = (
     *(f"ldm.{known.ATTENTION}:{cls}.forward" for cls in ("GEGLU", "SpatialTransformer")),
@@ -22,65 +23,42 @@ _WRAPPED = (
 _PARTS = ("orig", "sub", "cond")
 
 
-class A1111:
+class A1111(Host):
     name = "A1111 or compatible"
-    control_models: tuple[str, ...] = ()
-    """Classes that the host builds with no callback, from blocks that are neither ldm's nor sgm's."""
+    flags_against_black_pictures = "--upcast-sampling --no-half-vae"
 
     def __init__(self) -> None:
         self._half_mode, self._attention = HalfMode(), Attention()
 
-    def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
-        """The UNet and the VAE, or None for one that is missing. A diffusers pipeline has them by those names."""
-        return {
-            "unet": module_at(sd_model, "model.diffusion_model", "unet"),
-            "vae": module_at(sd_model, "first_stage_model", "vae"),
-        }
-
-    def load_model(self) -> Any:
-        """The model that the next picture would use."""
-        sd_models.reload_model_weights()  # a refiner or a hires checkpoint may still be loaded
-        return shared.sd_model
-
-    def accounts(self) -> tuple[list[str], list[str]]:
-        """The UI's and the API's, each as "name:password"."""
-        from modules import initialize_util  # which not every host has
-
-        for_the_api = shared.cmd_opts.api_auth.split(",") if shared.cmd_opts.api_auth else []
-        return [":".join(account) for account in initialize_util.get_gradio_auth_creds()], for_the_api
-
-    def settings_are_frozen(self) -> bool:
-        return getattr(shared.cmd_opts, "freeze_settings", False)
-
-    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
-        """Given our module of them. A1111 finds their class by itself, as it makes its list after the scripts load."""
-
-    def full_precision_flags(self) -> str:
-        """The flags, if any, by which the user keeps the model in fp32."""
-        flags = vars(shared.cmd_opts)
-        given = {"--no-half": flags.get("no_half"), "--precision full": flags.get("precision") == "full"}
-        return " ".join(flag for flag in given if given[flag])
+    @staticmethod
+    def is_running() -> bool:
+        return True
 
     def needs_half_mode(self) -> bool:
-        """Whether it cannot generate without: A1111 runs fp16 weights through CUDA's autocast, even on a CPU."""
+        """A1111 runs fp16 weights through CUDA's autocast, even on a CPU."""
         flags = vars(shared.cmd_opts)
         is_half = getattr(devices, "dtype", None) is torch.float16 and not flags.get("no_half")
         return devices.device.type == "cpu" and is_half and flags.get("precision") != "half"
 
-    def chosen_checkpoint(self) -> str:
-        """Without its hash, which the host adds when it likes."""
-        return str(shared.opts.data.get("sd_model_checkpoint")).rsplit(" [", 1)[0]
+    def has_half_mode_on_a_cpu(self) -> bool:
+        return hasattr(devices, "force_fp16") and cpu_has_half_operations()
 
     def enter_half_mode(self, log: UndoLog) -> None:
         self._half_mode.enter(log)
 
-    def can_try_half_mode(self) -> bool:
-        """Whether it can be switched under a loaded model, to compare. A CPU has no other way to run fp16."""
-        is_fixed = flag_is_given() or self.full_precision_flags() or getattr(shared.cmd_opts, "precision", "") == "half"
-        return devices.device.type != "cpu" and hasattr(devices, "force_fp16") and not (is_fixed or devices.fp8)
+    def why_half_mode_is_fixed(self) -> str | None:
+        flags = self.full_precision_flags()
+        reasons = (
+            (not hasattr(devices, "force_fp16"), "this WebUI has no half mode"),
+            (flags, f"it is ignored under {flags}"),
+            (flag_is_given(), "--force-fp16 keeps it on"),
+            (getattr(shared.cmd_opts, "precision", "") == "half", "--precision half keeps it on"),
+            (devices.device.type == "cpu", "a CPU cannot run a half-precision model without it"),
+            (getattr(devices, "fp8", False), "FP8 weights keep casting on"),
+        )
+        return next((reason for holds, reason in reasons if holds), None)
 
     def casting(self) -> Any:
-        """The context that the host calls its UNet in."""
         return devices.autocast()
 
     def is_in_half_mode(self) -> bool:
@@ -96,7 +74,6 @@ class A1111:
         return self._attention.is_behind()
 
     def attention(self) -> str | None:
-        """The name of the UNet's attention."""
         return self._attention.name()
 
     def vouch_for_wrappers(self) -> None:
@@ -113,5 +90,4 @@ class A1111:
                 known.CHOSEN[forward] = "--upcast-sampling"
 
     def follow(self, sd_model: Any) -> None:
-        """Bring the host's own state in step with the model, as FastNorm has just left it."""
         self._half_mode.sync(sd_model)

@@ -19,7 +19,8 @@ from ...runtime import notices, torch_compat
 from ...runtime.undo import UndoLog
 from .places import locate, module_at
 
-TOPIC = "--force-fp16"
+TOPIC, CASTING, FLOAT32 = "half mode", "casting", "float32"
+"""Topics of notices: half mode is ignored, it keeps casting on, or its flag stands in for --no-half."""
 _FED_FLOAT32 = (
     "modules.sd_models_config:is_using_v_parameterization_for_sd2",
     "modules.processing:StableDiffusionProcessing.depth2img_image_conditioning",
@@ -83,7 +84,7 @@ class HalfMode:
                 _attention_layers.update(layer for layer in unet.modules() if type(layer).__name__ in names)
             devices.force_fp16 = not _needs_casting()
             news = f"{name()} with FP8 weights needs casting, so casting stays on."
-            notices.post(TOPIC, news if devices.fp8 else None)
+            notices.post(CASTING, news if devices.fp8 else None)
             # Whatever the toggle says, since the host caches a prompt's encoding across changes of it.
             encoder = getattr(sd_model, "cond_stage_model", None)
             if devices.device.type == "cpu" and isinstance(encoder, torch.nn.Module):
@@ -96,6 +97,7 @@ class HalfMode:
 
     def _leave(self, force_fp16: bool) -> None:
         self._entered, devices.force_fp16 = False, force_fp16
+        notices.post(CASTING, None)
         _attention_layers.clear()
         while self._text_encoders:
             remove(self._text_encoders.pop())
@@ -120,7 +122,7 @@ def _enter_float32(log: UndoLog) -> None:
     log.replace(devices, "force_fp16", False)
     for name in ("dtype", "dtype_vae", "dtype_unet", "dtype_inference"):
         log.replace(devices, name, torch.float32)
-    notices.post(TOPIC, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
+    notices.post(FLOAT32, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
 
 
 def _with_casting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

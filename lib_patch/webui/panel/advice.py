@@ -1,7 +1,8 @@
 """What a user should know about their set-up, each with what to do about it.
 
 A remedy must lead to a WebUI that generates, in the order given and through a restart. On a CPU, A1111 needs either
---no-half or half mode at every moment, so a remedy swaps the two in one step.
+--no-half or half mode at every moment, so a remedy swaps the two in one step. A user may follow every remedy before
+the restart, so there is never more than one about precision.
 """
 
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from ...patching.vae import runner
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings
-from ..hosts import A1111, half_mode
+from ..hosts import Host, half_mode
 from ..session import BACKEND, UPDATE, Session
 
+_IN_FLAGS = "in COMMANDLINE_ARGS, and restart."
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
 _REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", BACKEND: "Set Backend to auto.", UPDATE: ""}
 _REMEDIES[report.TOPIC] = f"The picture is the same, but it comes later than it could. {_REPORT_IT}"
+_REMEDIES[half_mode.CASTING] = ""  # the advice on FP8 has it
+_REMEDIES[half_mode.FLOAT32] = f"To end this message, replace --force-fp16 with --no-half {_IN_FLAGS}"
 _LOSSES = {  # what other code did to the last decode, and the remedy
     "both": (
         "ran the VAE itself, so FastNorm could neither prevent a black picture nor use its strips",
@@ -45,12 +49,13 @@ class Advice(NamedTuple):
 
 def on(status: dict[str, Any], session: Session) -> list[Advice]:
     """`status` is the status route's report."""
-    host = session.host
-    found = _on_a_cpu(status, session), _on_kernels(status), _on_the_model(status), _on_precision(status, host)
     return [
-        advice
-        for some in (*found, _on_the_decode(status["last_decode"]), _on_the_card(host), _on_notices(status, host))
-        for advice in some
+        *_on_precision(status, session),
+        *_on_kernels(status),
+        *_on_the_model(status),
+        *_on_the_decode(status["last_decode"]),
+        *_on_the_card(session.host),
+        *_on_notices(status),
     ]
 
 
@@ -68,16 +73,36 @@ def headline(status: dict[str, Any], advice: list[Advice]) -> dict[str, str]:
     }
 
 
-def _on_a_cpu(status: dict[str, Any], session: Session) -> Iterator[Advice]:
-    if not session.host.needs_half_mode() or status["pending"]:
+def _on_precision(status: dict[str, Any], session: Session) -> Iterator[Advice]:
+    host, on_a_cpu = session.host, devices.device.type == "cpu"
+    flags, ignored = host.full_precision_flags(), notices.standing().get(half_mode.TOPIC)
+    has_half = not on_a_cpu or host.has_half_mode_on_a_cpu()
+    take_out, swap = _take_out(flags), f"replace {flags} with --force-fp16 {_IN_FLAGS}"
+    cost = f"With {flags}, the model stays in float32, which takes twice the memory"
+    if host.needs_half_mode() and status["pending"]:
         return
-    if not session.is_in_half_mode():
-        is_possible = _cpu_has_half_mode() and not session.host.full_precision_flags()
-        remedy = "Turn Half mode on." if is_possible else "Add --no-half to COMMANDLINE_ARGS, and restart the WebUI."
-        yield Advice("The WebUI cannot generate: its model is in half precision, and there is no card.", remedy, True)
-    elif not status["enabled"]:
-        text = "In half precision, a picture can take hours on a CPU without FastNorm."
-        yield Advice(text, "Turn FastNorm on.")
+    if host.needs_half_mode() and (ignored or not session.wants_half_mode):
+        text = "The WebUI cannot generate: its model is in half precision, and there is no card."
+        if not has_half:
+            remedy = "Add --no-half to COMMANDLINE_ARGS, and restart the WebUI."
+        else:
+            remedy = f"To mend that, {take_out if ignored else swap}" if flags else "Turn Half mode on."
+        yield Advice(f"{text} FastNorm: {ignored}" if ignored else text, remedy, True)
+    elif ignored and flags and has_half:
+        yield Advice(f"FastNorm: {ignored} {cost}.", f"To get half mode, {take_out}", True)
+    elif ignored:
+        way = _take_out("--force-fp16") if half_mode.flag_is_given() else "turn Half mode off."
+        yield Advice(f"FastNorm: {ignored}", f"To end this message, {way}", True)
+    elif flags and not on_a_cpu:
+        yield Advice(f"{cost} and is slower on most cards.", f"Unless you need that against black pictures, {take_out}")
+    elif flags and has_half:
+        yield Advice(f"{cost}.", f"To save that memory, {swap}")
+    elif host.needs_half_mode() and not status["enabled"]:
+        yield Advice("In half precision, a picture can take hours on a CPU without FastNorm.", "Turn FastNorm on.")
+
+
+def _take_out(flags: str) -> str:
+    return f"take {flags} out of COMMANDLINE_ARGS, and restart."
 
 
 def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
@@ -96,6 +121,11 @@ def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
 
 
 def _on_the_model(status: dict[str, Any]) -> Iterator[Advice]:
+    if (status["dtypes"]["unet"] or "").startswith("float8"):
+        yield Advice(
+            "FP8 weights are converted at every step, which takes time that FastNorm cannot save.",
+            "If the model fits in memory without FP8, turn it off.",
+        )
     is_settled = status["enabled"] and status["dtypes"]["unet"] and not (status["fallback"] or status["pending"])
     if not is_settled or status["norms"]["unet"]:
         return
@@ -116,55 +146,23 @@ def _on_the_decode(decode: dict[str, Any] | None) -> Iterator[Advice]:
         yield Advice(f"In the last picture, “{decode['by']}” {deed}.", remedy, True)
 
 
-def _on_precision(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
-    if (status["dtypes"]["unet"] or "").startswith("float8"):
-        yield Advice(
-            "FP8 weights are converted at every step, which takes time that FastNorm cannot save.",
-            "If the model fits in memory without FP8, turn it off.",
-        )
-    flags = host.full_precision_flags()
-    text = f"With {flags}, the model stays in float32, which takes twice the memory"
-    if flags and devices.device.type != "cpu":
-        remedy = f"Unless you need that against black pictures, take {flags} out of COMMANDLINE_ARGS, and restart."
-        yield Advice(f"{text} and is slower on most cards.", remedy)
-    elif "--no-half" in flags and _cpu_has_half_mode() and type(host) is A1111:
-        yield Advice(f"{text}.", f"To save that memory, {_swap(flags, '--force-fp16')}")
-
-
-def _on_the_card(host: A1111) -> Iterator[Advice]:
+def _on_the_card(host: Host) -> Iterator[Advice]:
     if (card := cards.nvidia(devices.device)) and card.arch == 75 and not card.has_tensor_cores:
-        flags = ", add --upcast-sampling --no-half-vae to COMMANDLINE_ARGS, and restart" * (type(host) is A1111)
+        remedy = "Leave Channels-last layout on auto."
+        if (flags := host.flags_against_black_pictures) and not host.full_precision_flags():
+            change = f"add {flags} to COMMANDLINE_ARGS, and restart."
+            change = f"replace --force-fp16 with {flags} {_IN_FLAGS}" if half_mode.flag_is_given() else change
+            remedy += f" If you get such pictures, turn Half mode off, {change}"
         yield Advice(
             f"The {card.name} has no tensor cores, so it gains less. In half precision, GTX 16 series cards can give "
             "black or green pictures.",
-            f"Leave Channels-last layout on auto. If you get such pictures, turn Half mode off{flags}.",
+            remedy,
         )
 
 
-def _on_notices(status: dict[str, Any], host: A1111) -> Iterator[Advice]:
+def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
     """Those that the advice above has not covered."""
     for topic, message in notices.standing().items():
-        if topic == half_mode.TOPIC:
-            is_fault = "FP8" not in message
-            yield Advice(f"FastNorm: {message}", _to_leave_half_mode(host), is_fault)
-        elif topic != status["fallback"]:
-            is_fault = topic in (fp16_sums.TOPIC, BACKEND, "patching", runner.CHECK)
+        if topic not in (half_mode.TOPIC, status["fallback"]):
+            is_fault = topic in (fp16_sums.TOPIC, BACKEND, half_mode.FLOAT32, "patching", runner.CHECK)
             yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT), is_fault)
-
-
-def _to_leave_half_mode(host: A1111) -> str:
-    if host.needs_half_mode():
-        return ""
-    if not half_mode.flag_is_given():
-        return "To end this message, turn Half mode off."
-    if devices.device.type == "cpu" and type(host) is A1111 and not half_mode.cpu_has_half_operations():
-        return f"To end this message, {_swap('--force-fp16', '--no-half')}"  # the flag stands in for that one
-    return "To end this message, take --force-fp16 out of COMMANDLINE_ARGS, and restart."
-
-
-def _swap(old: str, new: str) -> str:
-    return f"replace {old} with {new} in COMMANDLINE_ARGS, and restart."
-
-
-def _cpu_has_half_mode() -> bool:
-    return hasattr(devices, "force_fp16") and half_mode.cpu_has_half_operations()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from modules import devices
 
 from .. import fp16_sums
-from ..hosts import A1111
+from ..hosts import Host
 from ..settings import Settings, name_changes
 from .comparison import Entry
 
@@ -30,13 +30,13 @@ class Recommendation(NamedTuple):
         return f"{self.text} Applied: {changes}." if is_applied else f"{self.text} Apply will {changes}."
 
 
-def contenders(chosen: Settings, host: A1111, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
+def contenders(chosen: Settings, host: Host, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
     """Off, on with the user's settings, and on with one of them changed. The first is what the others must match."""
     on = replace(_without_brakes(chosen), enabled=True, vae=True, fp16_sums=False)
     found = {OFF: replace(on, enabled=False)} if has_off else {}
     layout = "off" if is_channels_last else "on"
     found |= {ON: on, f"On, channels-last {layout}": replace(on, channels_last=layout)}
-    if host.can_try_half_mode():
+    if not host.why_half_mode_is_fixed():
         found[f"On, half mode {'off' if on.half_mode else 'on'}"] = replace(on, half_mode=not on.half_mode)
     if host.can_choose_attention():
         whose = "the WebUI's" if on.attention else "SDP"

@@ -31,13 +31,18 @@ class _Stopped(Exception):
     pass
 
 
+def _chosen_checkpoint() -> str:
+    """Without its hash, which the host adds when it likes."""
+    return str(shared.opts.data.get("sd_model_checkpoint")).rsplit(" [", 1)[0]
+
+
 class Measurement:
     def __init__(self, session: Session, size: int) -> None:
         self._session, self._size = session, size
         self._phase, self._message, self._progress = "waiting", "Waiting for the WebUI to finish its job", 0.0
         self._lock = threading.Lock()
         self._model: str | None = None
-        self._chosen, self._checkpoint = settings.read(), session.host.chosen_checkpoint()
+        self._chosen, self._checkpoint = settings.read(), _chosen_checkpoint()
         self._was_applied = False
         self._tried: dict[str, Settings] = {}
         self._entries: dict[str, list[comparison.Entry]] = {}
@@ -66,7 +71,7 @@ class Measurement:
 
     def _change_since(self) -> str | None:
         """Why the verdict no longer holds, if so."""
-        if self._session.host.chosen_checkpoint() != self._checkpoint:
+        if _chosen_checkpoint() != self._checkpoint:
             return "another checkpoint has been chosen since"
         return None if settings.read() == self._chosen or self._is_applied() else "your settings have changed since"
 
@@ -130,7 +135,7 @@ class Measurement:
             if parts["unet"] is None:
                 raise notices.Explained("no model is loaded")
             self._model = status.model_name(sd_model)
-            self._chosen, self._checkpoint = settings.read(), host.chosen_checkpoint()
+            self._chosen, self._checkpoint = settings.read(), _chosen_checkpoint()
             self._session.sync()
             decoder = module_at(parts["vae"], "decoder")
             for title, model in zip(_TITLES, (parts["unet"], decoder), strict=True):
@@ -177,7 +182,7 @@ class Measurement:
 
     def _call(self, title: str, model: nn.Module, args: Any, kwargs: Any) -> Tensor:
         """Half mode decides the casting, and the host has entered that for the user's own settings."""
-        if title != _TITLES[0] or not self._session.host.can_try_half_mode():
+        if title != _TITLES[0] or self._session.host.why_half_mode_is_fixed():
             return model(*args, **kwargs)
         with torch.autocast("cuda", enabled=False), self._session.host.casting():
             return model(*args, **kwargs)

@@ -12,14 +12,14 @@ from ...measure import diagnosis, machine
 from ...patching.report import describe
 from ...runtime.cuda import cards
 from .. import settings
-from ..hosts import A1111
+from ..hosts import Host
 
 _TELLING_FLAGS = re.compile("half|fp8|fp16|fp32|bf16|upcast|attention|xformers|vram|channelslast")
 _PATH = re.compile(r"""(?<![\w<])(?:[A-Za-z]:|~)?[\\/](?:.*[\\/])?[^,'")\n]+""")
 """A folder's name may hold spaces, so a path runs to the line's last separator, and then to a punctuation mark."""
 
 
-def markdown(host: A1111, status: dict[str, Any], measurement: dict[str, Any] | None) -> str:
+def markdown(host: Host, status: dict[str, Any], measurement: dict[str, Any] | None) -> str:
     card = cards.nvidia(devices.device)
     flags = [name for name, value in vars(shared.cmd_opts).items() if value is True and _TELLING_FLAGS.search(name)]
     flags += [

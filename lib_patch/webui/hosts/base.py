@@ -1,0 +1,98 @@
+"""What FastNorm asks of a WebUI. The answers here suit one that chooses its own precision and attention."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from modules import sd_models, shared
+from torch import nn
+
+from ...runtime import notices
+from ...runtime.undo import UndoLog
+from . import half_mode
+from .places import module_at
+
+
+class Host:
+    name: str
+    control_models: tuple[str, ...] = ()
+    """Classes that the host builds with no callback, from blocks that are neither ldm's nor sgm's."""
+    flags_against_black_pictures = ""
+    """Those that a GTX 16 card needs, unless the host sees to that itself."""
+
+    @staticmethod
+    def is_running() -> bool:
+        """Whether this process is that WebUI."""
+        raise NotImplementedError
+
+    def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
+        """The UNet and the VAE, or None for one that is missing. A diffusers pipeline has them by those names."""
+        return {
+            "unet": module_at(sd_model, "model.diffusion_model", "unet"),
+            "vae": module_at(sd_model, "first_stage_model", "vae"),
+        }
+
+    def load_model(self) -> Any:
+        """The model that the next picture would use."""
+        sd_models.reload_model_weights()  # a refiner or a hires checkpoint may still be loaded
+        return shared.sd_model
+
+    def accounts(self) -> tuple[list[str], list[str]]:
+        """The UI's and the API's, each as "name:password"."""
+        from modules import initialize_util  # which not every host has
+
+        for_the_api = shared.cmd_opts.api_auth.split(",") if shared.cmd_opts.api_auth else []
+        return [":".join(account) for account in initialize_util.get_gradio_auth_creds()], for_the_api
+
+    def settings_are_frozen(self) -> bool:
+        return getattr(shared.cmd_opts, "freeze_settings", False)
+
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
+        """Given our module of them. A host that makes its list after the scripts load finds their class by itself."""
+
+    def full_precision_flags(self) -> str:
+        """The flags, if any, by which the user keeps the model in fp32."""
+        flags = vars(shared.cmd_opts)
+        given = {"--no-half": flags.get("no_half"), "--precision full": flags.get("precision") == "full"}
+        return " ".join(flag for flag in given if given[flag])
+
+    def needs_half_mode(self) -> bool:
+        """Whether it cannot generate without."""
+        return False
+
+    def has_half_mode_on_a_cpu(self) -> bool:
+        return False
+
+    def enter_half_mode(self, log: UndoLog) -> None:
+        notices.post(half_mode.TOPIC, f"{half_mode.name()} is ignored, as this WebUI chooses its own precision.")
+
+    def is_in_half_mode(self) -> bool:
+        return False
+
+    def why_half_mode_is_fixed(self) -> str | None:
+        """None if it can be switched under a loaded model, to compare."""
+        return "this WebUI chooses its own precision"
+
+    def casting(self) -> Any:
+        """The context to call the UNet in after half mode was switched."""
+        return contextlib.nullcontext()
+
+    def choose_attention(self, fastest: bool, unets: Sequence[nn.Module] = ()) -> None:
+        """Give the UNets the fastest attention, or the host's own choice again."""
+
+    def can_choose_attention(self) -> bool:
+        return False
+
+    def attention_is_behind(self) -> bool:
+        """Whether the host has chosen anew since `choose_attention`."""
+        return False
+
+    def attention(self) -> str | None:
+        """The name of the UNet's attention."""
+        return None
+
+    def vouch_for_wrappers(self) -> None:
+        """Name the host's wrappers that give the same result as the code that they wrap."""
+
+    def follow(self, sd_model: Any) -> None:
+        """Bring the host's own state in step with the model, as FastNorm has just left it."""

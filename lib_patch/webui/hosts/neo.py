@@ -1,0 +1,44 @@
+"""Forge Neo. It has a fixed list of upscalers, and since January 2026 other flags, among them its own --force-fp16."""
+
+import sys
+from typing import Any
+
+from modules import modelloader
+
+from ...runtime.undo import UndoLog
+from .base import Host
+from .forge_family import ForgeFamily
+
+
+class Neo(ForgeFamily):
+    name = "Forge Neo"
+
+    def __init__(self) -> None:
+        if _has_later_flags():
+            self._half_flag, self._full_flag = "force_fp16", "force_fp32"
+
+    @staticmethod
+    def is_running() -> bool:
+        version = getattr(sys.modules.get("modules_forge.forge_version"), "version", None)
+        is_a_forge = "modules_forge" in sys.modules and "backend.operations" in sys.modules
+        return is_a_forge and (version == "neo" or _has_later_flags())
+
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
+        """Its refresh button holds the function that makes the list, so ours come with one of that function's parts."""
+
+        def with_ours(stock: Any) -> Any:
+            nearest = stock()
+            nearest.scalers = [*nearest.scalers, *upscalers.UpscalerFIR().scalers]
+            return nearest
+
+        log.wrap(modelloader, "UpscalerNearest", with_ours)
+
+    def enter_half_mode(self, log: UndoLog) -> None:
+        (Host if _has_later_flags() else ForgeFamily).enter_half_mode(self, log)
+
+    def why_half_mode_is_fixed(self) -> str | None:
+        return (Host if _has_later_flags() else ForgeFamily).why_half_mode_is_fixed(self)
+
+
+def _has_later_flags() -> bool:
+    return hasattr(getattr(sys.modules.get("backend.memory_management"), "args", None), "force_fp32")
