@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from modules import devices, script_callbacks, scripts
+from modules import devices, script_callbacks, scripts, shared
 
 from .. import __version__
 from ..runtime import notices
 from ..runtime.cuda import cards
-from . import settings
+from . import pasting, plot, settings
 from .hosts.places import locate
 from .session import UPDATE, Session, current_model
 
@@ -37,6 +37,9 @@ class FastNormScript(scripts.Script):
 
     def show(self, is_img2img: bool) -> Any:
         return scripts.AlwaysVisible
+
+    def before_process(self, p: Any, *args: Any) -> None:
+        SESSION.overrides.take_from(p)
 
     def process(self, p: Any, *args: Any) -> None:
         chosen = SESSION.sync()
@@ -65,7 +68,7 @@ def register() -> None:
         script_callbacks.on_app_started: _add_routes,
         script_callbacks.on_script_unloaded: SESSION.unload,
     }
-    optional = {"on_infotext_pasted": settings.complete_pasted, "on_before_ui": _add_axes}
+    optional = {"on_infotext_pasted": pasting.on_paste, "on_before_ui": _add_axes}
     callbacks |= {
         getattr(script_callbacks, name): call for name, call in optional.items() if hasattr(script_callbacks, name)
     }
@@ -79,7 +82,9 @@ def register() -> None:
     with _if_the_host_allows("FIR upscalers"):
         SESSION.host.list_upscalers(importlib.import_module(".upscalers", __package__), SESSION.host_patches)
     for owner, name in locate(["modules.infotext_utils:get_override_settings"]):
-        SESSION.host_patches.wrap(owner, name, settings.with_completed_infotext)
+        SESSION.host_patches.wrap(owner, name, pasting.get_overrides)
+    if hasattr(type(shared.opts), "set"):
+        SESSION.host_patches.wrap(type(shared.opts), "set", settings.checked_set)
     print(_greeting(), file=sys.stderr, flush=True)
 
 
@@ -94,7 +99,7 @@ def _add_axes() -> None:
     with _if_the_host_allows("X/Y/Z plot axes"):
         for script in scripts.scripts_data:
             if Path(script.path).name == "xyz_grid.py":
-                settings.add_axes(script.module)
+                plot.add_axes(script.module, SESSION.host)
 
 
 def _add_settings() -> None:

@@ -22,10 +22,11 @@ from . import fp16_sums, hosts, settings
 from .hosts import half_mode
 from .hosts.places import locate
 from .last_decode import LastDecode
+from .overrides import Overrides
 from .progress import Progress
 from .settings import Settings
 
-BACKEND, UPDATE = "backend", "update"  # topics of notices
+UPDATE = "update"  # a topic of notices
 
 
 class Session:
@@ -37,6 +38,7 @@ class Session:
         """Held while the models change."""
         self.last_decode = LastDecode()
         self.progress = Progress()
+        self.overrides = Overrides()
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self.wants_half_mode = False
         """By the flag or the setting. The host knows whether it is in half mode."""
@@ -99,6 +101,10 @@ class Session:
         parts = self.host.parts(current_model()).values()
         return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
+    def chosen(self) -> Settings:
+        """The stored settings, but for those that the running job overrides."""
+        return dataclasses.replace(settings.read(), **self.overrides.in_effect())
+
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""
         return self._wanted() != self._tried or self.host.attention_is_behind()
@@ -141,13 +147,8 @@ class Session:
             self.host.enter_half_mode(self._half_mode)
 
     def _in_effect(self, chosen: Settings) -> Settings:
-        """A named kernel only ever means the device's own."""
-        is_misnamed = chosen.enabled and chosen.backend not in ("auto", "naive", devices.device.type)
-        news = f"the backend {chosen.backend} cannot run on {devices.device}, so auto's choice does."
-        notices.post(BACKEND, news if is_misnamed else None)
         return dataclasses.replace(
             chosen,
-            backend="auto" if is_misnamed else chosen.backend,
             fp16_sums=chosen.fp16_sums and fp16_sums.TOPIC not in notices.standing(),
             half_mode=self.wants_half_mode and self.host.is_in_half_mode(),
         )
@@ -162,7 +163,7 @@ class Session:
 
     def _wanted(self) -> tuple[Settings, bool]:
         """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
-        return self._on_trial or settings.read(), not shared.opts.data.get("lora_functional")
+        return self._on_trial or self.chosen(), not shared.opts.data.get("lora_functional")
 
     def _all_parts(self) -> list[tuple[str, nn.Module]]:
         parts = [item for model in _all_models() for item in self.host.parts(model).items()]
@@ -226,7 +227,7 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
     """By the device that the part will run on: under --medvram a model waits on the CPU."""
     on_cpu = device.type == "cpu"
     return Options(
-        backend="naive" if chosen.backend == "naive" else "auto",  # a named kernel would raise on another device
+        backend=chosen.backend,
         fuse=fuse,
         pack=on_cpu and chosen.pack and not getattr(devices, "fp8", False),  # FP8 is chosen to save memory
         on_cpu=on_cpu,

@@ -1,14 +1,13 @@
-"""FastNorm's section in Settings, and its entries in the infotext."""
+"""FastNorm's settings: their section in Settings, their names, and the one reader of their values."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import gradio as gr
-from modules import devices, shared
+from modules import shared
 
-from ..ops.dispatch import BACKENDS
+from ..runtime import notices
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,18 @@ class Settings:
     low_memory: str = "auto"
 
 
-_DEFAULTS = asdict(Settings())
-_CHOICES = {"backend": BACKENDS, "channels_last": ("auto", "on", "off"), "low_memory": ("auto", "on", "off")}
+class Refusal(ValueError):
+    """Its message names the setting."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.status_code = 422  # the host's API looks for this among an error's own attributes
+
+
+DEFAULTS = asdict(Settings())
+FIELDS = {f"fastnorm_{field}": field for field in DEFAULTS}
+"""By their keys. A key is also the topic of the notice that its stored value makes no sense."""
+_CHOICES = {"backend": ("auto", "naive"), "channels_last": ("auto", "on", "off"), "low_memory": ("auto", "on", "off")}
 _TEXTS = {  # infotext key, label, hint
     "enabled": ("FastNorm", "Use FastNorm", "the same picture sooner, through fused kernels"),
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
@@ -60,32 +69,62 @@ _TEXTS = {  # infotext key, label, hint
         "picture change; needs torch 2.7 and a GeForce RTX card",
     ),
 }
-_SYNONYMS = dict.fromkeys(("true", "yes", "1"), "on") | dict.fromkeys(("false", "no", "0"), "off")
-_PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
+NAMES = {field: texts[0] for field, texts in _TEXTS.items()}
+LABELS = {field: texts[1] for field, texts in _TEXTS.items()}
+_SYNONYMS = dict.fromkeys(("true", "yes", "1", "1.0"), "on") | dict.fromkeys(("false", "no", "0", "0.0"), "off")
+_FORMER = {("backend", "cpu"): "auto", ("backend", "cuda"): "auto"}  # stored by earlier releases
 # The host's search hides each row of Settings whose text lacks the words.
 _PANEL = '<span hidden>FastNorm</span><div id="fastnorm-panel"></div>'
 _SECTION = ("fastnorm", "FastNorm")
 
 
 def register(on_change: Callable[[], None]) -> None:
+    shared.opts.data.update(_by_key(read()))  # so the form shows what runs. The host ends no override of a missing key.
     for field, (infotext_key, label, hint) in _TEXTS.items():
         component = (gr.Radio, {"choices": list(_CHOICES[field])}) if field in _CHOICES else ()
-        option = shared.OptionInfo(_DEFAULTS[field], label, *component, onchange=on_change, section=_SECTION)
+        option = shared.OptionInfo(DEFAULTS[field], label, *component, onchange=on_change, section=_SECTION)
         option.infotext = infotext_key  # makes pasting restore it
-        shared.opts.data.setdefault(f"fastnorm_{field}", _DEFAULTS[field])  # or the host would never end an override
         shared.opts.add_option(f"fastnorm_{field}", option.info(hint if field == "enabled" else f"FastNorm: {hint}"))
     panel = shared.OptionInfo(_PANEL, "", gr.HTML, section=_SECTION)
     panel.do_not_save = True  # not a setting, just a place for javascript/fastnorm.js to draw in
     shared.opts.add_option("fastnorm_panel", panel)
 
 
+def parse(field: str, typed: Any) -> Any:
+    """The value that a person or a program means, from the API, an infotext, a plot or config.json."""
+    word = str(typed).strip().lower()
+    word = _FORMER.get((field, word)) or _SYNONYMS.get(word, word)
+    if word not in words(field):
+        *others, last = words(field)
+        raise Refusal(f"“{NAMES[field]}” (fastnorm_{field}) takes {', '.join(others)} or {last}, but not {typed!r}.")
+    return word if field in _CHOICES else word == "on"
+
+
+def words(field: str) -> tuple[str, ...]:
+    return _CHOICES.get(field, ("on", "off"))
+
+
+def as_word(value: bool | str) -> str:
+    return value if isinstance(value, str) else "on" if value else "off"
+
+
 def read() -> Settings:
-    """The API stores any value unchecked, so one that makes no sense counts as the default."""
+    """The stored settings. A value that makes no sense, as in an edited config.json, counts as the default."""
     values = {}
-    for field, default in _DEFAULTS.items():
-        value = shared.opts.data.get(f"fastnorm_{field}")
-        values[field] = type(default)(value) if value in _CHOICES.get(field, (True, False)) else default
+    for key, field in FIELDS.items():
+        try:
+            values[field] = parse(field, shared.opts.data.get(key, DEFAULTS[field]))
+        except Refusal as error:
+            notices.post(key, f"{error} It is now {as_word(DEFAULTS[field])}.")
     return Settings(**values)
+
+
+def checked_set(original: Callable[..., Any], options: Any, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the host's `Options.set`, which would store whatever its API is sent."""
+    if key in FIELDS:
+        value = parse(FIELDS[key], value)
+        notices.post(key, None)
+    return original(options, key, value, *args, **kwargs)
 
 
 def describe(chosen: Settings) -> str:
@@ -95,69 +134,30 @@ def describe(chosen: Settings) -> str:
 
 def changes(old: Settings, new: Settings) -> dict[str, Any]:
     """The new value of each setting that differs, by its key."""
-    return {f"fastnorm_{field}": value for field, value in asdict(new).items() if value != getattr(old, field)}
+    return {key: value for key, value in _by_key(new).items() if value != getattr(old, FIELDS[key])}
 
 
 def name_changes(old: Settings, new: Settings) -> str:
     """As the end of a sentence: set “Backend” to auto, and turn “Half mode” on."""
     phrases = []
     for key, value in changes(old, new).items():
-        label = _TEXTS[key.removeprefix("fastnorm_")][1]
-        phrases.append(f"set “{label}” to {value}" if type(value) is str else f"turn “{label}” {('off', 'on')[value]}")
+        label = LABELS[FIELDS[key]]
+        phrases.append(f"set “{label}” to {value}" if type(value) is str else f"turn “{label}” {as_word(value)}")
     return ", and ".join(phrases)
 
 
 def store(chosen: Settings) -> None:
-    for field, value in asdict(chosen).items():
-        shared.opts.data[f"fastnorm_{field}"] = value
+    shared.opts.data.update(_by_key(chosen))
     shared.opts.save(shared.config_filename)
 
 
 def infotext(settings: Settings) -> dict[str, Any]:
     """The toggle, and whatever else is in effect and differs from the defaults. The host leaves out a None."""
-    shown = {field: value for field, value in asdict(settings).items() if value != _DEFAULTS[field]}
+    shown = {field: value for field, value in asdict(settings).items() if value != DEFAULTS[field]}
     shown = {field: value for field, value in shown.items() if settings.enabled or field == "half_mode"}
     shown["enabled"] = settings.enabled
-    return {texts[0]: shown.get(field) for field, texts in _TEXTS.items()}
+    return {name: shown.get(field) for field, name in NAMES.items()}
 
 
-def complete_pasted(_: str, parameters: dict[str, Any]) -> None:
-    """What a picture's infotext leaves out was at its default."""
-    is_on = parameters.get("FastNorm") == "True"
-    for field, (key, *_texts) in _TEXTS.items():
-        if field in _PERSONAL or (field == "half_mode" and devices.device.type == "cpu"):  # its only way to run fp16
-            parameters.pop(key, None)
-        elif is_on or (field == "half_mode" and "FastNorm" in parameters):
-            parameters.setdefault(key, str(_DEFAULTS[field]))
-
-
-def with_completed_infotext(get_overrides: Callable[..., Any], parameters: dict[str, Any], **options: Any) -> Any:
-    """For the host's `get_override_settings`: its API reaches that with a request's infotext, and no paste callback."""
-    complete_pasted("", parameters := dict(parameters))
-    return get_overrides(parameters, **options)
-
-
-def add_axes(xyz_grid: Any) -> None:
-    """To the host's X/Y/Z plot, whose module is loaded afresh with each Reload UI."""
-    for field, (key, *_) in _TEXTS.items():
-        choices = list(_CHOICES.get(field, ("True", "False")))
-        apply, confirm = functools.partial(_override, field), functools.partial(_confirm, field)
-        xyz_grid.axis_options.append(xyz_grid.AxisOption(key, str, apply, confirm=confirm, choices=choices.copy))
-
-
-def _override(field: str, request: Any, typed: str, _: Any) -> None:
-    request.override_settings[f"fastnorm_{field}"] = _parse(field, typed)
-
-
-def _confirm(field: str, request: Any, values: list[str]) -> None:
-    """Before the plot's first picture."""
-    for typed in values:
-        _parse(field, typed)
-
-
-def _parse(field: str, typed: str) -> bool | str:
-    word, choices = typed.strip().lower(), _CHOICES.get(field, ("on", "off"))
-    word = _SYNONYMS.get(word, word)
-    if word not in choices:
-        raise ValueError(f"the axis {_TEXTS[field][0]} takes {', '.join(choices)}, but not {typed!r}")
-    return word if field in _CHOICES else word == "on"
+def _by_key(chosen: Settings) -> dict[str, Any]:
+    return {key: getattr(chosen, field) for key, field in FIELDS.items()}

@@ -11,7 +11,6 @@ from ..ops.convolution import packs
 from ..ops.group_norm import GROUP_NORM
 from ..patching.walk import count_norms
 from ..runtime import notices
-from . import settings
 from .session import Session, current_model, uses_channels_last
 
 
@@ -31,7 +30,7 @@ def model_name(sd_model: Any) -> str | None:
 
 def _read(session: Session, sd_model: Any) -> dict[str, Any]:
     host = session.host
-    chosen, parts = settings.read(), host.parts(sd_model)
+    chosen, parts = session.chosen(), host.parts(sd_model)
     norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
     backend, fallback = _backend(chosen.backend) if any(norms.values()) else (None, None)
     unet = parts["unet"]

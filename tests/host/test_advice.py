@@ -78,7 +78,6 @@ def host(data):
     [
         ({"fastnorm_backend": "naive"}, "Set Backend to auto", {"fastnorm_backend": "auto"}),
         ({"fp8_storage": "Enable"}, "without FP8, turn it off", {"fp8_storage": "Disable"}),
-        pytest.param({"fastnorm_backend": "cuda"}, "Set Backend to auto", {"fastnorm_backend": "auto"}, marks=on_a_cpu),
         pytest.param(
             {"fastnorm_fp16_sums": True}, "Turn that setting off", {"fastnorm_fp16_sums": False}, marks=on_a_cpu
         ),

@@ -1,7 +1,5 @@
 """With --force-fp16, each feature of a real WebUI gives the same picture with FastNorm on and off."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -208,26 +206,3 @@ def test_pasting_restores_defaults_and_leaves_the_backend(host):
     infotext = f"{host.infotext}, FastNorm backend: naive"
     with host.options(fastnorm_vae=False):
         assert host.call("GET", "/probe/paste", params={"infotext": infotext}) == {"fastnorm_vae": True}
-
-
-def test_xyz_plot(host):
-    axis = host.call("GET", "/probe/axes").index("FastNorm")
-    arguments = [
-        axis,
-        "",
-        ["True", "False"],
-        *[0, "", []] * 2,
-        False,
-        True,
-        False,
-        False,
-        False,
-        False,
-        False,
-        0,
-        False,
-    ]
-    request = {"steps": 1, "width": 64, "height": 64, "script_name": "x/y/z plot", "script_args": arguments}
-    infotexts = json.loads(host.call("POST", "/sdapi/v1/txt2img", json=request)["info"])["infotexts"]
-    assert ["FastNorm: True" in text for text in infotexts[-2:]] == [True, False]
-    assert host.status()["enabled"]

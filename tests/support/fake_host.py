@@ -27,11 +27,16 @@ class OptionInfo(SimpleNamespace):
         return self
 
 
+class Options(SimpleNamespace):
+    def set(self, key, value):
+        self.data[key] = value
+
+
 class State:
     job, interrupted, skipped, time_start, textinfo = "", False, False, None, None
 
     def begin(self, job):
-        self.job, self.interrupted = job, False
+        self.job, self.interrupted, self.time_start = job, False, object()
 
     def end(self):
         self.job = ""
@@ -49,7 +54,7 @@ class Host:
         self.queue_lock = threading.Lock()
         self.shared = SimpleNamespace(
             cmd_opts=self.flags,
-            opts=SimpleNamespace(data=self.options, add_option=self.labels.__setitem__, save=mock.Mock()),
+            opts=Options(data=self.options, add_option=self.labels.__setitem__, save=mock.Mock()),
             config_filename="config.json",
             OptionInfo=OptionInfo,
             state=State(),
@@ -94,10 +99,34 @@ class Host:
 
     def generate(self, latent=None, **overrides):
         """It decodes only if it is given a latent. `overrides` are as the API's `override_settings`."""
-        request = SimpleNamespace(extra_generation_params={})
-        with mock.patch.dict(self.options, overrides) if overrides else contextlib.nullcontext(), torch.no_grad():
+        with self.job():
+            return self.process_images(self.request(**overrides), latent)
+
+    @staticmethod
+    def request(**overrides):
+        return SimpleNamespace(
+            extra_generation_params={}, override_settings=overrides, override_settings_restore_afterwards=True
+        )
+
+    @contextlib.contextmanager
+    def job(self):
+        self.shared.state.begin("txt2img")
+        try:
+            yield
+        finally:
+            self.shared.state.end()
+
+    def process_images(self, request, latent=None, meanwhile=lambda: None):
+        self.script.before_process(request)
+        stored = {key: self.options[key] for key in request.override_settings if key in self.options}
+        with contextlib.ExitStack() as cleanup, torch.no_grad():
+            if request.override_settings_restore_afterwards:
+                cleanup.callback(self.options.update, stored)
+            for key, value in request.override_settings.items():
+                self.shared.opts.set(key, value)
             self.script.process(request)
             self.script.process_batch(request)
+            meanwhile()
             self.picture = None if latent is None else self.vae(latent)
             self.script.postprocess_batch(request, images=self.picture, batch_number=0)
         return {key: value for key, value in request.extra_generation_params.items() if value is not None}

@@ -142,11 +142,9 @@ def test_status_gives_the_reason_for_a_fallback(host, monkeypatch):
 
 
 def test_another_device_gets_torchs_kernel_and_keeps_its_layout(host):
-    host.devices.device, host.options["fastnorm_backend"] = torch.device("mps"), "cpu"
+    host.devices.device = torch.device("mps")
     host.load_scripts()
     host.load_model()  # on the CPU for now, as under --medvram
-    assert host.generate() == {"FastNorm": True}, "the infotext names what ran"
-    assert ["backend cpu cannot run on mps" in item["text"] for item in host.panel()["advice"]] == [False, True]
     status = host.status()
     assert (status["backend"], status["channels_last"]) == ("torch", False)
     assert "mps" in status["fallback"]

@@ -152,7 +152,11 @@ OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums
         ),
         ([[2], [1.5], [2], [1], [0.1]], {3: None}, "Keep your settings: a picture", None),
         ([[1], [2], [3], [3], [0.1]], {}, "Turn FastNorm off: a picture is 2.00x", {"enabled": False}),
-        ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "within the noise", None),
+        ([[1.9, 2.1, 2.1], [2], [2], [2], [0.1]], {}, "Keep your settings: for a whole picture, on and off are", None),
+        ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "Measure again: the rounds were too uneven to choose by", None),
+        ([[1, 1, 3], [2], [2], [2], [0.1]], {}, "uneven to choose by. A picture with “FastNorm off” was 2.00x", None),
+        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "Measure again: a picture of 20 steps is 1.48x", None),
+        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "“On, channels-last off” was 2.70x as fast", None),
         ([[1.01], [1], [1], [1], [1]], {}, "within the noise", None),
         ([[2], [1], [1], [1], [1]], {1: 0.2}, "please report this", {"enabled": False}),
         ([[2], [1], [1], [1], [1]], {1: None}, "please report this", {"enabled": False}),
@@ -171,19 +175,23 @@ def test_recommendation(card, host, times, differences, words, changes):
     assert advised.settings == (changes and dataclasses.replace(chosen, **changes))
 
 
-@pytest.mark.parametrize("off", [1.0, 2.0])
-def test_a_setting_that_only_slows_is_put_right_and_named(host, off):
+@pytest.mark.parametrize("step_off", [1.0, 2.0])
+@pytest.mark.parametrize("decode_off", [0.1, 0.2])
+def test_each_change_comes_with_its_own_reason(host, step_off, decode_off):
     choice = importlib.import_module("lib_patch.webui.panel.choice")
-    chosen = choice.Settings(backend="naive", pack=False, vae=False)
+    chosen, vae_gains = choice.Settings(backend="naive", pack=False, vae=False), decode_off > 0.1
     tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
     assert {(settings.backend, settings.pack) for settings in tried.values()} == {("auto", True)}
-    steps = [choice.Entry(name, [off if name == choice.OFF else 1.0], 0, 0.0) for name in tried]
-    advised = choice.recommend(chosen, tried, steps, [])
-    assert advised.settings == choice.Settings(vae=off > 1)
-    vae = "turn “Use it in the VAE too” on, and " * (off > 1)
-    assert advised.verdict(chosen, False).endswith(
-        f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on."
+    steps, decodes = (
+        [choice.Entry(name, [off if name == choice.OFF else on], 0, 0.0) for name in tried]
+        for off, on in ((step_off, 1.0), (decode_off, 0.1))
     )
+    advised = choice.recommend(chosen, tried, steps, decodes)
+    assert advised.settings == choice.Settings(vae=vae_gains)
+    verdict, vae = advised.verdict(chosen, False), "turn “Use it in the VAE too” on, and " * vae_gains
+    assert verdict.startswith("Change your settings: the naive backend is slower than no FastNorm at all. Packed")
+    assert ("A VAE decode is 2.00x as fast with FastNorm." in verdict) == vae_gains
+    assert verdict.endswith(f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on.")
 
 
 def test_apply_once_twice_and_after_another_checkpoint_was_chosen(loaded, monkeypatch):
@@ -319,7 +327,7 @@ def test_a_model_to_which_nothing_applies(loaded):
     assert ["nothing to speed up" in line for line in advice(loaded)] == [True]
 
 
-@pytest.mark.parametrize("setting", [{"fastnorm_backend": "cuda"}, {"fastnorm_fp16_sums": True}, {}])
+@pytest.mark.parametrize("setting", [{"fastnorm_fp16_sums": True}, {}])
 def test_a_setting_that_cannot_work_is_never_green(loaded, setting):
     loaded.options.update(setting)
     loaded.devices.dtype = torch.float32 if setting else torch.float16

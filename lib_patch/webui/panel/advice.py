@@ -16,14 +16,15 @@ from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings
 from ..hosts import Host, half_mode
-from ..session import BACKEND, UPDATE, Session
+from ..session import UPDATE, Session
 
 _IN_FLAGS = "in COMMANDLINE_ARGS, and restart."
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
-_REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", BACKEND: "Set Backend to auto.", UPDATE: ""}
+_REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", UPDATE: ""}
 _REMEDIES[report.TOPIC] = f"The picture is the same, but it comes later than it could. {_REPORT_IT}"
 _REMEDIES[half_mode.CASTING] = ""  # the advice on FP8 has it
 _REMEDIES[half_mode.FLOAT32] = f"To end this message, replace --force-fp16 with --no-half {_IN_FLAGS}"
+_REMEDIES |= dict.fromkeys(settings.FIELDS, "Check that setting above, and press “Apply settings”.")
 _LOSSES = {  # what other code did to the last decode, and the remedy
     "both": (
         "ran the VAE itself, so FastNorm could neither prevent a black picture nor use its strips",
@@ -164,5 +165,5 @@ def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
     """Those that the advice above has not covered."""
     for topic, message in notices.standing().items():
         if topic not in (half_mode.TOPIC, status["fallback"]):
-            is_fault = topic in (fp16_sums.TOPIC, BACKEND, half_mode.FLOAT32, "patching", runner.CHECK)
+            is_fault = topic in (fp16_sums.TOPIC, half_mode.FLOAT32, "patching", runner.CHECK)
             yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT), is_fault)

@@ -13,6 +13,7 @@ from .comparison import Entry
 
 OFF, ON, INEXACT = "FastNorm off", "FastNorm on", "On, with less exact sums"
 _LEAST_GAIN = 1.02
+_PLAIN_GAIN = 1.1  # which a reader of the chart would not take for a tie
 _MOST_DIFFERENCE = 0.05  # bfloat16's rounding alone stays well below this
 _STEPS = 20  # in a usual picture, which has one VAE decode
 
@@ -48,8 +49,7 @@ def contenders(chosen: Settings, host: Host, is_channels_last: bool, has_off: bo
 
 def _without_brakes(chosen: Settings) -> Settings:
     """The naive backend, and no packing, can only be slower. Left on, they would have FastNorm lose the race."""
-    backend = chosen.backend if chosen.backend == devices.device.type else "auto"
-    return replace(chosen, backend=backend, pack=chosen.pack or devices.device.type == "cpu")
+    return replace(chosen, backend="auto", pack=chosen.pack or devices.device.type == "cpu")
 
 
 def for_the_vae(tried: dict[str, Settings]) -> dict[str, Settings]:
@@ -74,26 +74,63 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
         if entry.name not in (*wrong, INEXACT)
     }
     better = [name for name in pictures if name != OFF and _beats(pictures[name], pictures[ON])]
-    fastest = min((pictures[name] for name in (ON, *better)), key=median)
-    if OFF in pictures and _beats(pictures[OFF], fastest):
-        text = f"Turn FastNorm off: a picture is {median(fastest) / median(pictures[OFF]):.2f}x as fast without it."
+    winner = min((ON, *better), key=lambda name: median(pictures[name]))
+    if OFF in pictures and _beats(pictures[OFF], pictures[winner]):
+        text = f"Turn FastNorm off: a picture is {_gain(pictures[OFF], pictures[winner])} as fast without it."
         return Recommendation(text, replace(chosen, enabled=False) if chosen.enabled else None)
 
-    changes = {
-        key: value for name in better for key, value in vars(tried[name]).items() if value != vars(tried[ON])[key]
-    }
-    best = replace(_without_brakes(chosen), enabled=True, vae=True, **changes)
+    races = [("picture", pictures, name, winner) for name in pictures] + [("picture", pictures, winner, OFF)]
+    vae_times = {entry.name: entry.samples for entry in decodes}
+    doubt = _doubt(races + [("VAE decode", vae_times, ON, OFF)] * (not chosen.vae))
+    best, reasons = replace(_without_brakes(chosen), enabled=True), []
     if OFF in wrong:
         finding = "with FastNorm off, the VAE overflows and gives a black picture."
     elif OFF not in pictures:
         finding = "off was not timed, as half precision on a CPU takes hours without FastNorm."
-    elif _beats(fastest, pictures[OFF]):
-        gain = median(pictures[OFF]) / median(fastest)
-        finding = f"a picture of {_STEPS} steps is {gain:.2f}x as fast as with FastNorm off."
+    elif _beats(pictures[winner], pictures[OFF]):
+        finding = (
+            f"a picture of {_STEPS} steps is {_gain(pictures[winner], pictures[OFF])} as fast as with FastNorm off."
+        )
     else:
-        best, finding = _without_brakes(chosen), "for a whole picture, on and off are within the noise."
-    text = f"{'Keep' if best == chosen else 'Change'} your settings: {finding}"
+        best = _without_brakes(chosen)
+        finding = "" if doubt else "for a whole picture, on and off are within the noise."
+
+    if best.backend != chosen.backend:
+        reasons.append("the naive backend is slower than no FastNorm at all.")
+    if best.pack != chosen.pack:
+        reasons.append("packed weights are faster on a CPU.")
+    if best.enabled and not chosen.vae:
+        if OFF not in pictures:
+            best = replace(best, vae=True)
+        elif OFF in vae_times and _beats(vae_times[ON], vae_times[OFF]):
+            best = replace(best, vae=True)
+            reasons.append(f"a VAE decode is {_gain(vae_times[ON], vae_times[OFF])} as fast with FastNorm.")
+    for name in better if best.enabled else ():
+        best = replace(
+            best, **{key: value for key, value in vars(tried[name]).items() if value != vars(tried[ON])[key]}
+        )
+        reasons.append(f"“{name}” is {_gain(pictures[name], pictures[ON])} as fast as “{ON}”.")
+
+    lead = "Change your settings" if best != chosen else "Measure again" if doubt else "Keep your settings"
+    first, *others = filter(None, (*reasons, finding, doubt))
+    text = " ".join([f"{lead}: {first}", *(sentence[0].upper() + sentence[1:] for sentence in others)])
     return Recommendation(text, None if best == chosen else best)
+
+
+def _doubt(races: list[tuple[str, dict[str, list[float]], str, str]]) -> str | None:
+    """On the first race in which a row looks plainly faster than another in the chart, and yet did not beat it."""
+    for what, times, name, other in races:
+        these, those = times.get(name), times.get(other)
+        if these and those and median(these) * _PLAIN_GAIN < median(those) and not _beats(these, those):
+            return (
+                f"the rounds were too uneven to choose by. A {what} with “{name}” was {_gain(these, those)} as fast as "
+                f"with “{other}”, but their times overlap. Close other programs before you measure again."
+            )
+    return None
+
+
+def _gain(these: list[float], those: list[float]) -> str:
+    return f"{median(those) / median(these):.2f}x"
 
 
 def _beats(these: list[float], those: list[float]) -> bool:

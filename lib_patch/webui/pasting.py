@@ -1,0 +1,47 @@
+"""Turn a picture's infotext into settings, for the paste button and for `infotext` in the API."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+from modules import devices
+
+from ..runtime import notices
+from . import settings
+
+_PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
+
+
+def on_paste(_: str, parameters: dict[str, Any]) -> None:
+    """Nonsense leaves that one setting as it is. The rest of the picture's settings are still pasted."""
+    complaints = []
+    for field, key in _pasted_keys().items():
+        try:
+            settings.parse(field, parameters.get(key, settings.DEFAULTS[field]))
+        except settings.Refusal as error:
+            complaints.append(f"{error} That setting was not pasted.")
+            parameters[key] = getattr(settings.read(), field)
+    _complete(parameters)
+    for complaint in complaints:
+        notices.say(complaint)
+        gr.Warning(complaint)
+
+
+def get_overrides(original: Callable[..., Any], parameters: dict[str, Any], **options: Any) -> Any:
+    """For the host's `get_override_settings`: its API reaches that with a request's infotext, and no paste callback."""
+    _complete(parameters := dict(parameters))
+    return original(parameters, **options)
+
+
+def _complete(parameters: dict[str, Any]) -> None:
+    """What an infotext leaves out was at its default. The host takes every word but "False" for a yes."""
+    given = {field: parameters.pop(key) for field, key in settings.NAMES.items() if key in parameters}
+    is_on = settings.parse("enabled", given.get("enabled", False))
+    for field, key in _pasted_keys().items():
+        if field in given or is_on or (field == "half_mode" and "enabled" in given):
+            parameters[key] = str(settings.parse(field, given.get(field, settings.DEFAULTS[field])))
+
+
+def _pasted_keys() -> dict[str, str]:
+    kept = (*_PERSONAL, "half_mode") if devices.device.type == "cpu" else _PERSONAL  # a CPU's only way to run fp16
+    return {field: key for field, key in settings.NAMES.items() if field not in kept}
