@@ -124,7 +124,7 @@ def test_a_plot_is_typed_refused_when_empty_and_sent_back_from_png_info(host, pa
     choose(page, "#script_txt2img_xyz_plot_x_type", "FastNorm")
     generate(page, "“FastNorm” cannot be plotted, as it has no values")
     values.fill("on, off")
-    generate(page, 'X Type: FastNorm, X Values: "on, off"')
+    generate(page, "FastNorm: True")  # the first cell's infotext
     grid = host.client.get(page.locator("#txt2img_gallery img").first.get_attribute("src")).content
     (file := tmp_path / "grid.png").write_bytes(grid)
 
@@ -132,10 +132,10 @@ def test_a_plot_is_typed_refused_when_empty_and_sent_back_from_png_info(host, pa
     load(page)
     page.locator("#tabs > .tab-nav > button", has_text="PNG Info").click()
     page.locator("#pnginfo_image input[type=file]").set_input_files(file)
-    expect(page.locator("#tab_pnginfo")).to_contain_text("X Values")
+    expect(page.locator("#tab_pnginfo")).to_contain_text('X Type: FastNorm, X Values: "on, off"')
     page.locator("#tab_pnginfo").get_by_role("button", name="Send to txt2img").click()
     expect(values).to_have_value("on, off")
-    generate(page, 'X Type: FastNorm, X Values: "on, off"')
+    generate(page, "FastNorm: True")  # the first cell's infotext
     assert host.client.get(page.locator("#txt2img_gallery img").first.get_attribute("src")).content == grid
 
 
