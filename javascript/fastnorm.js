@@ -77,7 +77,7 @@
 
     function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed, parked }) {
         if (whyNot) return `not by FastNorm, as ${whyNot}`;
-        const way = `${strips ? `in ${strips} strips` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
+        const way = `${strips ? `in ${strips} strip${strips > 1 ? "s" : ""}` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
         const inRam = parked ? ` on the card, with ${bytes(parked)} parked in RAM` : "";
         return `${width} × ${height}, ${way}, in about ${bytes(needed)}${inRam}`;
     }

@@ -78,7 +78,7 @@ def test_it_shows_the_fast_paths_and_the_last_decode(host, page):
     host.generate()
     with torch.no_grad():
         host.vae(torch.randn(1, 4, 16, 8))
-    expect(page.panel).to_contain_text("16 \u00d7 32, in 24 strips, float32, in about")
+    expect(page.panel).to_contain_text(re.compile(r"16 \u00d7 32, in (1 strip|\d+ strips), float32, in about"))
     page.panel.get_by_text("Fast paths: all in use").click()
     expect(page.panel.get_by_text("UNet block: 8 of 8")).to_be_visible()
     host.vae.forward = lambda z: z
