@@ -77,8 +77,7 @@ def on_the_backends_device(request):
 
 @pytest.fixture(autouse=True)
 def fresh_start(request, monkeypatch):
-    """The tests' layers are tiny, so none counts as too small to gain."""
-    if not request.node.get_closest_marker("real_sizes"):
+    if request.node.get_closest_marker("small_layers") and not request.node.get_closest_marker("real_sizes"):
         for rule, name in THRESHOLDS:
             monkeypatch.setattr(rule, name, 0)
     for operation in OPERATIONS.values():

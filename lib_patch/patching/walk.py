@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
+from torch.nn import Conv2d
 
 from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
-from . import edits, pickles, report, stylegan
+from . import edits, filters, pickles, report, stylegan
 from .edits import Options, known_parts
 from .report import Report
 from .rules import BLOCKS, NORMS, layers, vae
@@ -135,6 +136,18 @@ def bring(module: nn.Module, options: Options | None) -> None:
     vars(module)[edits.RECORD] = {**options._asdict(), "rules": tuple(rule.name for rule in wanted)}
     for rule in wanted:
         rule.make(module)
+
+
+def state_of(model: nn.Module) -> int:
+    """Changes with all that `patch` looks at: the modules, their classes' code, and the convolutions' dtypes."""
+    modules = edits.modules_of(model)
+    classes = [*map(type, modules)]
+    methods = {
+        getattr(base, name, None) for cls in set(classes) for base in cls.__mro__ for name in ("forward", "_forward")
+    }
+    dtypes = {getattr(filters.peek(module), "dtype", None) for module in modules if isinstance(module, Conv2d)}
+    is_patched = [edits.RECORD in module.__dict__ for module in modules]
+    return hash((*map(id, modules), *classes, *is_patched, frozenset(methods), frozenset(dtypes)))
 
 
 def count_norms(model: nn.Module) -> int:

@@ -11,21 +11,23 @@ import torch
 from modules import call_queue, devices, modelloader, sd_models, shared
 from torch import nn
 
+from ..ops.convolution import packs
 from ..patching import report, stylegan
 from ..patching.builders import Builders
 from ..patching.edits import Options, known_parts
 from ..patching.rules import channels_last
-from ..patching.walk import patch, remove
+from ..patching.walk import patch, remove, state_of
 from ..runtime import notices
 from ..runtime.undo import UndoLog
 from . import fp16_sums, hosts, settings
 from .hosts import half_mode
 from .hosts.places import locate
 from .last_decode import LastDecode
+from .overrides import Overrides
 from .progress import Progress
 from .settings import Settings
 
-BACKEND, UPDATE = "backend", "update"  # topics of notices
+UPDATE = "update"  # a topic of notices
 
 
 class Session:
@@ -37,12 +39,15 @@ class Session:
         """Held while the models change."""
         self.last_decode = LastDecode()
         self.progress = Progress()
+        self.overrides = Overrides()
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
-        self._wants_half_mode = False
+        self.wants_half_mode = False
+        """By the flag or the setting. The host knows whether it is in half mode."""
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
         self._on_trial: Settings | None = None
+        self._state: Any = None
         self._patched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # AnimateDiff takes its layers out after use
         self._upscalers: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
 
@@ -59,7 +64,7 @@ class Session:
         with self.lock:
             self.host_patches.undo()
             self._half_mode.undo()
-            self._wants_half_mode = False
+            self.wants_half_mode = False
             self._return_to_stock()
 
     def sync(self, wanted: tuple[Settings, bool] | None = None) -> Settings:
@@ -76,11 +81,8 @@ class Session:
                         stylegan.hold(self)
                 self.host.choose_attention(chosen.enabled and chosen.attention, self._unets())
                 self._choose_sums(chosen)
-                for name, part in self._all_parts():
-                    if chosen.enabled and (name != "vae" or chosen.vae):
-                        self._patch(part, chosen, wanted[1] or name == "vae")  # a record holds the LoRAs' calls too
+                self._patch_what_has_changed(*wanted)
                 self._let_host_follow()
-                report.tell(self.coverage())
             except Exception as error:
                 self._return_to_stock()
                 _report_failure(error)
@@ -98,9 +100,9 @@ class Session:
         parts = self.host.parts(current_model()).values()
         return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
-    def is_in_half_mode(self) -> bool:
-        """Also while it casts for a time, as with FP8 weights."""
-        return bool(self._half_mode)
+    def chosen(self) -> Settings:
+        """The stored settings, but for those that the running job overrides."""
+        return dataclasses.replace(settings.read(), **self.overrides.in_effect())
 
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""
@@ -132,11 +134,11 @@ class Session:
     def _choose_precision(self, chosen: Settings) -> None:
         """Half mode does not depend on the toggle, so that on and off compare like with like."""
         by_flag = half_mode.flag_is_given()
-        if (by_flag or chosen.half_mode) == self._wants_half_mode:
+        if (by_flag or chosen.half_mode) == self.wants_half_mode:
             return
-        self._wants_half_mode = by_flag or chosen.half_mode
+        self.wants_half_mode = by_flag or chosen.half_mode
         self._half_mode.undo()
-        if not self._wants_half_mode:
+        if not self.wants_half_mode:
             notices.post(half_mode.TOPIC, None)
         elif other := self.host.full_precision_flags():
             notices.post(half_mode.TOPIC, f"{half_mode.name()} conflicts with {other}, and is ignored.")
@@ -144,15 +146,10 @@ class Session:
             self.host.enter_half_mode(self._half_mode)
 
     def _in_effect(self, chosen: Settings) -> Settings:
-        """A named kernel only ever means the device's own."""
-        is_misnamed = chosen.enabled and chosen.backend not in ("auto", "naive", devices.device.type)
-        news = f"the backend {chosen.backend} cannot run on {devices.device}, so auto's choice does."
-        notices.post(BACKEND, news if is_misnamed else None)
         return dataclasses.replace(
             chosen,
-            backend="auto" if is_misnamed else chosen.backend,
             fp16_sums=chosen.fp16_sums and fp16_sums.TOPIC not in notices.standing(),
-            half_mode=self._wants_half_mode and self.host.is_in_half_mode(),
+            half_mode=self.wants_half_mode and self.host.is_in_half_mode(),
         )
 
     def _choose_sums(self, chosen: Settings) -> None:
@@ -165,7 +162,7 @@ class Session:
 
     def _wanted(self) -> tuple[Settings, bool]:
         """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
-        return self._on_trial or settings.read(), not shared.opts.data.get("lora_functional")
+        return self._on_trial or self.chosen(), not shared.opts.data.get("lora_functional")
 
     def _all_parts(self) -> list[tuple[str, nn.Module]]:
         parts = [item for model in _all_models() for item in self.host.parts(model).items()]
@@ -173,6 +170,24 @@ class Session:
 
     def _unets(self) -> list[nn.Module]:
         return [part for name, part in self._all_parts() if name == "unet"]
+
+    def _patch_what_has_changed(self, chosen: Settings, fuse: bool) -> None:
+        def state() -> Any:
+            return (
+                chosen,
+                fuse,
+                id(current_model()),
+                getattr(devices, "fp8", False),
+                [state_of(part) for _, part in parts],
+            )
+
+        parts = [item for item in self._all_parts() if chosen.enabled and (item[0] != "vae" or chosen.vae)]
+        packs.try_again()
+        if self._synced is None or state() != self._state:
+            for name, part in parts:
+                self._patch(part, chosen, fuse or name == "vae")  # a record holds the LoRAs' calls too
+            report.tell(self.coverage())
+            self._state = state()
 
     def _patch(self, part: nn.Module, chosen: Settings, fuse: bool) -> None:
         self._patched.update(part.modules())
@@ -229,7 +244,7 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
     """By the device that the part will run on: under --medvram a model waits on the CPU."""
     on_cpu = device.type == "cpu"
     return Options(
-        backend="naive" if chosen.backend == "naive" else "auto",  # a named kernel would raise on another device
+        backend=chosen.backend,
         fuse=fuse,
         pack=on_cpu and chosen.pack and not getattr(devices, "fp8", False),  # FP8 is chosen to save memory
         on_cpu=on_cpu,

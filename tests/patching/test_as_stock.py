@@ -22,7 +22,7 @@ from lib_patch.runtime import torch_compat
 from support import models
 from support.models import assert_same, snapshot
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
 
 def small():

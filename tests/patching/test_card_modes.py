@@ -16,7 +16,7 @@ from lib_patch import apply, remove
 from lib_patch.patching.rules import runner
 from support import ROOT, a1111_code, models, solid
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
+pytestmark = [pytest.mark.small_layers, pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 each_model = pytest.mark.parametrize("name", ["sd1", "sd2", "ldm encoder", "ldm decoder"])
 dtype_inference = torch.float16  # as in the globals of A1111's manual_cast
 

@@ -21,7 +21,7 @@ from support import models
 from support.models import assert_same
 from support.reference import is_channels_last
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -108,7 +108,6 @@ def test_the_layout_is_lost_only_while_a_stranger_gets_pictures(kernel_calls, mo
     def hook(*_):
         pass
 
-    monkeypatch.setattr("lib_patch.patching.rules.norm.SMALL", 0)
     model, _, inputs = twins(models.unet)
     model.middle_block[1].transformer_blocks[0].attn2.register_forward_hook(hook)
     assert is_last()

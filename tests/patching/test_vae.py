@@ -26,7 +26,7 @@ from support import emulator, models, vaes
 from support.models import EDITS, assert_as_stock, pad_with
 from support.vaes import LEVEL
 
-pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 each_part = pytest.mark.parametrize("part", ["Encoder", "Decoder"])
 
 

@@ -232,7 +232,6 @@ def trained(request):
 
 
 @pytest.mark.full
-@pytest.mark.real_sizes
 @pytest.mark.parametrize("name", CHANGES)
 def test_trained_weights_on_photos(trained, name):
     """With -s it prints the figures. It takes a card if there is one."""

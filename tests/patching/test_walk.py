@@ -16,7 +16,7 @@ from lib_patch.patching.rules import layers
 from support import models
 from support.models import assert_same, each_model, snapshot
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
 
 @each_model

@@ -12,7 +12,7 @@ from lib_patch import record
 from lib_patch.record import execution, memory, pieces
 from support import emulator
 
-pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 
 
 class Net:

@@ -142,11 +142,9 @@ def test_status_gives_the_reason_for_a_fallback(host, monkeypatch):
 
 
 def test_another_device_gets_torchs_kernel_and_keeps_its_layout(host):
-    host.devices.device, host.options["fastnorm_backend"] = torch.device("mps"), "cpu"
+    host.devices.device = torch.device("mps")
     host.load_scripts()
     host.load_model()  # on the CPU for now, as under --medvram
-    assert host.generate() == {"FastNorm": True}, "the infotext names what ran"
-    assert ["backend cpu cannot run on mps" in item["text"] for item in host.panel()["advice"]] == [False, True]
     status = host.status()
     assert (status["backend"], status["channels_last"]) == ("torch", False)
     assert "mps" in status["fallback"]
@@ -358,3 +356,25 @@ def test_an_update_under_reload_ui_says_to_restart(host, caplog, monkeypatch):
     monkeypatch.setattr(sys.modules["lib_patch.webui.extension"], "_last_change", lambda: 2e9)
     host.load_scripts()
     assert ["Restart the WebUI" in line for line in caplog.messages] == [True]
+
+
+def test_a_second_picture_patches_nothing_unless_the_model_has_changed(host, monkeypatch):
+    host.load_scripts()
+    host.load_model()
+    host.generate()
+    session = sys.modules["lib_patch.webui.session"]
+    monkeypatch.setattr(session, "patch", patch := mock.Mock(side_effect=session.patch))
+    cls = type(host.unet.middle_block)
+    changes = (
+        lambda: host.unet.middle_block.append(nn.GroupNorm(2, 4)),
+        host.unet.half,
+        lambda: monkeypatch.setattr(cls, "forward", models.doubled(cls.forward)),
+        lambda: lib_patch.remove(host.vae),
+    )
+    for change in changes:
+        host.generate()
+        assert not patch.called
+        change()
+        host.generate()
+        assert patch.called
+        patch.reset_mock()

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib
+import itertools
 import re
+import sys
 import threading
 from unittest import mock
 
@@ -13,9 +15,11 @@ import lib_patch
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.patching.rules import norm, runner, widening
+from lib_patch.runtime import notices
 from lib_patch.runtime.cuda import cards
 from support import models
 from support.fake_host import PANEL
+from support.remedies import follow
 
 MEASUREMENT = f"{PANEL}/measurement"
 OVER = ("done", "stopped", "failed")
@@ -37,6 +41,10 @@ def start(host):
 def state_of(host):
     host.generate()
     return models.snapshot(host.unet), models.snapshot(host.vae), dict(host.options), dict(vars(host.flags))
+
+
+def adapter():
+    return importlib.import_module("lib_patch.webui.hosts").detect()
 
 
 def advice(host):
@@ -143,7 +151,11 @@ OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums
         ),
         ([[2], [1.5], [2], [1], [0.1]], {3: None}, "Keep your settings: a picture", None),
         ([[1], [2], [3], [3], [0.1]], {}, "Turn FastNorm off: a picture is 2.00x", {"enabled": False}),
-        ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "within the noise", None),
+        ([[1.9, 2.1, 2.1], [2], [2], [2], [0.1]], {}, "Keep your settings: for a whole picture, on and off are", None),
+        ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "Measure again: the rounds were too uneven to choose by", None),
+        ([[1, 1, 3], [2], [2], [2], [0.1]], {}, "uneven to choose by. A picture with “FastNorm off” was 2.00x", None),
+        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "Measure again: a picture of 20 steps is 1.48x", None),
+        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "“On, channels-last off” was 2.70x as fast", None),
         ([[1.01], [1], [1], [1], [1]], {}, "within the noise", None),
         ([[2], [1], [1], [1], [1]], {1: 0.2}, "please report this", {"enabled": False}),
         ([[2], [1], [1], [1], [1]], {1: None}, "please report this", {"enabled": False}),
@@ -154,7 +166,7 @@ def test_recommendation(card, host, times, differences, words, changes):
     host.devices.device = torch.device("cuda")
     choice = importlib.import_module("lib_patch.webui.panel.choice")
     chosen = choice.Settings()
-    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
     assert list(tried) == [choice.OFF, choice.ON, *OTHERS][: 4 if torch.__version__ < "2.7" else 5]
     steps = [choice.Entry(name, times[n], 0, differences.get(n, 0.001)) for n, name in enumerate(tried)]
     advised = choice.recommend(chosen, tried, steps, [])
@@ -162,19 +174,23 @@ def test_recommendation(card, host, times, differences, words, changes):
     assert advised.settings == (changes and dataclasses.replace(chosen, **changes))
 
 
-@pytest.mark.parametrize("off", [1.0, 2.0])
-def test_a_setting_that_only_slows_is_put_right_and_named(host, off):
+@pytest.mark.parametrize("step_off", [1.0, 2.0])
+@pytest.mark.parametrize("decode_off", [0.1, 0.2])
+def test_each_change_comes_with_its_own_reason(host, step_off, decode_off):
     choice = importlib.import_module("lib_patch.webui.panel.choice")
-    chosen = choice.Settings(backend="naive", pack=False, vae=False)
-    tried = choice.contenders(chosen, choice.A1111(), is_channels_last=True, has_off=True)
+    chosen, vae_gains = choice.Settings(backend="naive", pack=False, vae=False), decode_off > 0.1
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
     assert {(settings.backend, settings.pack) for settings in tried.values()} == {("auto", True)}
-    steps = [choice.Entry(name, [off if name == choice.OFF else 1.0], 0, 0.0) for name in tried]
-    advised = choice.recommend(chosen, tried, steps, [])
-    assert advised.settings == choice.Settings(vae=off > 1)
-    vae = "turn “Use it in the VAE too” on, and " * (off > 1)
-    assert advised.verdict(chosen, False).endswith(
-        f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on."
+    steps, decodes = (
+        [choice.Entry(name, [off if name == choice.OFF else on], 0, 0.0) for name in tried]
+        for off, on in ((step_off, 1.0), (decode_off, 0.1))
     )
+    advised = choice.recommend(chosen, tried, steps, decodes)
+    assert advised.settings == choice.Settings(vae=vae_gains)
+    verdict, vae = advised.verdict(chosen, False), "turn “Use it in the VAE too” on, and " * vae_gains
+    assert verdict.startswith("Change your settings: the naive backend is slower than no FastNorm at all. Packed")
+    assert ("A VAE decode is 2.00x as fast with FastNorm." in verdict) == vae_gains
+    assert verdict.endswith(f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on.")
 
 
 def test_apply_once_twice_and_after_another_checkpoint_was_chosen(loaded, monkeypatch):
@@ -258,6 +274,51 @@ def test_advice(loaded, cause, words):
     assert [words in line for line in advice(loaded)] == [True]
 
 
+def test_following_every_warning_at_once_leads_to_a_webui_that_generates(host, monkeypatch):
+    """With no card, for each set of flags, on a WebUI with and without half mode, and on an old and a new torch."""
+
+    def restart(flags, half_mode, has_half_mode, has_half_operations):
+        host.fire("script_unloaded")
+        for topic in notices.standing():
+            notices.post(topic, None)
+        monkeypatch.setattr(half, "cpu_has_half_operations", lambda: has_half_operations)
+        monkeypatch.setattr(
+            sys.modules["lib_patch.webui.hosts.a1111"], "cpu_has_half_operations", half.cpu_has_half_operations
+        )
+        host.flags.force_fp16, host.flags.no_half = "--force-fp16" in flags, "--no-half" in flags
+        host.flags.precision = "full" if "full" in flags else "autocast"
+        host.devices.dtype = torch.float32 if host.flags.no_half else torch.float16
+        vars(host.devices).update(force_fp16=False) if has_half_mode else vars(host.devices).pop("force_fp16", None)
+        host.options["fastnorm_half_mode"] = half_mode
+        sys.modules["lib_patch.webui.extension"].SESSION.load()
+        return [item["remedy"] for item in host.panel()["advice"]]
+
+    host.load_scripts()
+    half = sys.modules["lib_patch.webui.hosts.half_mode"]
+    choices = ([[], ["--no-half"]], [[], ["--precision", "full"]], [[], ["--force-fp16"]], *[[True, False]] * 3)
+    for no_half, full, force, half_mode, *abilities in itertools.product(*choices):
+        flags = no_half + full + force
+        remedies = restart(flags, half_mode, *abilities)
+        for _ in range(3):
+            assert len(remedies) <= 1, flags
+            for remedy in remedies:
+                if "COMMANDLINE_ARGS" in remedy:
+                    flags = follow(remedy, flags)
+                else:
+                    half_mode = "Half mode on" in remedy
+            remedies = restart(flags, half_mode, *abilities)
+            assert host.flags.no_half or host.devices.force_fp16, flags
+        assert remedies == [], flags
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_no_half_beside_force_fp16_has_one_remedy(host, device):
+    host.flags.no_half = host.flags.force_fp16 = True
+    host.devices.device = torch.device(device)
+    host.load_scripts()
+    assert [follow(line, ["--no-half", "--force-fp16"]) for line in advice(host)] == [["--force-fp16"]]
+
+
 def test_a_model_to_which_nothing_applies(loaded):
     loaded.load_model(vae=torch.nn.Conv3d(1, 1, 1))
     loaded.shared.sd_model.model.diffusion_model = torch.nn.Linear(1, 1)
@@ -265,7 +326,7 @@ def test_a_model_to_which_nothing_applies(loaded):
     assert ["nothing to speed up" in line for line in advice(loaded)] == [True]
 
 
-@pytest.mark.parametrize("setting", [{"fastnorm_backend": "cuda"}, {"fastnorm_fp16_sums": True}, {}])
+@pytest.mark.parametrize("setting", [{"fastnorm_fp16_sums": True}, {}])
 def test_a_setting_that_cannot_work_is_never_green(loaded, setting):
     loaded.options.update(setting)
     loaded.devices.dtype = torch.float32 if setting else torch.float16

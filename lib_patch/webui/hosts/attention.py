@@ -13,6 +13,7 @@ from modules import devices, shared
 from torch import nn
 
 from ...patching import known
+from ...patching.edits import modules_of
 from ...patching.families import a1111, ldm
 from ...runtime import torch_compat
 from ...runtime.cuda import cards
@@ -91,7 +92,7 @@ def _when_recorded(sdp: Any, slow: Any) -> Any:
 
 def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:
     """ControlNet's IP-Adapter ends by giving each attention its class's forward as its own, which no swap reaches."""
-    for layer in (layer for unet in unets for layer in unet.modules() if type(layer) in classes):
+    for layer in (layer for unet in unets for layer in modules_of(unet) if type(layer) in classes):
         if vars(layer).get("forward") == MethodType(type(layer).forward, layer):
             del layer.forward
 

@@ -12,7 +12,7 @@ from lib_patch.ops import attention
 from support import a1111_code, models
 from support.models import assert_as_stock
 
-pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture

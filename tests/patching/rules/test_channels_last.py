@@ -10,7 +10,7 @@ from support import models
 from support.models import assert_same, each_model
 from support.reference import is_channels_last
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
 
 class LayoutChanges(TorchDispatchMode):

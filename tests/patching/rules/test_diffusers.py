@@ -16,7 +16,11 @@ from lib_patch.ops.convolution import linear
 from support import emulator, models
 from support.models import assert_same
 
-pytestmark = [pytest.mark.usefixtures("no_grad", "place"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.small_layers,
+    pytest.mark.usefixtures("no_grad", "place"),
+    pytest.mark.filterwarnings("ignore"),
+]
 SIZES = {"block_out_channels": (32, 64), "layers_per_block": 1}
 
 

@@ -15,7 +15,7 @@ from lib_patch.patching.rules import epilogues
 from support import models
 from support.models import EDITS, assert_as_stock, assert_same
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 LAYERS = {
     "conv": lambda: nn.Conv2d(8, 8, 3, padding=1),
     "transposed": lambda: nn.ConvTranspose2d(8, 8, 3, padding=1),

@@ -20,7 +20,7 @@ from lib_patch.runtime.cpu import identity
 from support import models
 from support.models import assert_same
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 LAYERS = {
     "1x1": lambda: (nn.Conv2d(8, 8, 1), torch.randn(2, 8, 3, 5).contiguous(memory_format=torch.channels_last)),
     "3x3": lambda: (nn.Conv2d(24, 24, 3, padding=1), torch.randn(2, 24, 6, 5)),

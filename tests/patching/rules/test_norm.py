@@ -9,7 +9,7 @@ from lib_patch import CLGroupNorm, apply, remove
 from support import models
 from support.reference import assert_near, channels_last, reference
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
 
 @pytest.mark.parametrize("affine", [True, False])

@@ -16,7 +16,7 @@ from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models
 from support.models import EDITS, assert_as_stock
 
-pytestmark = pytest.mark.usefixtures("no_grad", "card")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad", "card")]
 each_model = pytest.mark.parametrize("build", [models.unet, lambda: models.vae("Decoder")], ids=["unet", "decoder"])
 
 

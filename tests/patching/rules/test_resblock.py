@@ -12,7 +12,7 @@ from lib_patch import apply
 from support import models
 from support.models import EDITS, assert_as_stock, assert_same, doubled
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 each_block = pytest.mark.parametrize("build", [models.res_block, models.resnet_block])
 
 

@@ -15,7 +15,7 @@ from lib_patch.patching.walk import patch
 from support import ROOT, a1111_code, models
 from support.models import EDITS, assert_as_stock, doubled
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
 
 @pytest.fixture(params=["stand-in", "A1111"])
