@@ -32,11 +32,11 @@ def stored() -> Any:
 
 class _Finder:
     @staticmethod
-    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(name: str, *rest: Any) -> ModuleSpec | None:
         package, _, path = name.partition(".")
         return (
             ModuleSpec(name, stored(), is_package=True) if package == "lib_patch" and path in _FIRST_RELEASE else None
         )
 
 
-sys.meta_path.append(_Finder)  # type: ignore[arg-type]
+sys.meta_path.append(_Finder)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import traceback
 from collections.abc import Collection
 from typing import NamedTuple, NoReturn
 
@@ -60,8 +59,8 @@ class Ladder:
             except (RuntimeError, MemoryError) as error:
                 if self._options.low_memory is False or not shortage.has_run_out(error):
                     raise
-                traceback.clear_frames(error.__traceback__)  # which frees the attempt's tensors
-                self._error, for_parking = error, 0 if rung.parks else min(for_parking, usage.card / 2)
+                self._error = error.with_traceback(None)  # which frees the attempt's tensors
+                for_parking = 0 if rung.parks else min(for_parking, usage.card / 2)
             else:
                 return Result({node: (values[each], each.scale) for node, each in targets.items()}, count.plan, usage)
         if self._error and not shortage.has_run_out(self._error, surely=True):

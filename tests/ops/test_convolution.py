@@ -78,6 +78,7 @@ def test_any_linear(rows, features, biased, pack):
 
 @pytest.mark.parametrize("rows", [100, 1200])
 @pytest.mark.parametrize("cpu", ["Intel(R) Xeon(R) Processor", "AMD EPYC", "AMD64 Family 25 Model 97, AuthenticAMD"])
+@pytest.mark.small_layers
 def test_a_linear_layer_that_our_kernel_cannot_take_goes_to_onednn_only_on_amd(rows, cpu, monkeypatch, engine_calls):
     layer, x = nn.Linear(8, 24), torch.randn(rows, 8)
     expected = layer(x)
@@ -136,6 +137,7 @@ UPSAMPLERS = {  # what the convolution's forward does, and whether that needs th
 
 
 @pytest.mark.parametrize(("forward", "builds"), UPSAMPLERS.values(), ids=UPSAMPLERS)
+@pytest.mark.small_layers
 def test_an_upsampler_builds_the_doubled_picture_only_if_it_must(forward, builds, monkeypatch):
     stock, model = nn.Conv2d.forward, models.library("ldm", "diffusionmodules.openaimodel").Upsample(64, True)
     if forward:

@@ -166,6 +166,7 @@ def test_a_planted_fault_is_caught(right, wrong, error):
 
 @models.each_model
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.small_layers
 def test_whole_models(card, build):
     model, inputs = build()
     expected = model(*inputs)
@@ -175,6 +176,7 @@ def test_whole_models(card, build):
 
 
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.small_layers
 def test_a_unet_under_autocast(card):
     """Float32 norm weights beside half activations, as with the WebUI's default flags."""
     model, inputs = models.unet()

@@ -35,8 +35,8 @@ def test_twice_equals_once_and_remove_gives_stock_bits(build):
     stock, stock_state, torch_kernel = model(*inputs), snapshot(model), torch.group_norm
     report, once, patched_state = apply(model), model(*inputs), snapshot(model)
     assert apply(model) == report
-    assert snapshot(model) == patched_state
     assert torch.equal(model(*inputs), once)
+    assert snapshot(model) == patched_state
     remove(model)
     remove(model)
     assert snapshot(model) == stock_state

@@ -11,18 +11,19 @@ from torch import nn
 from lib_patch import CLGroupNorm
 from lib_patch.cli.bench import libraries
 from lib_patch.ops.group_norm import cpu as cpu_kernel
-from lib_patch.patching import known
+from lib_patch.patching.families import ldm
 from lib_patch.patching.rules import layers, norm
 from support import models
 from support.fake_host import STATUS
 
 
 def ldm_namespaces():
-    modules = [models.library("ldm", file.removeprefix("modules.")) for file in (known.UTIL, known.UNET, known.VAE)]
+    modules = [models.library("ldm", file.removeprefix("modules.")) for file in (ldm.UTIL, ldm.UNET, ldm.VAE)]
     owners = modules + [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     return [dict(vars(owner)) for owner in owners]
 
 
+@pytest.mark.small_layers
 def test_loaded_three_times_and_unloaded_once(host):
     host.flags.force_fp16 = True
     host.load_model()
@@ -193,15 +194,16 @@ def test_layers_of_a_model_that_waits_on_the_cpu_stay_torchs(host):
 
 
 @pytest.mark.parametrize(("device", "is_known"), [("cpu", True), ("cpu", False), ("mps", False)])
+@pytest.mark.small_layers
 def test_spandrels_models_follow_the_toggle(host, device, is_known):
     host.load_scripts()
     model = nn.Sequential(libraries.esrgan()(num_blocks=1), nn.GroupNorm(1, 3))
     model = model[0] if is_known else model[1:]
     stock = models.snapshot(model)
     assert host.modules.modelloader.load_spandrel_model(model, device=device).model is model
-    patched, weight = models.snapshot(model), next(model.parameters())
+    patched = models.snapshot(model)
     assert patched != stock
-    assert weight.is_contiguous() != is_known
+    assert vars(model if is_known else model[0])["_fastnorm"]["channels_last"] == is_known
     for host.options["fastnorm_enabled"], expected in ((False, stock), (True, patched)):
         host.generate()
         assert models.snapshot(model) == expected
@@ -250,8 +252,9 @@ def test_failure_is_one_line(host, monkeypatch, caplog):
     assert caplog.messages == ["FastNorm: patching failed, so the model stays stock (MemoryError: planted fault)."]
 
 
+@pytest.mark.small_layers
 def test_host_with_no_ldm_and_a_broken_basicsr(host, monkeypatch, tmp_path, caplog):
-    for name in [name for name in sys.modules if name.partition(".")[0] in known.LIBRARIES]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in ldm.LIBRARIES]:
         monkeypatch.setitem(sys.modules, name, None)
     (tmp_path / "basicsr.py").write_text("raise RuntimeError")
     monkeypatch.syspath_prepend(tmp_path)
@@ -289,6 +292,7 @@ def test_force_fp16_on_a_torch_without_half_operations(host, caplog, monkeypatch
     assert ["runs in fp32" in line for line in caplog.messages] == [True]
 
 
+@pytest.mark.small_layers
 def test_force_fp16_widens_the_text_encoder_whatever_the_toggle(host):
     host.flags.force_fp16, host.options["fastnorm_enabled"] = True, False
     host.load_scripts()
@@ -343,12 +347,12 @@ def test_status_on_a_card(card, host):
     assert "LAUNCH_OUT_OF_RESOURCES" in host.status()["fallback"]
 
 
+@pytest.mark.small_layers
 def test_an_esrgan_loaded_on_the_cpu_is_patched_for_where_it_will_run(host):
     host.devices.device_esrgan, model = torch.device("mps"), libraries.esrgan()(num_blocks=1)
-    stock = models.snapshot(model)
     host.load_scripts()
     host.modules.modelloader.load_spandrel_model(model, device="cpu")
-    assert models.snapshot(model) == stock
+    assert not any(map(layers.RULE.is_on, model.modules()))
 
 
 def test_an_update_under_reload_ui_says_to_restart(host, caplog, monkeypatch):
@@ -369,7 +373,7 @@ def test_a_second_picture_patches_nothing_unless_the_model_has_changed(host, mon
         lambda: host.unet.middle_block.append(nn.GroupNorm(2, 4)),
         host.unet.half,
         lambda: monkeypatch.setattr(cls, "forward", models.doubled(cls.forward)),
-        lambda: lib_patch.remove(host.vae),
+        lambda: session.remove(host.vae),
     )
     for change in changes:
         host.generate()

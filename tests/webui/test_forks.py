@@ -51,6 +51,7 @@ def in_the_forks_classes(fork, block, cls):
     return block
 
 
+@pytest.mark.small_layers
 def test_res_block_with_cast_weights_and_an_online_lora(fork, kernel_calls):
     block, inputs = models.res_block()
     in_the_forks_classes(fork, block, fork.unet.ResBlock)
@@ -102,28 +103,24 @@ def test_transformer_keeps_the_layout_and_tells_its_blocks_their_place(fork):
 
 def load_model(host, fork):
     cls = fork.unet.IntegratedUNet2DConditionModel if fork.name == "forge" else fork.unet.UNetModel
-    unet, saved = cls(nn.Conv2d(4, 4, 3), fork.ops.GroupNorm(2, 4)), {}
-    patcher = SimpleNamespace(model=nn.ModuleDict({"diffusion_model": unet}), backup=saved)
-    if fork.name == "forge":
-        patcher.lora_loader = SimpleNamespace(backup=vars(patcher).pop("backup"))
+    unet = cls(nn.Conv2d(4, 4, 3), fork.ops.GroupNorm(2, 4))
+    patcher = SimpleNamespace(model=nn.ModuleDict({"diffusion_model": unet}))
     objects = SimpleNamespace(unet=patcher, vae=SimpleNamespace(first_stage_model=fork.ops.GroupNorm(2, 4)))
     host.model_data.sd_model = SimpleNamespace(forge_objects=objects)
     host.generate()
-    return unet, saved
+    return unet
 
 
-def test_weights_saved_under_a_lora_follow_the_layout(host, fork):
+def test_a_forks_weights_stay_where_and_as_they_are(host, fork):
+    """It saves them under a LoRA to put them back later, and may register their addresses with CUDA."""
+    host.options["fastnorm_enabled"] = False
     host.load_scripts()
-    unet, saved = load_model(host, fork)
+    weight = load_model(host, fork)[0].weight
+    before = weight.data_ptr(), weight.stride()
+    host.options["fastnorm_enabled"] = True
+    host.generate()
     assert host.status()["norms"] == {"unet": 1, "vae": 1}
-    weight = unet[0].weight.detach().clone()
-    saved["diffusion_model.0.weight"] = weight if fork.name == "forge" else SimpleNamespace(weight=weight)
-    for host.options["fastnorm_enabled"] in (False, True):
-        host.generate()
-        assert weight.is_contiguous() == unet[0].weight.is_contiguous() != host.options["fastnorm_enabled"]
-    host.fire("script_unloaded")
-    assert weight.is_contiguous()
-    assert torch.equal(weight, unet[0].weight)
+    assert (weight.data_ptr(), weight.stride()) == before
 
 
 def test_control_net_built_while_torchs_classes_are_rebound(host, fork, monkeypatch):
@@ -158,21 +155,6 @@ def test_neo_has_other_flags_and_a_vae_in_inference_mode(host, fork, kernel_call
     assert lib_patch.apply(model).fused_blocks == 6
     models.assert_as_stock(model, inputs)
     assert sum(call.silu for call in kernel_calls) == 2 * 13
-
-
-@pytest.mark.parametrize("fork", ["forge"], indirect=True)
-def test_a_pinned_weight_keeps_its_memory_through_changes_of_layout(host, fork, monkeypatch):
-    """Neo registers that memory with CUDA, and later asks to have it unregistered by its address."""
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
-    host.options["fastnorm_enabled"] = False
-    host.load_scripts()
-    weight = load_model(host, fork)[0][0].weight
-    address, values = weight.data_ptr(), weight.clone()
-    for host.options["fastnorm_enabled"] in (True, False):
-        host.generate()
-        assert (weight.data_ptr(), weight.is_contiguous()) == (address, not host.options["fastnorm_enabled"])
-        assert torch.equal(weight, values)
 
 
 @pytest.mark.parametrize("in_fp32", [False, True])

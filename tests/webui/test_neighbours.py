@@ -34,6 +34,7 @@ def inputs(host):
 
 
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.small_layers
 def test_controlnet_assigns_parameters_to_blocks_that_it_builds(host, inputs, kernel_calls):
     block, (x, emb) = models.res_block()
     before = block(x, emb)
@@ -114,6 +115,7 @@ def test_freeu_edits_the_skip_tensors_in_place(host, inputs, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.small_layers
 def test_hypertile_keeps_our_forward_across_the_toggle(host, inputs):
     attention = host.unet.middle_block[1].transformer_blocks[0].attn1
     ours = attention.forward
@@ -121,10 +123,11 @@ def test_hypertile_keeps_our_forward_across_the_toggle(host, inputs):
     on_and_off(host, lambda: host.unet(*inputs))
     host.options["fastnorm_enabled"] = True
     host.generate()
-    assert widening.RULES[0].is_on(attention), "fp16 attention would be widened only until the first toggle"
+    assert widening.RULE.is_on(attention), "fp16 attention would be widened only until the first toggle"
 
 
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.small_layers
 def test_medvram_moves_the_weights_just_before_each_call(host, inputs):
     def move(model, _):
         for parameter in model.parameters():
@@ -132,7 +135,7 @@ def test_medvram_moves_the_weights_just_before_each_call(host, inputs):
 
     plain = host.unet(*inputs)
     host.unet.register_forward_pre_hook(move)
-    assert torch.equal(on_and_off(host, lambda: host.unet(*inputs)), plain)
+    models.assert_same(on_and_off(host, lambda: host.unet(*inputs)), plain)
 
 
 @pytest.mark.usefixtures("no_grad")
