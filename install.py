@@ -83,7 +83,7 @@ def check_cards() -> bool:
         device = torch.device("cuda", index)
         reasons = {name: operation.obstacle(device, torch.float16) for name, operation in OPERATIONS.items()}
         if not any(reasons.values()):  # or else it is checked when it first runs
-            reasons[runner.CHECK] = self_check.obstacle(device, runner.CHECK)
+            reasons |= {name: self_check.obstacle(device, name) for name in (runner.CHECK, runner.STREAM_CHECK)}
         for name, reason in reasons.items():
             is_final &= not (reason and self_check.may_pass_later(reason.partition("self-check")[2]))
             say(f"{name} on cuda:{index}: {reason or 'the CUDA kernel passed its self-check'}.")

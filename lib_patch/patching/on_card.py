@@ -20,7 +20,7 @@ from ..runtime.notices import one_line
 from . import edits, walk
 from .rules import resblock, runner, upsample
 
-NAMES = (*OPERATIONS, runner.CHECK)
+NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK)
 RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)
 _Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
 """A block, its input, and its forward: stock's and ours."""
@@ -88,22 +88,29 @@ def _normed(before: int, after: int) -> tuple[nn.Module, ...]:
     return nn.GroupNorm(4, before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)
 
 
-def _vae() -> _Case:
+def _vae(rungs: tuple[record.Rung, ...] = RUNGS, streams: bool = False) -> _Case:
     def on_each_rung(model: nn.Module, x: Tensor) -> Tensor:
-        options = (record.Options(channels_last=True, wide_attention=rung.parks, rung=rung) for rung in RUNGS)
+        options = (record.Options(channels_last=True, wide_attention=r.parks, streams=streams, rung=r) for r in rungs)
         return torch.stack([record.run(lambda: model(x), each, record.Outcome()) for each in options])
 
     return _Vae(), torch.randn(1, 4, 36, 520), _Vae.forward, on_each_rung  # wide enough for the upsampler's rewrite
 
 
-_BLOCKS = {"residual": _residual, "upsample": _upsample, "geglu": _geglu, runner.CHECK: _vae, runner.WIDE_CHECK: _vae}
+_BLOCKS: dict[str, Any] = {
+    "residual": _residual,
+    "upsample": _upsample,
+    "geglu": _geglu,
+    runner.CHECK: _vae,
+    runner.WIDE_CHECK: _vae,
+}
+_BLOCKS[runner.STREAM_CHECK] = lambda: _vae(RUNGS[-1:], streams=True)
 """By the operation that the rewrite needs, so that a failure switches it off with that."""
 
 
 @torch.no_grad()
 def try_on(device: torch.device, name: str) -> None:
     """The patched block may be at most twice as far from float64 as the stock one, and the VAE 1%."""
-    is_half = name == runner.CHECK or (device.type == "cuda" and name != runner.WIDE_CHECK)
+    is_half = name == runner.CHECK or (device.type == "cuda" and name in OPERATIONS)
     block, x, stock, ours = _BLOCKS[name]()
     block, x = (each.to(torch.float16 if is_half else torch.float32) for each in (block.eval(), x))
     exact = stock(copy.deepcopy(block).double(), x.double())

@@ -42,6 +42,8 @@ class Options(NamedTuple):
     """For messages."""
     progress: Callable[[float], object] | None = None
     """Is told the share of the work that is done."""
+    streams: bool = True
+    """Whether parking may use pinned RAM and a second stream."""
     rung: Rung | None = None
     """Take this one whatever memory is free, and park all that it may. The nodes see the one that was chosen."""
 

@@ -75,7 +75,12 @@ class Ladder:
         return list(dict.fromkeys(rung._replace(parks=rung.parks and self._device != _CPU) for rung in rungs))
 
     def _run(self, count: Count, usage: Usage) -> dict[Node, Tensor]:
-        lot = parking.lot_for(self._device, usage.ram, shortage.room(_CPU).free if usage.ram else 0)
+        is_streamed = usage.ram and self._options.streams and self._device.type == "cuda"
+        lot = (
+            parking.StreamedLot(self._device, usage.ram, shortage.room(_CPU).free)
+            if is_streamed
+            else parking.Lot(self._device)
+        )
         ceiling = shortage.Ceiling(self._device, self._card.free)
         with contextlib.closing(lot):
             return Execution(count, usage.stays, lot, ceiling).run(self._options.progress)

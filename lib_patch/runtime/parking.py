@@ -34,16 +34,17 @@ class Lot:
         self.stored.clear()
 
 
-class _StreamedLot(Lot):
+class StreamedLot(Lot):
     """Copies on a second stream, which runs beside the computing where the RAM is pinned.
 
     That one stream makes every copy, so RAM can be handed on while a copy from it is still queued.
     A tensor may lie in several pieces, so no RAM is lost to gaps.
     """
 
-    def __init__(self, device: torch.device, size: int, may_pin: float) -> None:
+    def __init__(self, device: torch.device, size: int, free_ram: float) -> None:
+        """For `size` bytes at once. The system cannot swap pinned RAM, so half of what is free is left alone."""
         super().__init__(device)
-        self._block, self._may_pin = min(BLOCK, _aligned(size)), may_pin
+        self._block, self._may_pin = min(BLOCK, _aligned(size)), min(MOST_PINNED, free_ram / 2)
         self._stream, self._main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
         self._vacant: list[Tensor] = []
         self._pinned: list[Tensor] = []
@@ -102,11 +103,6 @@ class _StreamedLot(Lot):
             torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
         for holder in (self._pinned, self._vacant, self._moving, self.stored):
             holder.clear()
-
-
-def lot_for(device: torch.device, size: int, free_ram: float) -> Lot:
-    """For `size` bytes at once. The system cannot swap pinned RAM, so half of what is free is left alone."""
-    return _StreamedLot(device, size, min(MOST_PINNED, free_ram / 2)) if device.type == "cuda" and size else Lot(device)
 
 
 def _aligned(size: int) -> int:

@@ -210,7 +210,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
 def test_a_strip_is_not_read_or_overwritten_while_its_copy_is_queued():
     if vars(solid.card):
         pytest.skip("the solid card has one stream")
-    lot, strips = parking.lot_for(torch.device("cuda", 0), 2**25, 2**40), []
+    lot, strips = parking.StreamedLot(torch.device("cuda", 0), 2**25, 2**40), []
     for key in range(8):
         torch.cuda._sleep(10**7)
         lot.store(key, torch.full((2**23,), key, device="cuda", dtype=torch.float32))

@@ -19,7 +19,7 @@ from ...runtime.cuda import self_check
 from .. import edits, filters
 from . import channels_last
 
-CHECK, WIDE_CHECK = "vae", "vae in float32"
+CHECK, WIDE_CHECK, STREAM_CHECK = "vae", "vae in float32", "parking"
 """The names of its parts of the self-check. The second runs only on a card that fails the first, as a GTX 16 may."""
 PROGRESS: "weakref.WeakKeyDictionary[nn.Module, Callable[[float], object]]" = weakref.WeakKeyDictionary()
 """Not on the model, which may be pickled."""
@@ -43,12 +43,13 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
     forward = functools.partial(stock, model, *args, **kwargs)
+    options = functools.partial(_options, layers, is_encoder, tensors[0].device)
     try:
         if make_room := MAKE_ROOM.get(model):
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
-                return _recorded(model, forward, _options(layers, is_encoder))
+                return _recorded(model, forward, options())
             make_room()
-        return _recorded(model, forward, _options(layers, is_encoder))
+        return _recorded(model, forward, options())
     except _Stopped as stop:
         LAST_RUNS[model] = {"why_not": "it was stopped"}
         raise stop.args[0] from None
@@ -110,7 +111,7 @@ def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
     return y
 
 
-def _options(layers: list[Any], is_encoder: bool) -> record.Options:
+def _options(layers: list[Any], is_encoder: bool, device: torch.device) -> record.Options:
     """The layers' own hooks are idle while a model is recorded, so this does their part."""
     chosen = vars(layers[0])[edits.RECORD]
     packers = {id(filters.peek(layer)): layer for layer in layers if layer.__dict__.get(edits.RECORD, {}).get("pack")}
@@ -119,7 +120,8 @@ def _options(layers: list[Any], is_encoder: bool) -> record.Options:
         channels_last.borrow(conv)
     backend = "naive" if chosen["backend"] == "naive" else "auto"
     progress = functools.partial(_tell, PROGRESS[layers[0]]) if layers[0] in PROGRESS else None
-    return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE", progress)
+    options = record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE", progress)
+    return options._replace(streams=not self_check.obstacle(device, STREAM_CHECK))
 
 
 def _described(outcome: record.Outcome) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def obstacle(device: torch.device, name: str) -> str | None:
         if card := cards.nvidia(device):
             require_pass(card, name)
     except Exception as error:
-        notices.post(name, f"{notices.one_line(error)}; using the WebUI's own steps.")
+        notices.post(name, f"{notices.one_line(error)}, so FastNorm does without that.")
         return notices.one_line(error)
     return None
 
