@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = {page: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page: page.read_text(encoding="utf-8") for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
 EXAMPLES = [
     pytest.param(code, id=f"{page.name} {number}")
     for page, text in PAGES.items()
@@ -14,7 +14,6 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.real_sizes
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example(code):
     exec(code, {"__name__": "__main__"})

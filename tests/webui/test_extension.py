@@ -33,7 +33,7 @@ def test_loaded_three_times_and_unloaded_once(host):
     host.load_scripts()
     host.load_scripts()
     assert models.snapshot(host.unet) == once != stock[0]
-    assert max(len(m._state_dict_pre_hooks) for m in host.unet.modules()) == 1
+    assert max(len(m._forward_pre_hooks) for m in host.unet.modules()) == 1
     host.fire("script_unloaded")
     assert (models.snapshot(host.unet), ldm_namespaces(), vars(host.devices), vars(host.flags)) == stock
 

@@ -20,6 +20,8 @@ MODES = {  # autocast, FastNorm
     "stock half": (False, False),
     "FastNorm": (True, True),
     "FastNorm half": (False, True),
+    "  weights held": (False, True),
+    "  with a hook": (False, True),
 }
 _HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": ldm.without_upcast})
 
@@ -67,8 +69,10 @@ def build(name, mode, attention):
     if patched:
         report = lib_patch.apply(model)
         assert (report.channels_last, report.packed_layers) == (True, 0)
+    if mode == "  with a hook":
+        next(model.children()).register_forward_hook(lambda *_: None)
 
-    def call():
+    def call(held=model.state_dict() if mode == "  weights held" else None):  # noqa: B008
         with torch.autocast("cuda", enabled=autocast and is_unet):  # A1111 decodes with none
             return model(*inputs)
 
