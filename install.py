@@ -1,4 +1,4 @@
-"""Run by the WebUI at each start, in a process of its own."""
+"""Run by the WebUI at each start, and by ComfyUI's Manager once, in a process of its own."""
 
 import contextlib
 import importlib
@@ -8,7 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-import launch
+try:
+    import launch
+except ImportError:  # ComfyUI's Manager has installed requirements.txt by now
+    launch = None
 
 ROOT = Path(__file__).resolve().parent
 
@@ -103,7 +106,9 @@ def build_for_the_cpu() -> None:
     say("; ".join(filter(None, reasons)) or f"the CPU's {len(CPU_KERNELS)} kernels are built.")
 
 
-if not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
+if launch is None:
+    prepare_kernels()
+elif not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
     add_numba()
     add_nvml()
     prepare_kernels()

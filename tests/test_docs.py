@@ -6,7 +6,9 @@ import pytest
 
 from support import ROOT
 
-PAGES = {page: page.read_text(encoding="utf-8") for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    page: page.read_text(encoding="utf-8") for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
+}
 EXAMPLES = [
     pytest.param(code, id=f"{page.name} {number}")
     for page, text in PAGES.items()

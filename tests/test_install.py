@@ -111,3 +111,12 @@ runpy.run_path("install.py")["driver_version"]()
 assert "fastnorm_runtime.cuda.driver" in sys.modules and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_with_no_webui(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("FASTNORM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(registry, "CPU_KERNELS", {"a": lambda *_: None})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setitem(sys.modules, "launch", None)
+    runpy.run_path(str(ROOT / "install.py"))
+    assert capsys.readouterr().out == "FastNorm: the CPU's 1 kernels are built.\n"

@@ -14,7 +14,7 @@ from torch import nn
 from lib_patch.ops.registry import OPERATIONS
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["__version__", "runtime", "ops", "record", "patching", "measure", "webui", "cli"]
+LAYERS = ["__version__", "runtime", "ops", "record", "patching", "measure", "webui", "comfy", "cli"]
 FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
 
 
@@ -33,6 +33,7 @@ def test_imports(file):
     for package, *inside in imports(file):
         assert package not in ("ldm", "sgm"), "these are used only if the host has imported them"
         assert package != "modules" or layer == "webui"
+        assert package not in ("comfy", "server") or layer == "comfy"
         assert package != "lib_patch" or file.name == "peer.py" or LAYERS.index(inside[0]) <= LAYERS.index(layer)
 
 

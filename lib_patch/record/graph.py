@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class Options(NamedTuple):
     """For messages."""
     progress: Callable[[float], object] | None = None
     """Is told the share of the work that is done."""
+    lasting: Collection[int] | None = None
+    """The `memory_of` the weights that stay as they are. Any other is copied at its call. None trusts them all."""
     streams: bool = True
     """Whether parking may use pinned RAM and a second stream."""
     rung: Rung | None = None

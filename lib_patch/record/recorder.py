@@ -49,7 +49,7 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, options: Options, outcome: Outcome) -> None:
         super().__init__()
-        self.options, self._outcome, self._keeper = options, outcome, Keeper()
+        self.options, self._outcome, self._keeper = options, outcome, Keeper(options.lasting)
         self._laters: list[weakref.ref[Later]] = []
         self._lock = threading.RLock()  # a hook may hand its tensor to another thread
 

@@ -5,6 +5,7 @@ card. The graph holds an alias of the weight, or of the original in RAM, and cop
 """
 
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Held:
 class Keeper:
     """Knows who has an interest in each tensor's memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, lasting: Collection[int] | None = None) -> None:
+        self._lasting = lasting
         self._watchers: dict[int, list[weakref.ref[Any]]] = {}
         self._unsorted: list[weakref.ref[Held]] = []  # most models write to nothing
         self._originals: dict[int, tuple[Any, Held, StorageWeakRef]] = {}  # the last keeps the key from being reused
@@ -46,6 +48,8 @@ class Keeper:
     def hold(self, tensor: Tensor, packer: object = None) -> Held:
         if self._originals and (found := self._originals.get(memory_of(tensor))) and found[0] == _form(tensor):
             return found[1]
+        if self._lasting is not None and memory_of(tensor) not in self._lasting:
+            return Held(tensor.clone(), tensor)
         self._unsorted.append(weakref.ref(held := Held(tensor, tensor, packer)))
         return held
 

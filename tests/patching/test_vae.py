@@ -258,4 +258,4 @@ def test_a_card_that_fails_in_fp16_keeps_its_strips_in_float32(monkeypatch):
     apply(model, low_memory=True)
     model(x)
     assert runner.LAST_RUNS[model]["rung"] == "strips"
-    assert runner.obstacle(x.device, torch.float16) == "all NaN"
+    assert runner.obstacle(model, x.device, torch.float16) == "all NaN"

@@ -197,3 +197,14 @@ def test_an_offloaded_weight_is_on_the_card_only_for_its_turn():
     torch.cuda.reset_peak_memory_stats()
     torch.testing.assert_close(recorded(forward, channels_last=False), expected, rtol=0.02, atol=0.02)
     assert torch.cuda.max_memory_allocated() - before < 6 * weights[0].nbytes
+
+
+def test_a_weight_that_does_not_last_is_copied_at_its_call():
+    def forward():
+        y = functional.conv2d(x, torch.from_numpy(buffer))
+        buffer.fill(0)  # which torch cannot see
+        return y
+
+    x, buffer = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3).numpy()
+    expected = functional.conv2d(x, torch.from_numpy(buffer))
+    assert_same(record.run(forward, record.Options(lasting=()), record.Outcome()), expected)

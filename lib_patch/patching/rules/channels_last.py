@@ -14,10 +14,10 @@ from .. import edits, filters, layer_calls, visit
 def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
     """Whether the model's convolutions gain, on `device` or else where they are."""
     weights = [filters.peek(layer) for layer in edits.modules_of(model) if isinstance(layer, Conv2d)]
-    return all(_pays_on(*place) for place in {(device or w.device, w.dtype) for w in weights if w is not None})
+    return all(pays_on(*place) for place in {(device or w.device, w.dtype) for w in weights if w is not None})
 
 
-def _pays_on(device: torch.device, dtype: torch.dtype) -> bool:
+def pays_on(device: torch.device, dtype: torch.dtype) -> bool:
     """On a GPU it takes tensor cores, half precision, and our kernel: torch's copies to NCHW and back."""
     if device.type != "cuda":
         return device.type == "cpu"

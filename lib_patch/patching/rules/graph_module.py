@@ -34,13 +34,12 @@ class _Rule(edits.Rule):
         names = [name for node in calls if (name := _fuse(module, graph, node, activations))]
         if not names:
             return
-        code = graph.python_code("self")
-        exec(code.src, scope := dict(code.globals))  # as torch does, but its GraphModule would copy the attributes
+        fused = type(fx.GraphModule(module, graph)).forward
 
         @functools.wraps(stock)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             fuses = not torch_compat.is_recording() and all(map(epilogues.is_torchs, activations))
-            return (scope["forward"] if fuses else stock)(self, *args, **kwargs)
+            return (fused if fuses else stock)(self, *args, **kwargs)
 
         vars(forward)["fusions"] = names
         type(module).forward = forward

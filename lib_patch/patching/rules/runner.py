@@ -30,51 +30,57 @@ LAST_RUNS: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.Weak
 
 
 def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """The result of the model's own forward, or NotImplemented."""
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() or not tensors or is_recorded(*tensors):
-        LAST_RUNS[model] = {"why_not": "its input is not a usual one, or is followed for gradients"}
-        return NotImplemented
-    layers = edits.modules_of(model)
-    if any(map(torch_compat.is_compiled, layers)):
-        LAST_RUNS[model] = {"why_not": "some of its layers are compiled"}
-        return NotImplemented
-    if reason := obstacle(tensors[0].device, torch_compat.autocast_on(tensors[0].device) or tensors[0].dtype):
+    """The result of a patched model's own forward, or NotImplemented."""
+    tensors, layers = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)], edits.modules_of(model)
+    forward, options = functools.partial(stock, model, *args, **kwargs), functools.partial(_options, layers, is_encoder)
+    try:
+        return attempt(model, forward, tensors, options, MAKE_ROOM.get(model))
+    finally:
+        for layer in layers:
+            filters.give_back(layer)
+
+
+def attempt(
+    model: Any, forward: Any, inputs: list[Tensor], options: Callable[[], record.Options], make_room: Any
+) -> Any:
+    """`forward()`, which runs that encoder or decoder, from a record; or NotImplemented."""
+    reason: str | None = "its input is not a usual one, or is followed for gradients"
+    if inputs and not (torch.is_grad_enabled() or is_recorded(*inputs)):
+        device = inputs[0].device
+        reason = obstacle(model, device, torch_compat.autocast_on(device) or inputs[0].dtype)
+    if reason:
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
-    forward = functools.partial(stock, model, *args, **kwargs)
-    options = functools.partial(_options, layers, is_encoder, tensors[0].device)
     try:
-        if make_room := MAKE_ROOM.get(model):
+        if make_room:
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
-                return _recorded(model, forward, options())
+                return _recorded(model, forward, options(), device)
             make_room()
-        return _recorded(model, forward, options())
+        return _recorded(model, forward, options(), device)
     except _Stopped as stop:
         LAST_RUNS[model] = {"why_not": "it was stopped"}
         raise stop.args[0] from None
     except BaseException as error:
         LAST_RUNS[model] = {"why_not": f"the picture failed ({notices.one_line(error)})"}
         raise
-    finally:
-        for layer in layers:
-            filters.give_back(layer)
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    if any(map(torch_compat.is_compiled, edits.modules_of(model))):
+        return "some of its layers are compiled"
     reason = self_check.obstacle(device, CHECK)
     return self_check.obstacle(device, WIDE_CHECK) if reason and dtype is torch.float32 else reason
 
 
-def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype) -> float:
+def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype, low_memory: bool | None) -> float:
     """The free memory in which one picture needs no parking. Infinite if the model will run its own steps.
 
     Strips hold two pictures as wide as the outermost block at once, and the whole holds five.
     """
-    if obstacle(device, dtype) or any(map(torch_compat.is_compiled, model.modules())):
+    if obstacle(model, device, dtype):
         return math.inf
     channels = min(model.conv_in.out_channels, model.conv_out.in_channels)
-    pictures = 5.1 if vars(model)[edits.RECORD].get("low_memory") is False else 2.1
+    pictures = 5.1 if low_memory is False else 2.1
     return record.MARGIN * (pictures * channels * pixels + 64e6) * dtype.itemsize
 
 
@@ -91,8 +97,9 @@ def _tell(progress: Callable[[float], object], done: float) -> None:
         raise _Stopped(error) from None
 
 
-def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
-    outcome = record.Outcome()
+def _recorded(model: Any, forward: Any, options: record.Options, device: torch.device) -> Any:
+    outcome, progress = record.Outcome(), options.progress and functools.partial(_tell, options.progress)
+    options = options._replace(name="the VAE", progress=progress, streams=not self_check.obstacle(device, STREAM_CHECK))
     try:
         y = record.run(forward, options, outcome)
     except (RuntimeError, TypeError, AssertionError) as error:  # a refused launch, or code that needs a real tensor
@@ -111,7 +118,7 @@ def _recorded(model: Any, forward: Any, options: record.Options) -> Any:
     return y
 
 
-def _options(layers: list[Any], is_encoder: bool, device: torch.device) -> record.Options:
+def _options(layers: list[Any], is_encoder: bool) -> record.Options:
     """The layers' own hooks are idle while a model is recorded, so this does their part."""
     chosen = vars(layers[0])[edits.RECORD]
     packers = {id(filters.peek(layer)): layer for layer in layers if layer.__dict__.get(edits.RECORD, {}).get("pack")}
@@ -119,9 +126,8 @@ def _options(layers: list[Any], is_encoder: bool, device: torch.device) -> recor
     for conv in filter(channels_last.is_spatial, layers) if is_converted else ():
         channels_last.borrow(conv)
     backend = "naive" if chosen["backend"] == "naive" else "auto"
-    progress = functools.partial(_tell, PROGRESS[layers[0]]) if layers[0] in PROGRESS else None
-    options = record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, "the VAE", progress)
-    return options._replace(streams=not self_check.obstacle(device, STREAM_CHECK))
+    progress = PROGRESS.get(layers[0])
+    return record.Options(backend, chosen.get("low_memory"), is_converted, is_encoder, packers, progress=progress)
 
 
 def _described(outcome: record.Outcome) -> dict[str, Any]:

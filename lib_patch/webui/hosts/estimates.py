@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from ...patching.edits import RECORD
 from ...patching.rules import runner
 from ...patching.rules import vae as rules
 
@@ -32,7 +33,7 @@ class _Answer:
             return usual
         pixels = shape[2] * shape[3] * (vae.downscale_ratio**2 if self._name == "decoder" else 1)
         runner.MAKE_ROOM[part] = lambda: self._make_room(usual)
-        return min(usual, runner.estimate(part, pixels, vae.device, dtype))
+        return min(usual, runner.estimate(part, pixels, vae.device, dtype, vars(part)[RECORD]["low_memory"]))
 
     def _make_room(self, needed: float) -> None:
         """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""

@@ -1,0 +1,1 @@
+"""The ComfyUI custom node. Only this package imports ComfyUI."""

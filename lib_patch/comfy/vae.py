@@ -1,0 +1,93 @@
+"""A copy of ComfyUI's VAE that runs from a record. Both share one model, which is never changed."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy import model_management, utils
+from torch import Tensor
+
+from .. import record
+from ..patching.rules import channels_last, runner
+from ..patching.rules.vae import is_part
+from ..runtime import torch_compat
+
+_PARTS = {"decode": "decoder", "encode": "encoder"}
+_STEPS = 100
+
+
+def with_runner(vae: Any, low_memory: bool | None, show: Callable[[str], None]) -> Any:
+    """`show` puts a line on the node."""
+    if type(vae.first_stage_model) is _Model:
+        vae = vae.first_stage_model.stock
+    parts = {kind: getattr(vae.first_stage_model, kind.lower(), None) for kind in ("Decoder", "Encoder")}
+    if not all(isinstance(part, torch.nn.Module) and is_part(part, kind) for kind, part in parts.items()):
+        show("FastNorm does not know this kind of VAE, so ComfyUI's own code runs.")
+        return vae
+    ours, model = copy.copy(vae), _Model(vae, low_memory, show)
+    ours.first_stage_model = model
+    for verb in _PARTS:
+        setattr(ours, f"memory_used_{verb}", functools.partial(model.estimate, verb))
+    return ours
+
+
+class _Model:
+    """Stands for the VAE's model, to which it passes on all but a decode and an encode."""
+
+    def __init__(self, stock: Any, low_memory: bool | None, show: Callable[[str], None]) -> None:
+        self.stock, self._low_memory, self._show = stock, low_memory, show
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "stock":  # while it is being copied
+            raise AttributeError(name)
+        found = getattr(self.stock.first_stage_model, name)
+        return functools.partial(self._run, name, found) if name in _PARTS else found
+
+    def estimate(self, verb: str, shape: Any, dtype: torch.dtype) -> float:
+        """ComfyUI unloads other models until so much is free."""
+        pixels = shape[-2] * shape[-1] * (self.stock.spacial_compression_decode() ** 2 if verb == "decode" else 1)
+        ours = runner.estimate(getattr(self, _PARTS[verb]), pixels, self.stock.device, dtype, self._low_memory)
+        return min(ours, getattr(self.stock, f"memory_used_{verb}")(shape, dtype))
+
+    def _run(self, verb: str, method: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        part, bar = getattr(self, _PARTS[verb]), utils.ProgressBar(_STEPS)
+
+        def progress(done: float) -> None:
+            model_management.throw_exception_if_processing_interrupted()
+            if int(done * _STEPS) != bar.current:
+                bar.update_absolute(int(done * _STEPS))
+
+        def make_room() -> None:
+            """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""
+            usual = getattr(self.stock, f"memory_used_{verb}")(x.shape, x.dtype)
+            model_management.load_models_gpu([self.stock.patcher], usual, force_full_load=self.stock.disable_offload)
+
+        def options() -> record.Options:
+            """ComfyUI may serve a weight from memory that it takes back after the call, where torch cannot see that."""
+            lasting = frozenset(map(torch_compat.memory_of, filter(_is_plain, self.parameters())))
+            is_last = channels_last.pays_on(x.device, x.dtype)
+            return record.Options(
+                "auto", self._low_memory, is_last, verb == "encode", progress=progress, lasting=lasting
+            )
+
+        call = functools.partial(method, x, *args, **kwargs)
+        try:
+            y = runner.attempt(part, call, [x], options, make_room)
+            return call() if y is NotImplemented else y
+        finally:
+            self._show(f"Last {verb}: {_in_words(runner.LAST_RUNS[part])}")
+
+
+def _is_plain(parameter: Any) -> bool:
+    return type(parameter) is torch.nn.Parameter and type(parameter.data) is Tensor
+
+
+def _in_words(run: dict[str, Any]) -> str:
+    if run["why_not"]:
+        return f"not by FastNorm, as {run['why_not']}"
+    way = f"in {run['strips']} strips" if run["strips"] else "whole"
+    in_ram = f" on the card, with {run['parked'] / 1e6:.0f} MB parked in RAM" if run["parked"] else ""
+    precision = run["dtype"] + " without overflow" * run["scaled"]
+    return f"{run['width']} x {run['height']}, {way}, {precision}, in about {run['bytes'] / 1e6:.0f} MB{in_ram}"

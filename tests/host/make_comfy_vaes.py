@@ -1,0 +1,46 @@
+"""Write seeded VAEs into a folder. Run it with ComfyUI's Python, in ComfyUI's folder."""
+
+import sys
+
+import torch
+from safetensors.torch import save_file
+
+sys.path.insert(0, ".")
+from comfy.cli_args import args
+
+args.cpu = True
+from comfy.ldm.models.autoencoder import AutoencoderKL  # noqa: E402
+from comfy.ldm.wan.vae import WanVAE  # noqa: E402
+
+SIZES = {"double_z": True, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
+SIZES |= {"num_res_blocks": 2, "attn_resolutions": []}
+
+
+def seeded(model):
+    torch.manual_seed(0)
+    weights = model.state_dict()
+    for key, value in weights.items():
+        if "gamma" in key or "running_var" in key or (value.dim() == 1 and key.endswith("weight")):
+            value.normal_(1, 0.1)
+        elif value.is_floating_point():
+            value.normal_(0, (0.5 / value[0].numel()) ** 0.5 if value.dim() > 1 else 0.05)
+    return {key: value.half() if value.is_floating_point() else value for key, value in weights.items()}
+
+
+def like_sd(channels, **more):
+    return seeded(AutoencoderKL(ddconfig=SIZES | {"z_channels": channels, **more}, embed_dim=channels))
+
+
+vaes = {
+    "sd": like_sd(4),
+    "flux": {key: value for key, value in like_sd(16).items() if "quant_conv" not in key},
+    "flux2": like_sd(32, batch_norm_latent=True),
+    "wan": seeded(WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True])),
+}
+factors = {"norm2": 2**7, "conv2": 2**11}  # as in `support.models.overflowing`
+vaes["overflowing"] = {
+    key: value * next((n for layer, n in factors.items() if f"mid.block_1.{layer}" in key), 1)
+    for key, value in vaes["sd"].items()
+}
+for name, weights in vaes.items():
+    save_file(weights, f"{sys.argv[1]}/{name}.safetensors")
