@@ -10,6 +10,7 @@ from comfy import model_management, utils
 from torch import Tensor
 
 from .. import record
+from ..patching import known
 from ..patching.rules import channels_last, runner
 from ..patching.rules.vae import is_part
 from ..runtime import torch_compat
@@ -23,7 +24,8 @@ def with_runner(vae: Any, low_memory: bool | None, show: Callable[[str], None]) 
     if type(vae.first_stage_model) is _Model:
         vae = vae.first_stage_model.stock
     parts = {kind: getattr(vae.first_stage_model, kind.lower(), None) for kind in ("Decoder", "Encoder")}
-    if not all(isinstance(part, torch.nn.Module) and is_part(part, kind) for kind, part in parts.items()):
+    are_known = all(isinstance(part, torch.nn.Module) and is_part(part, kind) for kind, part in parts.items())
+    if not (are_known or known.family_of(type(vae.first_stage_model), "video_vaes")):
         show("FastNorm does not know this kind of VAE, so ComfyUI's own code runs.")
         return vae
     ours, model = copy.copy(vae), _Model(vae, low_memory, show)
@@ -49,7 +51,8 @@ class _Model:
         """ComfyUI unloads other models until so much is free."""
         pixels = shape[-2] * shape[-1] * (self.stock.spacial_compression_decode() ** 2 if verb == "decode" else 1)
         ours = runner.estimate(getattr(self, _PARTS[verb]), pixels, self.stock.device, dtype, self._low_memory)
-        return min(ours, getattr(self.stock, f"memory_used_{verb}")(shape, dtype))
+        usual = getattr(self.stock, f"memory_used_{verb}")(shape, dtype)
+        return usual if tuple(shape[2:-2]) > (1,) else min(ours, usual)
 
     def _run(self, verb: str, method: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         part, bar = getattr(self, _PARTS[verb]), utils.ProgressBar(_STEPS)

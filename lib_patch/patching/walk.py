@@ -114,7 +114,7 @@ def remove(model: Any) -> None:
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
     for module in model.modules():
-        if progress and any(rule.is_on(module) for rule in vae.RULES):
+        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO)):
             PROGRESS[module] = progress
         else:
             PROGRESS.pop(module, None)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..runtime import torch_compat
-from . import attention, looks
+from . import attention, looks, views
 from .borders import Enlarge, Pad, enlarged
 from .graph import Map, Node, Value, gain
 from .later import Later, plain
-from .norm import Norm
+from .norm import Norm, RmsNorm
 from .products import Conv, Linear
 from .views import Handler
 from .weights import PLAIN
@@ -23,7 +23,7 @@ from .weights import PLAIN
 _NUMBERS = (int, float)
 
 
-def _look(x: Any) -> Tensor:
+def look_of(x: Any) -> Tensor:
     return x.fastnorm_handle.look if type(x) is Later else x
 
 
@@ -46,12 +46,12 @@ def _are_usual(recorder: Any, x: Any, *others: Any) -> bool:
             places.add(tensor.device)
         elif tensor is not None:
             return False
-    return len(places) == 1 and _look(x).dtype in recorder.DTYPES
+    return len(places) == 1 and look_of(x).dtype in recorder.DTYPES
 
 
 def _product_dtype(*tensors: Any) -> torch.dtype | None:
     """None where torch would refuse a mixture."""
-    dtypes = {_look(x).dtype for x in tensors if x is not None}
+    dtypes = {look_of(x).dtype for x in tensors if x is not None}
     cast = torch_compat.autocast_on(_device(tensors[0]))
     if cast and torch.float64 not in dtypes and all(dtype.is_floating_point for dtype in dtypes):
         return cast
@@ -61,12 +61,12 @@ def _product_dtype(*tensors: Any) -> torch.dtype | None:
 def _widened_dtype(x: Any) -> torch.dtype:
     """Of a norm's or a softmax's result, which autocast makes float32 on a card."""
     is_cast = _device(x).type != "cpu" and torch_compat.autocast_on(_device(x))
-    return torch.promote_types(_look(x).dtype, torch.float32) if is_cast else _look(x).dtype
+    return torch.promote_types(look_of(x).dtype, torch.float32) if is_cast else look_of(x).dtype
 
 
 def _resized_dtype(x: Any, mode: str) -> torch.dtype:
     cast = torch_compat.autocast_on(_device(x))
-    return _tried_under_autocast(mode, _device(x), _look(x).dtype, cast) if cast else _look(x).dtype
+    return _tried_under_autocast(mode, _device(x), look_of(x).dtype, cast) if cast else look_of(x).dtype
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def _pair(value: Any) -> tuple[int, ...]:
     return pair * (2 // len(pair))
 
 
-def _conv2d(
+def conv2d(
     recorder: Any,
     _: Any,
     input: Any,
@@ -95,9 +95,9 @@ def _conv2d(
     groups: int = 1,
 ) -> Any:
     weight, bias = _given(weight), _given(bias)
-    if not _are_usual(recorder, input, weight, bias) or not _look(input).dim() == weight.dim() == 4:
+    if not _are_usual(recorder, input, weight, bias) or not look_of(input).dim() == weight.dim() == 4:
         return NotImplemented
-    look, dtype = _look(input), _product_dtype(input, weight, bias)
+    look, dtype = look_of(input), _product_dtype(input, weight, bias)
     steps = (value if isinstance(value, int | str) else tuple(value) for value in (stride, padding, dilation))
     shape, *geometry = _convolved(look.shape, weight.shape, *steps, groups)
     if not (dtype and shape and (bias is None or bias.shape == shape[1:2])):
@@ -126,9 +126,9 @@ def _convolved(
 def _linear(recorder: Any, _: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
     weight, bias = _given(weight), _given(bias)
-    if not _are_usual(recorder, input, weight, bias) or _look(input).dim() < 3 or weight.dim() != 2:
+    if not _are_usual(recorder, input, weight, bias) or look_of(input).dim() < 3 or weight.dim() != 2:
         return NotImplemented
-    shape, dtype = _look(input).shape, _product_dtype(input, weight, bias)
+    shape, dtype = look_of(input).shape, _product_dtype(input, weight, bias)
     if not dtype or shape[-1] != weight.shape[1] or not (bias is None or bias.shape == weight.shape[:1]):
         return NotImplemented
     node = Linear(recorder.node(input), (*shape[:-1], len(weight)), dtype, recorder.hold(weight), recorder.hold(bias))
@@ -148,7 +148,7 @@ def _group_norm(
     weight, bias = _given(weight), _given(bias)
     if not _are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
         return NotImplemented
-    look = _look(input)
+    look = look_of(input)
     fits = look.dim() > 2 and {t.shape for t in (weight, bias) if t is not None} <= {look.shape[1:2]}
     if (
         not (fits and num_groups > 0 and eps >= 0)
@@ -162,8 +162,8 @@ def _group_norm(
     )
 
 
-def _pad(recorder: Any, _: Any, input: Later, pad: Any, mode: str = "constant", value: Any = None) -> Any:
-    look, sizes = _look(input), (*pad, 0, 0)[:4]
+def pad(recorder: Any, _: Any, input: Later, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    look, sizes = look_of(input), (*pad, 0, 0)[:4]
     room = {"constant": None, "replicate": None, "reflect": 1, "circular": 0}.get(mode, -1)
     if look.dim() != 4 or len(pad) not in ((2, 4) if mode == "constant" else (4,)) or room == -1 or value:
         return NotImplemented
@@ -187,7 +187,7 @@ def _interpolate(
     **others: Any,
 ) -> Any:
     """Only by powers of two, for which torch's choice of the nearest pixel involves no rounding."""
-    look = _look(input)
+    look = look_of(input)
     if look.dim() != 4 or mode not in ("nearest", "nearest-exact") or (size is None) == (scale_factor is None):
         return NotImplemented
     if size is None:
@@ -210,20 +210,22 @@ def _curve(recorder: Any, function: Any, input: Later, *args: Any, **kwargs: Any
     source, name = recorder.node(input), function.__name__
     linear_in = (0,) if name in ("neg", "relu", "leaky_relu") else ()
     node = Map(lambda x: function(x, *args, **kwargs), [source], source.shape, name=name, linear_in=linear_in)
-    return recorder.new(node, looks.elementwise(_look(input).dtype, _look(input)))
+    return recorder.new(node, looks.elementwise(look_of(input).dtype, look_of(input)))
 
 
 def _arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
     name = function.__name__
     if type(other) in _NUMBERS and type(input) is Later:
-        source, look = recorder.node(input), looks.elementwise(_look(input).dtype, _look(input), other)
+        source, look = recorder.node(input), looks.elementwise(look_of(input).dtype, look_of(input), other)
+        if name in ("add", "sub") and other == 0:
+            return recorder.new(source, look)
         if name in ("add", "sub"):  # the number becomes a node, so that it can be scaled
             number = Value(torch.tensor(other, dtype=torch.float64, device="cpu"))
             return recorder.new(Map(function, [source, number], source.shape, name=name, linear_in=(0, 1)), look)
         return recorder.new(source if other == 1 else gain(source, other if name == "mul" else 1 / other), look)
-    if other is None or not (_are_usual(recorder, input, other) and _look(other).dtype in recorder.DTYPES):
+    if other is None or not (_are_usual(recorder, input, other) and look_of(other).dtype in recorder.DTYPES):
         return NotImplemented
-    look = looks.elementwise(_promoted(_look(input), _look(other)), _look(input), _look(other))
+    look = looks.elementwise(_promoted(look_of(input), look_of(other)), look_of(input), look_of(other))
     a, b = (recorder.node(x, look.dim()) for x in (input, other))
     if name == "mul" and (swished := _swished(a, b) or _swished(b, a)):
         return recorder.new(Map(torch_compat.SILU, [swished], look.shape, name="silu"), look)
@@ -233,6 +235,17 @@ def _arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
         function, [a, b], look.shape, name=name, linear_in=linear_in, dtype=_promoted(a, b), by_samples=by_samples
     )
     return recorder.new(node, look)
+
+
+def _normalize(
+    recorder: Any, _: Any, input: Later, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Any = None
+) -> Any:
+    """Torch takes the larger of the norm and `eps`. With one so small, adding it is the same."""
+    look = look_of(input)
+    if (p, dim, look.dim(), out) != (2, 1, 4, None) or not 0 < eps <= 1e-12:
+        return NotImplemented
+    node = RmsNorm(recorder.node(input), eps**2 / look.shape[1], look.shape[1] ** -0.5)
+    return recorder.new(node, looks.elementwise(_widened_dtype(input), look))
 
 
 def _promoted(a: Any, b: Any) -> torch.dtype:
@@ -248,7 +261,7 @@ def _swished(x: Node, gate: Node) -> Node | None:
 
 
 def _cat(recorder: Any, _: Any, tensors: Any, dim: int = 0) -> Any:
-    parts = [*map(_look, tensors)]
+    parts = [*map(look_of, tensors)]
     if dim not in (1, -3) or not _are_usual(recorder, *tensors) or parts[0].dim() != 4:
         return NotImplemented
     if len({(look.dtype, look.shape[:1], look.shape[2:]) for look in parts}) > 1:
@@ -261,7 +274,7 @@ def _cat(recorder: Any, _: Any, tensors: Any, dim: int = 0) -> Any:
 def _matmul(recorder: Any, function: Any, input: Any, other: Any, alpha: float = 1) -> Any:
     if other is None or not _are_usual(recorder, input, other):
         return NotImplemented
-    a, b, dtype = _look(input).shape, _look(other).shape, _product_dtype(input, other)
+    a, b, dtype = look_of(input).shape, look_of(other).shape, _product_dtype(input, other)
     ranks = (3, 4) if function.__name__ == "matmul" else (3,)
     if not (dtype and len(a) in ranks and len(a) == len(b) and a[:-2] == b[:-2] and a[-1] == b[-2]):
         return NotImplemented
@@ -276,7 +289,7 @@ def _baddbmm(
 
 
 def _softmax(recorder: Any, _: Any, input: Later, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
-    look = _look(input)
+    look = look_of(input)
     if look.dim() < 2 or dim not in (-1, look.dim() - 1) or dtype not in (None, *recorder.DTYPES):
         return NotImplemented
     source, dtype = recorder.node(input), dtype or _widened_dtype(input)
@@ -299,7 +312,7 @@ def _attention(
 ) -> Any:
     if attn_mask is not None or dropout_p or is_causal or not _are_usual(recorder, query, key, value):
         return NotImplemented
-    (q, k, v), dtype = (_look(x).shape for x in (query, key, value)), _product_dtype(query, key, value)
+    (q, k, v), dtype = (look_of(x).shape for x in (query, key, value)), _product_dtype(query, key, value)
     if not (dtype and len(q) in (3, 4) and k == (*q[:-2], k[-2], q[-1]) and v[:-1] == k[:-1]):
         return NotImplemented
     factor = q[-1] ** -0.5 if scale is None else scale
@@ -309,15 +322,19 @@ def _attention(
     return recorder.new(node, looks.dense((q[0], q[2], q[1], v[3]), dtype).transpose(1, 2))  # as the fused kernels do
 
 
-BEGINNINGS: dict[Handler, str] = {_conv2d: "conv2d", _linear: "linear", _group_norm: "group_norm"}
+BEGINNINGS: dict[Handler, str] = {conv2d: "conv2d", _linear: "linear", _group_norm: "group_norm"}
 """These are recorded on plain tensors too. The others only extend a record."""
-HANDLERS: dict[Handler, str] = {
-    **BEGINNINGS,
-    _pad: "pad",
-    _interpolate: "interpolate",
-    _dropout: "dropout dropout2d",
+BY_PIXELS: dict[Handler, str] = {
     _curve: "silu relu leaky_relu gelu mish hardtanh sigmoid tanh clamp neg",
     _arithmetic: "add sub mul div",
+    _normalize: "normalize",
+    views.cast: "to type type_as float half bfloat16 double",
+}
+"""`frames` enters these and `pad`, for pictures and for single frames."""
+HANDLERS: dict[Handler, str] = {
+    **BEGINNINGS,
+    _interpolate: "interpolate",
+    _dropout: "dropout dropout2d",
     _cat: "cat concat",
     _matmul: "matmul bmm",
     _baddbmm: "baddbmm",

@@ -205,6 +205,21 @@ class View(Node):
         return y
 
 
+def view(source: Node, shape: Sequence[int], **facts: Any) -> Node:
+    """As `View`, but a change of shape and its undoing cancel. Moving an axis of one element is such a change."""
+    order = [axis for axis in facts.get("order", ()) if source.shape[axis] > 1]
+    is_all = not facts.get("is_indexed") or math.prod(shape) == math.prod(source.shape)
+    if not is_all or order != sorted(order):
+        return View(source, shape, **facts)
+    if type(source) is View and not (source.order or source.is_indexed):
+        source = source.inputs[0]
+    return (
+        source
+        if source.shape == tuple(shape)
+        else View(source, shape, by_samples=bool(shape) and source.shape[:1] == tuple(shape[:1]))
+    )
+
+
 def ordered(targets: Iterable[Node]) -> list[Node]:
     """The targets and all that they are made from, each after its inputs. A deep model would overflow a recursion."""
     done: dict[Node, None] = {}

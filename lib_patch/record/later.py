@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .graph import Node, Value, View
+from .graph import Node, Value, view
 
 
 class Buffer:
@@ -61,7 +61,7 @@ class Handle(NamedTuple):
     def node(self) -> Node:
         node = self.buffer.current()
         for facts in self.views:
-            node = View(node, **facts)
+            node = view(node, **facts)
         return node
 
     def real(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The group norm's nodes. In strips, each strip is measured as it is made, and then gets the whole's moments."""
+"""The norms' nodes. For a group norm, each strip is measured as it is made, and then gets the whole's moments."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ..ops.group_norm import GROUP_NORM, parts
+from ..ops.rms_norm import RMS_NORM
+from ..runtime.operands import widened
 from .graph import Node, Read
 from .products import deferred_bias
 from .weights import Held
@@ -108,3 +110,25 @@ def _as_picture(x: Tensor) -> Tensor:
 
 def _sample(x: Tensor, index: int) -> Tensor:
     return x if x.shape[0] == 1 else x[index : index + 1]
+
+
+class RmsNorm(Node):
+    """Of each pixel, times a `factor`. A pass may give it a `weight` for each channel, and a SiLU."""
+
+    weight: Tensor | None = None
+    silu = False
+
+    def __init__(self, source: Node, eps: float, factor: float) -> None:
+        super().__init__([source], source.shape)
+        self.eps, self.factor = eps, factor
+        self._weights: Tensor | None = None
+
+    def workspace(self, rows: int) -> int:
+        return 0 if self.has_kernel() else 8 * self.size(rows) // self.dtype.itemsize
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        if self._weights is None:
+            weight = inputs[0].new_ones(self.shape[1]) if self.weight is None else self.weight.flatten()
+            self._weights = weight.to(widened(self.dtype)) * self.factor
+        x = inputs[0].to(self.dtype).contiguous(memory_format=self.layout())
+        return RMS_NORM.run(self.options.backend, (x, self._weights), (self.eps, self.silu))

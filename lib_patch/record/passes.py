@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -9,8 +10,8 @@ from ..ops.residual import RESIDUAL
 from . import tokens
 from .attention import Attention
 from .borders import Enlarge, Pad
-from .graph import Map, Node, Options, View, gain, ordered, readers_in
-from .norm import Moments, Norm
+from .graph import Map, Node, Options, Value, View, gain, ordered, readers_in
+from .norm import Moments, Norm, RmsNorm
 from .products import Conv, Linear, Residual, Weighted
 
 SCALE = 2.0**-6
@@ -33,7 +34,9 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool) -> dict[No
     for node in nodes:
         if type(node) is Conv:
             _double(node)
-        elif type(node) in (Map, Norm):
+        if type(node) is Map and node.inputs[0] in alone and type(node.inputs[0]) in (RmsNorm, Enlarge):
+            _absorb(node, node.inputs[0])
+        if type(node) in (Map, Norm):
             _fuse(node, alone)
     if options.rung and options.rung.rows:
         _for_strips(targets)
@@ -106,6 +109,24 @@ def _fuse(node: Node, alone: set[Node]) -> None:
     elif name:
         conv = max(convs, key=lambda conv: conv.weight.shape[2])  # not the shortcut, which frees the block's input
         _replace(node, conv, inputs=[conv.inputs[0], next(other for other in node.inputs if other is not conv)])
+
+
+def _absorb(node: Map, before: Any) -> None:
+    """A root-mean-square norm takes in its factors and its SiLU. Casts to float32 and back around a node cancel."""
+    source, other = before.inputs[0], node.inputs[-1]
+    if node.name == "cast" and type(source) is Map and source.name == "cast":
+        if source.inputs[0].dtype is node.dtype and source.dtype is torch.float32:
+            _replace(node, before, inputs=source.inputs, dtype=node.dtype)
+    elif type(before) is RmsNorm and not before.silu and (node.dtype, node.scale) == (before.dtype, 1):
+        if node.name in ("gain", "silu"):
+            _replace(node, before, factor=before.factor * node.factor, silu=node.name == "silu")
+        elif (
+            node.name == "mul"
+            and before.weight is None
+            and type(other) is Value
+            and other.shape == (1, node.shape[1], 1, 1)
+        ):
+            _replace(node, before, weight=other.value)
 
 
 def _for_strips(targets: list[Node]) -> None:

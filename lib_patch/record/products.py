@@ -38,7 +38,8 @@ class Weighted(Node):
         """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
         if (weight := self._weight) is None:
             weight = self.weight.get(self.dtype, self.scale / self.inputs[0].scale)
-            weight = weight if weight.is_cpu else self.laid_out(weight)
+            is_read_as_it_is = weight.is_cpu and weight.is_contiguous()  # by the CPU's engines
+            weight = weight if is_read_as_it_is else self.laid_out(weight)
         self._weight = None if is_last else weight
         return weight, None if self.defers_bias else self.scaled_bias()
 
@@ -69,6 +70,9 @@ class Conv(Weighted):
     groups: int
     doubles = False
     """Its input is to be doubled first. It is 3 x 3, and with no padding the input has its border already."""
+
+    pace = 0
+    """The rows that it makes in each turn of a sweep, as a power of two. The plan sets it."""
 
     def is_pointwise(self) -> bool:
         return (self.weight.shape[2:], self.stride, self.padding, self.groups) == ((1, 1), (1, 1), (0, 0), 1)
@@ -106,7 +110,7 @@ class Conv(Weighted):
         rung = self.options.rung
         if not (rung and rung.rows) or self.is_on_engines() or self.is_pointwise():
             return 0
-        return 2 * rung.rows if self.doubles else max(rung.rows // self.stride[0], 1)
+        return max(self.pace, 1 + self.doubles)
 
     def joins(self) -> bool:
         return not self._piece_rows()

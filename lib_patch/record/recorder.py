@@ -15,14 +15,18 @@ from torch.overrides import TorchFunctionMode
 
 from ..ops import widening
 from ..runtime import shortage, torch_compat
-from . import calls, looks, views
+from . import calls, frames, looks, views
 from .evaluation import Outcome, evaluate
 from .graph import Node, Options, Value
 from .later import Buffer, Handle, Later, plain, unscaled
 from .weights import PLAIN, Held, Keeper
 
-_HANDLERS = {name: handler for handler, names in (calls.HANDLERS | views.HANDLERS).items() for name in names.split()}
-_BEGINNINGS = set(calls.BEGINNINGS.values())
+_HANDLERS = {
+    name: handler
+    for handler, names in (calls.HANDLERS | frames.HANDLERS | views.HANDLERS).items()
+    for name in names.split()
+}
+_BEGINNINGS = {*calls.BEGINNINGS.values(), *frames.BEGINNINGS.values()}
 _WRITES = {f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow imod ifloordiv".split()}  # noqa: SIM905
 _EXPORTS = {"numpy", "__array__", "__dlpack__", "untyped_storage", "storage"}
 _ON_SCORES = {"einsum", "max", "amax", "maximum", "exp", "sum", "stack", "cat", "logsumexp", "softmax"}
@@ -85,7 +89,7 @@ class Recorder(TorchFunctionMode):
         """The buffer gets a new node, which its views follow."""
         x, name = args[0], name.removesuffix("_")
         handler, (buffer, look, through) = _HANDLERS[name], x.fastnorm_handle
-        if through or handler not in calls.HANDLERS:
+        if through or handler in views.HANDLERS:
             return NotImplemented
         if "inplace" not in kwargs:
             function = getattr(Tensor, name)

@@ -54,6 +54,8 @@ class Plan:
             inside, height = set(stage), _leading_height(stage, rows)
             stored = {node for node in stage if node in self.kept or not inside.issuperset(readers[node])}
             self.strips = max(self.strips, turns := math.ceil(height / rows))
+            for conv in (node for node in stage if type(node) is Conv):
+                conv.pace = 2 ** max(round(math.log2(rows * conv.height / height)), 0)
             yield from _sweep(stage, {node: max(round(rows * node.height / height), 1) for node in stored}, turns)
 
     def _add(self, node: Node, start: int, stop: int) -> None:
@@ -93,11 +95,9 @@ def _stages(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _leading_height(stage: list[Node], rows: int) -> int:
-    """Of the picture that advances by `rows`, which fills a convolution's pieces. No other goes over twice as fast."""
-    if convs := [node for node in stage if type(node) is Conv]:
-        least = min(conv.height // 2 if conv.doubles else conv.height * conv.stride[0] for conv in convs)
-        return max(least, math.ceil(max(conv.height for conv in convs) / 2))
-    return min(min((node.height for node in stage if node.height > 1), default=1), _MOST_TURNS * rows)
+    """Of the picture that advances by `rows`."""
+    others = min(min((node.height for node in stage if node.height > 1), default=1), _MOST_TURNS * rows)
+    return max((node.height for node in stage if type(node) is Conv), default=others)
 
 
 def _sweep(stage: list[Node], paces: dict[Node, int], turns: int) -> Iterator[tuple[Node, int, int]]:

@@ -81,7 +81,7 @@ def _blank(thing: Any) -> Any:
     return thing.fastnorm_handle.blank() if type(thing) is Later else thing
 
 
-def _cast(recorder: Any, function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def cast(recorder: Any, function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Trying the call on an empty tensor tells what it asks for."""
     blank = _blank(x)
     y = function(blank, *map(_blank, args), **{name: _blank(value) for name, value in kwargs.items()})
@@ -117,7 +117,6 @@ HANDLERS: dict[Handler, str] = {
     _index: "__getitem__",
     _narrow: "narrow",
     _split: "split chunk",
-    _cast: "to type type_as float half bfloat16 double",
     _ask_form: "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous storage_offset dtype layout "
     "is_floating_point is_complex element_size itemsize nbytes requires_grad grad_fn is_sparse is_nested is_quantized",
     _ask_place: "device get_device is_cpu is_cuda is_meta is_mps is_xpu new_empty new_zeros new_ones new_full",

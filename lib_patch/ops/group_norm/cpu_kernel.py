@@ -20,7 +20,7 @@ import numpy as np
 from numba import carray, from_dtype, njit, types
 
 from ...runtime.cpu import simd
-from ...runtime.cpu.curves import power_of_two
+from ...runtime.cpu.curves import silu_divisor
 from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
 from .cpu_job import COUNTER_BYTES, MEASURE, SCRATCH_ROWS, Job
 
@@ -30,11 +30,6 @@ AHEAD = 2048  # elements to prefetch by: the hardware's own prefetcher stops at 
 # A thread's scratch: float32 rows with an entry a channel, then room for its own float64 `sums`.
 WEIGHT, BIAS, ADD, PIVOT, SUM, SQUARES, CENTRE, SCALE, SHIFT, OWN_SUMS = range(10)
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
-
-
-@inlined
-def _silu_divisor(y: Any, kind: int) -> Any:
-    return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
 
 
 @inlined
@@ -209,19 +204,19 @@ def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: in
         # steps in a row would make a chain of instructions too long for the CPU to overlap.
         first, c = _affine(held, kind, scratch, start, LANES, c, channels_last)
         second, c = _affine(held, kind, scratch, start + LANES, LANES, c, channels_last)
-        divisor = _silu_divisor(first, kind)
+        divisor = silu_divisor(first, kind)
         for index in range(start, end - 2 * LANES, LANES):
             store(y, kind, index, LANES, first / divisor)
-            first, divisor = second, _silu_divisor(second, kind)
+            first, divisor = second, silu_divisor(second, kind)
             second, c = _affine(held, kind, scratch, index + 2 * LANES, LANES, c, channels_last)
         store(y, kind, end - 2 * LANES, LANES, first / divisor)
-        store(y, kind, end - LANES, LANES, second / _silu_divisor(second, kind))
+        store(y, kind, end - LANES, LANES, second / silu_divisor(second, kind))
     else:
         end = start
     for index in range(end, start + length, LANES):
         count = min(LANES, start + length - index)
         value, c = _affine(held, kind, scratch, index, count, c, channels_last)
-        store(y, kind, index, count, value / _silu_divisor(value, kind) if silu else value)
+        store(y, kind, index, count, value / silu_divisor(value, kind) if silu else value)
 
 
 @inlined

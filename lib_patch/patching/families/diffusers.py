@@ -17,6 +17,7 @@ class Diffusers(known.Family):
         "tokens": "diffusers.models.transformers.transformer_2d",
     }
     models = r"diffusers.models.(unets.unet_2d\w*:UNet2D(Condition)?Model|autoencoders.vae:(En|De)coder)"
+    video_vaes, video_methods = r"diffusers\..*:AutoencoderKL(QwenImage|Wan)", ("_encode", "_decode")
     vae_parts = r"diffusers\..*:(En|De)coderTiny"
     rows = """
 diffusers block     23341ea614ffe121  resnet:ResnetBlock2D.forward  diffusers@0.27-0.32

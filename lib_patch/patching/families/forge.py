@@ -15,6 +15,7 @@ class Forge(WithOptions):
     hosts, packages = "Forge@dfdcbab6 Neo@2026-01", ("backend",)
     modules = dict.fromkeys(("unet", "attention", "util"), "backend.nn.unet") | {"layers": "backend.operations"}
     models, layers = "backend.nn.(unet:IntegratedUNet2DConditionModel|vae:(En|De)coder)", "backend.operations:.*"
+    video_vaes = "backend.nn.wan_vae:WanVAE"
     called_as_it_is = ("attention_function",)
     rows = """
 UNet block          4fd8dec2ef46f777  unet:ResBlock._forward

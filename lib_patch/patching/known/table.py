@@ -22,9 +22,12 @@ class Family:
     """Short names for the rows."""
     rows = ""
     """Each a role, a digest, module:name and, if they differ from `hosts`, the hosts that have this code."""
-    models = layers = token_blocks = vae_parts = "(?!)"
+    models = layers = token_blocks = vae_parts = video_vaes = "(?!)"
     """Patterns for module:Class. Its models that suit either layout; its versions of torch's layers; the blocks that
-    see tokens and no picture; and encoders and decoders that `rules.vae` would not know by their build."""
+    see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; and VAEs that
+    keep a cache of frames."""
+    video_methods = ("encode", "decode")
+    """Those of its `video_vaes` inside which that cache lives."""
     called_as_it_is: tuple[str, ...] = ()
     """Global names that the fast paths call too, so that anybody may replace them."""
     attention_keywords: tuple[dict[str, Any], dict[str, Any]] | None = ({}, {})

@@ -40,6 +40,17 @@ def run(is_encoder: bool, model: Any, stock: Any, *args: Any, **kwargs: Any) -> 
             filters.give_back(layer)
 
 
+def run_video(vae: Any, part: Any, forward: Any, inputs: list[Tensor]) -> Any:
+    """The same for a call of a whole video VAE, which runs that part."""
+
+    def options() -> record.Options:
+        is_last = channels_last.pays_on(inputs[0].device, inputs[0].dtype)
+        progress = PROGRESS.get(part) or PROGRESS.get(vae)
+        return _options([vae], part is vae.encoder)._replace(channels_last=is_last, progress=progress)
+
+    return attempt(part, forward, inputs, options, None)
+
+
 def attempt(
     model: Any, forward: Any, inputs: list[Tensor], options: Callable[[], record.Options], make_room: Any
 ) -> Any:
@@ -48,6 +59,7 @@ def attempt(
     if inputs and not (torch.is_grad_enabled() or is_recorded(*inputs)):
         device = inputs[0].device
         reason = obstacle(model, device, torch_compat.autocast_on(device) or inputs[0].dtype)
+        reason = "FastNorm takes single pictures, and no video" if inputs[0].shape[2:-2] > (1,) else reason
     if reason:
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
@@ -79,6 +91,12 @@ def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype, 
     """
     if obstacle(model, device, dtype):
         return math.inf
+    if not hasattr(model, "conv_in"):  # a video VAE, whose only barrier is its attention
+        return (
+            math.inf
+            if low_memory is False
+            else record.MARGIN * (40 * pixels + 6e4 * math.sqrt(pixels) + 32e6) * dtype.itemsize
+        )
     channels = min(model.conv_in.out_channels, model.conv_out.in_channels)
     pictures = 5.1 if low_memory is False else 2.1
     return record.MARGIN * (pictures * channels * pixels + 64e6) * dtype.itemsize

@@ -4,7 +4,7 @@ import functools
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import Conv2d, Conv3d, GroupNorm
 
 from .. import edits, known
@@ -76,3 +76,28 @@ def _rule(kind: str) -> Rule:
 
 _BY_KIND = {kind: _rule(kind) for kind in ("Decoder", "Encoder")}
 DECODER, ENCODER = RULES = tuple(_BY_KIND.values())
+
+
+class _Video(edits.Subclass):
+    """Records around the whole decode, so that a cache of frames that nobody reads is never computed."""
+
+    def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+        family: Any = known.family_of(stock, "video_vaes")
+        return (stock,), {name: _recorded(stock, name) for name in family.video_methods}
+
+
+def _recorded(stock: type, name: str) -> Any:
+    @functools.wraps(getattr(stock, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = functools.partial(getattr(stock, name), self, *args, **kwargs)
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        part = self.encoder if "encode" in name else self.decoder
+        y = runner.run_video(self, part, forward, inputs) if VIDEO.is_on(self) else NotImplemented
+        return forward() if y is NotImplemented else y
+
+    return method
+
+
+VIDEO = _Video(
+    "video VAE", lambda vae, options: options.fuse and bool(known.family_of(edits.stock_class(vae), "video_vaes"))
+)

@@ -108,3 +108,8 @@ def gelu(gate: Any) -> Any:
     p = multiply_add(t, p, splat(0.254829592 / 2))
     tail = t * p * power_of_two(gate * gate * splat(-1.44269504 / 2), FP32)
     return leak(gate, splat(0.0)) - size * tail
+
+
+@inlined
+def silu_divisor(y: Any, kind: int) -> Any:
+    return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)

@@ -1,0 +1,55 @@
+"""The Numba source of the root-mean-square norm. It reads each pixel twice, the second time from the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import carray, from_dtype, types
+
+from ...runtime.cpu import simd
+from ...runtime.cpu.curves import silu_divisor
+from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
+from .cpu_job import Job
+
+SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
+
+
+@inlined
+def _write(held: Any, kind: int, first: int, channel: int, count: int, scale: Any) -> None:
+    x, y, weight, silu = held
+    value = load(x, kind, first + channel, count) * scale * load(weight, FP32, channel, count)
+    store(y, kind, first + channel, count, value / silu_divisor(value, kind) if silu else value)
+
+
+@inlined
+def _normalise(held: Any, kind: int, first: int, channels: int, eps: float) -> None:
+    whole, squares = channels - channels % LANES, splat(0.0)
+    for channel in range(0, whole, LANES):
+        value = load(held[0], kind, first + channel, LANES)
+        squares = multiply_add(value, value, squares)
+    if whole < channels:
+        value = load(held[0], kind, first + whole, channels - whole)
+        squares = multiply_add(value, value, squares)
+    total = simd.total(squares)
+    scale = splat(1 / np.sqrt(total / channels + 0 * total + eps))  # an overflow must show as NaN
+    for channel in range(0, whole, LANES):
+        _write(held, kind, first, channel, LANES, scale)
+    if whole < channels:
+        _write(held, kind, first, whole, channels - whole, scale)
+
+
+def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
+    """The function that each thread runs, specialised for one element kind."""
+
+    def worker(jobs: Any) -> None:
+        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+        job = carray(jobs, 1)[0]
+        held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
+        while True:
+            first = simd.take_ticket(job.counter) * job.task_pixels
+            if first >= job.pixels:
+                return
+            for pixel in range(first, min(first + job.task_pixels, job.pixels)):
+                _normalise(held, kind, pixel * channels, channels, eps)
+
+    return worker
