@@ -4,12 +4,13 @@ from .attention import ATTENTION
 from .convolution import linear, winograd
 from .geglu import GEGLU
 from .group_norm import GROUP_NORM
+from .leaky import LEAKY
 from .residual import RESIDUAL
 from .rms_norm import RMS_NORM
 from .upfirdn2d import UPFIRDN2D
 from .upsample import UPSAMPLE
 
-OPERATIONS = {operation.name: operation for operation in (GROUP_NORM, RESIDUAL, UPSAMPLE, GEGLU, UPFIRDN2D, RMS_NORM)}
+OPERATIONS = {op.name: op for op in (GROUP_NORM, RESIDUAL, UPSAMPLE, GEGLU, UPFIRDN2D, RMS_NORM, LEAKY)}
 """Those that have a CUDA kernel."""
 CPU_KERNELS = {
     **{op.name: op.kernels["cpu"].prepare for op in (*OPERATIONS.values(), ATTENTION) if "cpu" in op.kernels},

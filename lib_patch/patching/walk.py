@@ -13,7 +13,7 @@ from ..ops.dispatch import BACKENDS
 from . import edits, filters, pickles, report, stylegan
 from .edits import Options, known_parts
 from .report import Report
-from .rules import BLOCKS, NORMS, layers, vae
+from .rules import BLOCKS, NORMS, layers, upscaler, vae
 from .rules.channels_last import is_new_to, pays_for
 from .rules.runner import PROGRESS
 
@@ -38,8 +38,8 @@ def apply(
     models that are known to suit it, on devices where it pays. `fuse` rewrites the blocks that FastNorm
     knows, and on the CPU joins a layer and the add or activation after it. `pack` keeps a rearranged copy
     of the weights, on the CPU only; None means that it does there, for layers that are large enough.
-    `low_memory` runs a VAE in row strips, with the same result; None does so when memory is short.
-    `progress` is told the share of each decode or encode that is done, and may raise an error to stop it.
+    `low_memory` runs a VAE or an upscaler in row strips, with the same result; None does so for a VAE when memory
+    is short. `progress` is told the share of each such run that is done, and may raise an error to stop it.
 
     Applying twice equals applying once, and new options replace the old.
     If patching fails, the model is left stock and the error is raised.
@@ -114,7 +114,7 @@ def remove(model: Any) -> None:
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
     for module in model.modules():
-        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO)):
+        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, upscaler.RULE)):
             PROGRESS[module] = progress
         else:
             PROGRESS.pop(module, None)

@@ -1,4 +1,4 @@
-"""The nodes that change a picture's size without weights: padding and enlarging."""
+"""The nodes that change a picture's size without weights: padding, cropping, enlarging and shuffling."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import layout, torch_compat
-from .graph import Node, Read
+from .graph import Node, Read, View
 
 
 class Pad(Node):
@@ -63,6 +63,46 @@ class Enlarge(Node):
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         return cropped(enlarged(inputs[0], self.factors), start - start % self.factors[0], start, stop)
+
+
+class Shuffle(Node):
+    """Moves channels into squares of pixels with that `side`, or with `down`, back."""
+
+    is_cheap, linear_in = True, (0,)
+
+    def __init__(self, source: Node, shape: Sequence[int], side: int, down: bool) -> None:
+        super().__init__([source], shape)
+        self.side, self.down = side, down
+
+    def reads(self, start: int, stop: int) -> list[Read]:
+        side, (source,) = self.side, self.inputs
+        return [(source, start * side, stop * side) if self.down else (source, start // side, (stop - 1) // side + 1)]
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        if self.down:
+            return torch.pixel_unshuffle(inputs[0], self.side)
+        return cropped(torch.pixel_shuffle(inputs[0], self.side), start - start % self.side, start, stop)
+
+
+class Crop(Node):
+    is_cheap, linear_in = True, (0,)
+    corner: tuple[int, ...]
+
+    @staticmethod
+    def of(view: View) -> "Crop | None":
+        """If the view is a box in a picture, with all its samples."""
+        whole = torch.empty(view.inputs[0].shape, device="meta")
+        if not view.is_indexed or whole.dim() != 4 or (box := whole[view.index]).stride() != whole.stride():
+            return None
+        crop = Crop(view.inputs, view.shape)
+        crop.corner = tuple(box.storage_offset() // step % side for step, side in zip(whole.stride(), whole.shape))  # noqa: B905
+        return crop if len(box) == len(whole) else None
+
+    def reads(self, start: int, stop: int) -> list[Read]:
+        return [(self.inputs[0], start + self.corner[2], stop + self.corner[2])]
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        return inputs[0].narrow(1, self.corner[1], self.shape[1]).narrow(3, self.corner[3], self.shape[3])
 
 
 def enlarged(x: Tensor, factors: Sequence[int]) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..runtime import torch_compat
 from . import attention, looks, views
-from .borders import Enlarge, Pad, enlarged
-from .graph import Map, Node, Value, gain
+from .borders import Enlarge, Pad, Shuffle, enlarged
+from .graph import Map, Node, Value, gain, side_by_side
 from .later import Later, plain
 from .norm import Norm, RmsNorm
 from .products import Conv, Linear
@@ -36,7 +36,7 @@ def _device(x: Any) -> torch.device:
     return x.fastnorm_handle.buffer.node.device if type(x) is Later else x.device
 
 
-def _are_usual(recorder: Any, x: Any, *others: Any) -> bool:
+def are_usual(recorder: Any, x: Any, *others: Any) -> bool:
     """Whether they are ordinary tensors on one device. The others may be None."""
     places = set()
     for tensor in (x, *others):
@@ -49,7 +49,7 @@ def _are_usual(recorder: Any, x: Any, *others: Any) -> bool:
     return len(places) == 1 and look_of(x).dtype in recorder.DTYPES
 
 
-def _product_dtype(*tensors: Any) -> torch.dtype | None:
+def product_dtype(*tensors: Any) -> torch.dtype | None:
     """None where torch would refuse a mixture."""
     dtypes = {look_of(x).dtype for x in tensors if x is not None}
     cast = torch_compat.autocast_on(_device(tensors[0]))
@@ -83,7 +83,7 @@ def _pair(value: Any) -> tuple[int, ...]:
     return pair * (2 // len(pair))
 
 
-def conv2d(
+def _conv2d(
     recorder: Any,
     _: Any,
     input: Any,
@@ -95,21 +95,24 @@ def conv2d(
     groups: int = 1,
 ) -> Any:
     weight, bias = _given(weight), _given(bias)
-    if not _are_usual(recorder, input, weight, bias) or not look_of(input).dim() == weight.dim() == 4:
+    if not are_usual(recorder, input, weight, bias) or not look_of(input).dim() == weight.dim() == 4:
         return NotImplemented
-    look, dtype = look_of(input), _product_dtype(input, weight, bias)
+    look, dtype = look_of(input), product_dtype(input, weight, bias)
     steps = (value if isinstance(value, int | str) else tuple(value) for value in (stride, padding, dilation))
-    shape, *geometry = _convolved(look.shape, weight.shape, *steps, groups)
+    shape, *geometry = convolved(look.shape, weight.shape, *steps, groups)
     if not (dtype and shape and (bias is None or bias.shape == shape[1:2])):
         return NotImplemented
-    node = Conv(recorder.node(input), shape, dtype, recorder.hold(weight), recorder.hold(bias))
+    source, (rows, columns) = recorder.node(input), geometry[1]
+    if recorder.options.wraps and (rows or columns):
+        source, geometry[1] = Pad(source, (columns, columns, rows, rows), "circular"), (0, 0)
+    node = Conv(source, shape, dtype, recorder.hold(weight), recorder.hold(bias))
     node.stride, node.padding, node.dilation, node.groups = geometry
     is_last = looks.is_last(look) or (not recorder.options.channels_last and looks.is_last(weight))
     return recorder.new(node, looks.dense(shape, dtype, is_last))
 
 
 @functools.lru_cache(256, typed=True)
-def _convolved(
+def convolved(
     x: torch.Size, weight: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> tuple[Any, ...]:
     """The result's shape, or None for sizes that torch refuses; then the stride, padding, dilation and groups."""
@@ -126,9 +129,9 @@ def _convolved(
 def _linear(recorder: Any, _: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
     weight, bias = _given(weight), _given(bias)
-    if not _are_usual(recorder, input, weight, bias) or look_of(input).dim() < 3 or weight.dim() != 2:
+    if not are_usual(recorder, input, weight, bias) or look_of(input).dim() < 3 or weight.dim() != 2:
         return NotImplemented
-    shape, dtype = look_of(input).shape, _product_dtype(input, weight, bias)
+    shape, dtype = look_of(input).shape, product_dtype(input, weight, bias)
     if not dtype or shape[-1] != weight.shape[1] or not (bias is None or bias.shape == weight.shape[:1]):
         return NotImplemented
     node = Linear(recorder.node(input), (*shape[:-1], len(weight)), dtype, recorder.hold(weight), recorder.hold(bias))
@@ -146,7 +149,7 @@ def _group_norm(
     *__: Any,
 ) -> Any:
     weight, bias = _given(weight), _given(bias)
-    if not _are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
+    if not are_usual(recorder, input, weight, bias) or torch.group_norm is not torch_compat.GROUP_NORM:
         return NotImplemented
     look = look_of(input)
     fits = look.dim() > 2 and {t.shape for t in (weight, bias) if t is not None} <= {look.shape[1:2]}
@@ -171,7 +174,10 @@ def pad(recorder: Any, _: Any, input: Later, pad: Any, mode: str = "constant", v
         return NotImplemented
     if room is not None and (max(sizes[:2]) + room > look.shape[3] or max(sizes[2:]) + room > look.shape[2]):
         return NotImplemented
-    node, is_mirrored = Pad(recorder.node(input), sizes, mode), mode in ("reflect", "replicate")
+    node, is_mirrored = (
+        Pad(recorder.node(input), sizes, "circular" if recorder.options.wraps else mode),
+        mode in ("reflect", "replicate"),
+    )
     keeps_layout = mode == "constant" or (is_mirrored and node.device.type == "cpu")
     dtype = _resized_dtype(input, mode) if is_mirrored else look.dtype
     return recorder.new(node, looks.dense(node.shape, dtype, keeps_layout and looks.is_last(look)))
@@ -186,7 +192,7 @@ def _interpolate(
     mode: str = "nearest",
     **others: Any,
 ) -> Any:
-    """Only by powers of two, for which torch's choice of the nearest pixel involves no rounding."""
+    """Only by factors for which no rounding moves torch's choice of the nearest pixel."""
     look = look_of(input)
     if look.dim() != 4 or mode not in ("nearest", "nearest-exact") or (size is None) == (scale_factor is None):
         return NotImplemented
@@ -194,10 +200,33 @@ def _interpolate(
         factors = [scale_factor] * 2 if type(scale_factor) in _NUMBERS else list(scale_factor)
     else:
         factors = [wanted / side for wanted, side in zip(_pair(size), look.shape[2:], strict=True)]
-    if any(others.values()) or len(factors) != 2 or not all(factor in (1, 2, 4, 8) for factor in factors):
+    if any(others.values()) or len(factors) != 2 or not all(factor in (1, 2, 3, 4, 8) for factor in factors):
         return NotImplemented
     node = Enlarge(recorder.node(input), [*map(int, factors)])
     return recorder.new(node, looks.dense(node.shape, _resized_dtype(input, "nearest"), looks.is_last(look)))
+
+
+def _shuffle(recorder: Any, function: Any, input: Later, *args: Any, **kwargs: Any) -> Any:
+    (side,), down, look = (*args, *kwargs.values()), "unshuffle" in function.__name__, look_of(input)
+    samples, channels, height, width = look.shape
+    if side < 1 or (height % side or width % side if down else channels % side**2):
+        return NotImplemented
+    sides = (
+        (channels * side**2, height // side, width // side)
+        if down
+        else (channels // side**2, height * side, width * side)
+    )
+    node = Shuffle(recorder.node(input), (samples, *sides), side, down)
+    return recorder.new(node, looks.dense(node.shape, look.dtype, node.device.type == "cpu" and looks.is_last(look)))
+
+
+def _prelu(recorder: Any, function: Any, input: Later, weight: Any) -> Any:
+    look = look_of(input)
+    if not (are_usual(recorder, input, weight) and product_dtype(input, weight) is look.dtype and look.dim() == 4):
+        return NotImplemented
+    slopes = recorder.node(weight.expand(look.shape[1]).reshape(1, -1, 1, 1))
+    node = Map(lambda x, w: function(x, w.flatten()), [recorder.node(input), slopes], look.shape, name="prelu")
+    return recorder.new(node, looks.elementwise(look.dtype, look))
 
 
 def _dropout(_: Any, __: Any, input: Later, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -210,10 +239,12 @@ def _curve(recorder: Any, function: Any, input: Later, *args: Any, **kwargs: Any
     source, name = recorder.node(input), function.__name__
     linear_in = (0,) if name in ("neg", "relu", "leaky_relu") else ()
     node = Map(lambda x: function(x, *args, **kwargs), [source], source.shape, name=name, linear_in=linear_in)
+    if name == "leaky_relu":
+        node.slope = (*args, kwargs.get("negative_slope", 0.01))[0]
     return recorder.new(node, looks.elementwise(look_of(input).dtype, look_of(input)))
 
 
-def _arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
+def arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
     name = function.__name__
     if type(other) in _NUMBERS and type(input) is Later:
         source, look = recorder.node(input), looks.elementwise(look_of(input).dtype, look_of(input), other)
@@ -223,7 +254,7 @@ def _arithmetic(recorder: Any, function: Any, input: Any, other: Any) -> Any:
             number = Value(torch.tensor(other, dtype=torch.float64, device="cpu"))
             return recorder.new(Map(function, [source, number], source.shape, name=name, linear_in=(0, 1)), look)
         return recorder.new(source if other == 1 else gain(source, other if name == "mul" else 1 / other), look)
-    if other is None or not (_are_usual(recorder, input, other) and look_of(other).dtype in recorder.DTYPES):
+    if other is None or not (are_usual(recorder, input, other) and look_of(other).dtype in recorder.DTYPES):
         return NotImplemented
     look = looks.elementwise(_promoted(look_of(input), look_of(other)), look_of(input), look_of(other))
     a, b = (recorder.node(x, look.dim()) for x in (input, other))
@@ -260,21 +291,20 @@ def _swished(x: Node, gate: Node) -> Node | None:
     return x if type(gate) is Map and gate.name == "sigmoid" and gate.inputs[0] is x else None
 
 
-def _cat(recorder: Any, _: Any, tensors: Any, dim: int = 0) -> Any:
+def cat(recorder: Any, _: Any, tensors: Any, dim: int = 0) -> Any:
     parts = [*map(look_of, tensors)]
-    if dim not in (1, -3) or not _are_usual(recorder, *tensors) or parts[0].dim() != 4:
+    if dim not in (1, -3) or not are_usual(recorder, *tensors) or parts[0].dim() != 4:
         return NotImplemented
     if len({(look.dtype, look.shape[:1], look.shape[2:]) for look in parts}) > 1:
         return NotImplemented
-    shape = (parts[0].shape[0], sum(look.shape[1] for look in parts), *parts[0].shape[2:])
-    node = Map(lambda *some: torch.cat(some, 1), [*map(recorder.node, tensors)], shape, linear_in=range(len(parts)))
-    return recorder.new(node, looks.dense(shape, parts[0].dtype, all(map(looks.is_last, parts))))
+    node = side_by_side([*map(recorder.node, tensors)])
+    return recorder.new(node, looks.dense(node.shape, parts[0].dtype, all(map(looks.is_last, parts))))
 
 
 def _matmul(recorder: Any, function: Any, input: Any, other: Any, alpha: float = 1) -> Any:
-    if other is None or not _are_usual(recorder, input, other):
+    if other is None or not are_usual(recorder, input, other):
         return NotImplemented
-    a, b, dtype = look_of(input).shape, look_of(other).shape, _product_dtype(input, other)
+    a, b, dtype = look_of(input).shape, look_of(other).shape, product_dtype(input, other)
     ranks = (3, 4) if function.__name__ == "matmul" else (3,)
     if not (dtype and len(a) in ranks and len(a) == len(b) and a[:-2] == b[:-2] and a[-1] == b[-2]):
         return NotImplemented
@@ -310,9 +340,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if attn_mask is not None or dropout_p or is_causal or not _are_usual(recorder, query, key, value):
+    if attn_mask is not None or dropout_p or is_causal or not are_usual(recorder, query, key, value):
         return NotImplemented
-    (q, k, v), dtype = (look_of(x).shape for x in (query, key, value)), _product_dtype(query, key, value)
+    (q, k, v), dtype = (look_of(x).shape for x in (query, key, value)), product_dtype(query, key, value)
     if not (dtype and len(q) in (3, 4) and k == (*q[:-2], k[-2], q[-1]) and v[:-1] == k[:-1]):
         return NotImplemented
     factor = q[-1] ** -0.5 if scale is None else scale
@@ -322,20 +352,22 @@ def _attention(
     return recorder.new(node, looks.dense((q[0], q[2], q[1], v[3]), dtype).transpose(1, 2))  # as the fused kernels do
 
 
-BEGINNINGS: dict[Handler, str] = {conv2d: "conv2d", _linear: "linear", _group_norm: "group_norm"}
+BEGINNINGS = {"conv2d", "linear", "group_norm"}
 """These are recorded on plain tensors too. The others only extend a record."""
 BY_PIXELS: dict[Handler, str] = {
     _curve: "silu relu leaky_relu gelu mish hardtanh sigmoid tanh clamp neg",
-    _arithmetic: "add sub mul div",
+    arithmetic: "add sub mul div",
     _normalize: "normalize",
     views.cast: "to type type_as float half bfloat16 double",
 }
-"""`frames` enters these and `pad`, for pictures and for single frames."""
+BY_PICTURES: dict[Handler, str] = {_conv2d: "conv2d", _interpolate: "interpolate"}
+"""`frames` enters both kinds, `pad` and `cat`, for pictures and for videos."""
 HANDLERS: dict[Handler, str] = {
-    **BEGINNINGS,
-    _interpolate: "interpolate",
+    _linear: "linear",
+    _shuffle: "pixel_shuffle pixel_unshuffle",
+    _prelu: "prelu",
+    _group_norm: "group_norm",
     _dropout: "dropout dropout2d",
-    _cat: "cat concat",
     _matmul: "matmul bmm",
     _baddbmm: "baddbmm",
     _softmax: "softmax",

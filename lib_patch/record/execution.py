@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..runtime.parking import Lot
 from ..runtime.shortage import Ceiling
+from . import looks
 from .graph import Node, Value
 from .memory import LEAD, Count, Stay
 from .schedule import Step
@@ -73,10 +73,11 @@ class Execution:
         y = node.run(start, stop, pieces)
         if node not in plan.kept or is_partial:
             return y
-        if plan.samples == 1 and stop - start == node.height:
+        if plan.samples == 1 and stop - start == node.height and not node.options.to_ram:
             return results.setdefault(node, y)
         if node not in results:
-            layout = torch.channels_last if y.dim() == 4 and y.stride(1) == 1 else torch.contiguous_format
-            results[node] = torch.empty(node.shape, dtype=y.dtype, device=y.device, memory_format=layout)
+            strides = node.strides or looks.dense(node.shape, y.dtype, y.dim() == 4 and y.stride(1) == 1).stride()
+            results[node] = y.new_empty_strided(node.shape, strides, device="cpu" if node.options.to_ram else y.device)
         whole = results[node] if plan.samples == 1 else results[node][sample : sample + 1]
-        return node.rows(whole, start, stop).copy_(y)
+        copy = node.rows(whole, start, stop).copy_(y)
+        return y if node.options.to_ram else copy

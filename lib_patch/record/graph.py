@@ -25,6 +25,11 @@ class Rung(NamedTuple):
     """Whether the samples of a batch go one at a time."""
     parks: bool = False
     """Whether strips that do not fit the card wait in RAM."""
+    pixels: int = 0
+    """Of a strip, in place of `rows`. See `bands`."""
+
+    def is_cut(self) -> bool:
+        return bool(self.rows or self.pixels)
 
 
 class Options(NamedTuple):
@@ -46,6 +51,12 @@ class Options(NamedTuple):
     """The `memory_of` the weights that stay as they are. Any other is copied at its call. None trusts them all."""
     streams: bool = True
     """Whether parking may use pinned RAM and a second stream."""
+    is_local: bool = False
+    """Record only what is made from the input, and raise `NotLocal` unless each pixel comes from those near it."""
+    wraps: bool = False
+    """With `is_local`: all padding is circular, so that a texture that tiles still does."""
+    to_ram: bool = False
+    """With `is_local`: the result goes there, strip by strip."""
     rung: Rung | None = None
     """Take this one whatever memory is free, and park all that it may. The nodes see the one that was chosen."""
 
@@ -65,6 +76,8 @@ class Node:
     """If these inputs are all multiplied by one positive number, so is the result."""
     scale = 1.0
     """The stored values are the true ones times this."""
+    strides: tuple[int, ...] = ()
+    """Of stock's tensor, if it is a result. One that is put together from strips gets them, which saves a copy."""
     options = Options()
 
     def __init__(self, inputs: Sequence["Node"], shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
@@ -74,6 +87,9 @@ class Node:
         """What it is stored in. The model may see another."""
         self.height: int = self.shape[2] if len(self.shape) == 4 else 1
         self.by_rows = self.by_rows and len(self.shape) == 4
+
+    def viewed(self, shape: Sequence[int], **facts: Any) -> "Node":
+        return View(self, shape, **facts)
 
     def awaited(self) -> list["Node"]:
         """The nodes that must be complete before it can make one row. A node that has any is a *barrier*."""
@@ -122,6 +138,9 @@ class Node:
         """Whether our norm runs here. If not, this is the plain-torch path, which every make of card can run."""
         return self.options.backend != "naive" and GROUP_NORM.suits(_blank(self.dtype, self.device))
 
+    def is_in_strips(self) -> bool:
+        return bool(self.options.rung and self.options.rung.is_cut())
+
     def layout(self) -> torch.memory_format:
         """Of the strips that it allocates. Some devices compute channels-last slowly or wrongly."""
         return torch.channels_last if self.options.channels_last or self.has_kernel() else torch.contiguous_format
@@ -157,6 +176,8 @@ class Map(Node):
     """By which a pattern finds it."""
     factor = 1.0
     """Of a "gain"."""
+    slope: float
+    """Of a "leaky_relu"."""
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         return self.function(*[x.to(self.dtype) if x.dim() else x for x in inputs])
@@ -164,6 +185,12 @@ class Map(Node):
 
 def gain(source: Node, factor: float, dtype: torch.dtype | None = None) -> Map:
     return Map(lambda x: x * factor, [source], source.shape, name="gain", factor=factor, linear_in=(0,), dtype=dtype)
+
+
+def side_by_side(parts: Sequence[Node]) -> Map:
+    """The channels of several pictures."""
+    shape = parts[0].shape[0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]
+    return Map(lambda *some: torch.cat(some, 1), parts, shape, name="cat", linear_in=range(len(parts)))
 
 
 class View(Node):
@@ -205,28 +232,13 @@ class View(Node):
         return y
 
 
-def view(source: Node, shape: Sequence[int], **facts: Any) -> Node:
-    """As `View`, but a change of shape and its undoing cancel. Moving an axis of one element is such a change."""
-    order = [axis for axis in facts.get("order", ()) if source.shape[axis] > 1]
-    is_all = not facts.get("is_indexed") or math.prod(shape) == math.prod(source.shape)
-    if not is_all or order != sorted(order):
-        return View(source, shape, **facts)
-    if type(source) is View and not (source.order or source.is_indexed):
-        source = source.inputs[0]
-    return (
-        source
-        if source.shape == tuple(shape)
-        else View(source, shape, by_samples=bool(shape) and source.shape[:1] == tuple(shape[:1]))
-    )
-
-
-def ordered(targets: Iterable[Node]) -> list[Node]:
+def ordered(targets: Iterable[Node], made: Collection[Node] = ()) -> list[Node]:
     """The targets and all that they are made from, each after its inputs. A deep model would overflow a recursion."""
     done: dict[Node, None] = {}
-    stack = list(targets)[::-1]
+    stack = [node for node in targets if node not in made][::-1]
     while stack:
         for source in stack[-1].inputs:
-            if source not in done:
+            if source not in done and source not in made:
                 stack.append(source)
                 break
         else:

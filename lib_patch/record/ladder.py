@@ -19,6 +19,11 @@ from .schedule import Plan
 
 RUNGS = (Rung(), Rung(by_samples=True), Rung(32, True), Rung(32, True, parks=True), Rung(8, True, parks=True))
 """The last has a third of the working memory, for four times the launches."""
+WITHOUT_GROUP_NORM = (*RUNGS[:3], Rung(16, True), Rung(8, True), RUNGS[-1])
+"""No whole picture waits, so thinner strips save more than parking does."""
+FOR_VIDEO = (Rung(), Rung(parks=True), Rung(128, True, parks=True), *RUNGS[-2:])
+"""Most of the memory is the frames that wait for later ones, which strips do not shrink."""
+FOR_BANDS = (Rung(), *(Rung(by_samples=True, parks=True, pixels=2**power) for power in (19, 18, 17, 16, 15, 14)))
 MARGIN = 1.25
 """For what a plan's count leaves out: the libraries' workspaces, and the gaps in torch's cache."""
 MOST_ELEMENTS, MOST_BYTES = 2**31 - 1, 4 * 10**9
@@ -48,10 +53,9 @@ class Ladder:
             if rung.rows:
                 self._refuse_at_a_glance()
             targets = passes.prepare(self._kept, self._options._replace(rung=rung), self._is_final)
-            count = Count(Plan(targets.values(), rung.rows, rung.by_samples))
+            count = Count(Plan(targets.values(), rung))
             usage = count.within(for_parking) if rung.parks else count.on_the_card()
-            if rung.rows:
-                self._refuse_if_hopeless(count, usage, rung, rung is rungs[-1])
+            self._refuse_if_hopeless(count, usage, rung, rung is rungs[-1])
             if rung is not rungs[-1] and (usage.card > budget or _has_a_huge_tensor(count.plan)):
                 continue
             try:
@@ -71,8 +75,15 @@ class Ladder:
         options, is_batch = self._options, any(node.shape[:1] > (1,) for node in self._kept)
         if options.rung or options.low_memory is False:
             return [options.rung or Rung()]
-        rungs = (rung for rung in RUNGS if rung.rows or not (options.low_memory or rung.by_samples > is_batch))
+        rungs = (r for r in self._ladder() if r.is_cut() or not (options.low_memory or r.by_samples > is_batch))
         return list(dict.fromkeys(rung._replace(parks=rung.parks and self._device != _CPU) for rung in rungs))
+
+    def _ladder(self) -> tuple[Rung, ...]:
+        if self._options.is_local:
+            return FOR_BANDS
+        if any(len(node.shape) == 5 and node.height > 1 for node in self._kept):
+            return FOR_VIDEO
+        return RUNGS if any(type(node) is Norm for node in ordered(self._kept)) else WITHOUT_GROUP_NORM
 
     def _run(self, count: Count, usage: Usage) -> dict[Node, Tensor]:
         is_streamed = usage.ram and self._options.streams and self._device.type == "cuda"
@@ -97,7 +108,8 @@ class Ladder:
     def _refuse_if_hopeless(self, count: Count, usage: Usage, rung: Rung, is_last: bool) -> None:
         if usage.ram and usage.ram > (ram := shortage.room(_CPU)).most:
             self._refuse(usage.ram, ram)
-        if usage.card > self._card.most and (rung.parks or self._device == _CPU):
+        is_least = rung.is_cut() and (is_last or (rung.rows and (rung.parks or self._device == _CPU)))
+        if usage.card > self._card.most and is_least:
             thinner = 0 if is_last else count.least().card * (1 - RUNGS[-1].rows / rung.rows)
             if usage.card - thinner > self._card.most:
                 self._refuse(usage.card - thinner, self._card)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .graph import Node, Value, view
+from ..runtime.torch_compat import memory_of
+from .graph import Node, Value
 
 
 class Buffer:
@@ -29,9 +30,18 @@ class Buffer:
             self.node, self._is_written = self.recorder.snapshot(self.real), False
         return self.node
 
-    def fill(self) -> Tensor:
-        """Write the node, which has been computed, to `real`."""
+    def fill(self, taken: set[int] | None = None) -> Tensor:
+        """Write the node, which has been computed, to `real`.
+
+        Once the graph is done with, a value may itself become `real`, unless its memory is among the `taken`.
+        """
         node: Any = self.node
+        x, look = node.value, self.look
+        is_as_stock = (node.scale, x.dtype, x.stride()) == (1, look.dtype, look.stride())
+        if taken is not None and is_as_stock and x.untyped_storage().nbytes() == x.nbytes and memory_of(x) not in taken:
+            taken.add(memory_of(x))
+            self.real = x
+            return x
         if self.real is None:
             self.real = torch.empty_strided(
                 self.look.shape, self.look.stride(), dtype=self.look.dtype, device=node.device
@@ -61,7 +71,7 @@ class Handle(NamedTuple):
     def node(self) -> Node:
         node = self.buffer.current()
         for facts in self.views:
-            node = view(node, **facts)
+            node = node.viewed(**facts)
         return node
 
     def real(self) -> Tensor:

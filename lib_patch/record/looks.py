@@ -14,11 +14,12 @@ from torch import Tensor
 from ..runtime import torch_compat
 
 META = torch.device("meta")
+_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @functools.lru_cache(256)
 def dense(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = _LAST[len(shape)] if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=META, memory_format=layout)
 
 
@@ -61,4 +62,4 @@ def is_last(x: Tensor) -> bool:
 
 @functools.lru_cache(256)
 def _is_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
-    return torch_compat.suggest_memory_format(torch.empty_strided(shape, strides, device=META)) is torch.channels_last
+    return torch_compat.suggest_memory_format(torch.empty_strided(shape, strides, device=META)) in _LAST.values()

@@ -47,7 +47,9 @@ class Count:
                 for strip, low, high in (read if len(read) > 1 and node.joins() else ())
             )
             passing = (joined + node.workspace(stop - start)) // plan.samples
-            if node in plan.kept and size:  # it is copied into the result, unless it is all of that
+            if (
+                node in plan.kept and size and not node.options.to_ram
+            ):  # it is copied into the result, unless it is all of that
                 results.setdefault(node, 0 if plan.samples > 1 else here)
                 passing, size = passing + size * (size != node.size()), 0
             self.sizes.append(size)

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from ..ops.dispatch import Operation
+from ..ops.leaky import LEAKY
 from ..ops.residual import RESIDUAL
-from . import tokens
+from . import bands, tokens
 from .attention import Attention
 from .borders import Enlarge, Pad
 from .graph import Map, Node, Options, Value, View, gain, ordered, readers_in
 from .norm import Moments, Norm, RmsNorm
-from .products import Conv, Linear, Residual, Weighted
+from .products import Conv, Leaky, Linear, Residual, Weighted
 
 SCALE = 2.0**-6
 """SDXL's stream peaks at 4.6e5, and fp16 ends at 65504. Any power from -3 to -14 costs under 1 dB."""
@@ -36,10 +38,16 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool) -> dict[No
             _double(node)
         if type(node) is Map and node.inputs[0] in alone and type(node.inputs[0]) in (RmsNorm, Enlarge):
             _absorb(node, node.inputs[0])
+        if type(node) is Map and node.inputs[0] in alone and type(node.inputs[0]) is Conv:
+            _finish(node, node.inputs[0])
         if type(node) in (Map, Norm):
             _fuse(node, alone)
     if options.rung and options.rung.rows:
         _for_strips(targets)
+    elif options.rung and options.rung.pixels:
+        bands.cut(targets)
+    for node, target in zip(kept, targets, strict=True):
+        target.strides = node.strides
     return dict(zip(kept, targets, strict=True))
 
 
@@ -93,16 +101,38 @@ def _double(conv: Conv) -> None:
         conv.doubles, conv.inputs = True, [_wrapped(large.inputs[0], (1,) * 4) if wraps else large.inputs[0]]
 
 
+def _is_bare(conv: Conv) -> bool:
+    return len(conv.inputs) == 1 and conv.slope is None
+
+
+def _finish(node: Map, conv: Conv) -> None:
+    """A convolution takes in a factor, or a leaky ReLU. On a card, our kernel for that takes in the bias."""
+    if not _is_bare(conv) or (node.dtype, node.scale) != (conv.dtype, conv.scale):
+        return
+    if (
+        node.name == "gain" and conv.scale == conv.inputs[0].scale == 1 and 0.1 <= node.factor <= 1
+    ):  # so that the weights still fit fp16
+        _replace(node, conv, factor=conv.factor * node.factor)
+    elif node.name in ("leaky_relu", "prelu") and not conv.doubles and _has(LEAKY, node):
+        conv.defers_bias, node.__class__ = True, Leaky
+    elif node.name == "leaky_relu":
+        _replace(node, conv, slope=node.slope)
+
+
+def _has(operation: Operation, node: Node) -> bool:
+    return node.options.backend != "naive" and operation.suits(torch.empty(0, dtype=node.dtype, device=node.device))
+
+
 def _fuse(node: Node, alone: set[Node]) -> None:
     """A norm takes in its SiLU. Our CUDA kernels add the biases. Without them, a convolution takes in a sum."""
-    convs = [n for n in node.inputs if n in alone and type(n) is Conv and not n.doubles and len(n.inputs) == 1]
+    convs = [n for n in node.inputs if n in alone and type(n) is Conv and not n.doubles and _is_bare(n)]
     is_uniform = all((source.shape, source.dtype) == (node.shape, node.dtype) for source in node.inputs)
     name = node.name if type(node) is Map and is_uniform else None
     if name == "silu" and node.inputs[0] in alone and type(norm := node.inputs[0]) is Norm and not norm.silu:
         _replace(node, norm, silu=True)
     elif not convs or not (name == "add" or type(node) is Norm):
         return
-    elif node.options.backend != "naive" and RESIDUAL.suits(torch.empty(0, dtype=node.dtype, device=node.device)):
+    elif _has(RESIDUAL, node):
         for conv in convs:
             conv.defers_bias = True
         node.__class__ = Residual if name else Norm

@@ -1,5 +1,6 @@
-"""The nodes that multiply by weights, and the sum that takes in their biases."""
+"""The nodes that multiply by weights, and those that take in their biases."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from ..ops import widening
 from ..ops.convolution import engines
-from ..ops.convolution.call import Call, Epilogue
+from ..ops.convolution.call import Activation, Call, Epilogue
+from ..ops.leaky import LEAKY
 from ..ops.residual import RESIDUAL
 from ..ops.upsample import double_and_convolve, doubling_pays
 from ..runtime import layout, torch_compat
@@ -22,6 +24,8 @@ class Weighted(Node):
     linear_in = (0,)  # as the bias is given the result's scale
     defers_bias = False
     """Its one reader adds the bias. On a card, cuDNN would give the bias a pass of its own."""
+    factor = 1.0
+    """Of its result. It goes into the weight and the bias."""
     _weight: Tensor | None = None
     _bias: Tensor | None = None
 
@@ -31,15 +35,14 @@ class Weighted(Node):
 
     def scaled_bias(self) -> Tensor | None:
         if self._bias is None and self.bias:
-            self._bias = self.bias.get(self.dtype, self.scale)
+            self._bias = self.bias.get(self.dtype, self.factor * self.scale)
         return self._bias
 
     def operands(self, is_last: bool) -> tuple[Tensor, Tensor | None]:
         """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
         if (weight := self._weight) is None:
-            weight = self.weight.get(self.dtype, self.scale / self.inputs[0].scale)
-            is_read_as_it_is = weight.is_cpu and weight.is_contiguous()  # by the CPU's engines
-            weight = weight if is_read_as_it_is else self.laid_out(weight)
+            weight = self.weight.get(self.dtype, self.factor * self.scale / self.inputs[0].scale)
+            weight = weight if weight.is_cpu else self.laid_out(weight)
         self._weight = None if is_last else weight
         return weight, None if self.defers_bias else self.scaled_bias()
 
@@ -70,7 +73,8 @@ class Conv(Weighted):
     groups: int
     doubles = False
     """Its input is to be doubled first. It is 3 x 3, and with no padding the input has its border already."""
-
+    slope: float | None = None
+    """Of a leaky ReLU that comes last."""
     pace = 0
     """The rows that it makes in each turn of a sweep, as a power of two. The plan sets it."""
 
@@ -107,9 +111,10 @@ class Conv(Weighted):
 
     def _piece_rows(self) -> int:
         """0 where it takes a strip in one call. The CPU's engines do, as they have nothing to tune."""
-        rung = self.options.rung
-        if not (rung and rung.rows) or self.is_on_engines() or self.is_pointwise():
+        if not self.is_in_strips() or self.is_on_engines() or self.is_pointwise():
             return 0
+        if self.options.is_local:  # its strips are tall and few, and cuDNN is quick to plan
+            return 0 if self.has_kernel() else 32
         return max(self.pace, 1 + self.doubles)
 
     def joins(self) -> bool:
@@ -143,22 +148,32 @@ class Conv(Weighted):
         for other in others:
             for part, strip in zip(y.split([strip.shape[2] for strip in other], 2), other, strict=True):
                 part.add_(strip)
-        return y
+        return self._activated(y)
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         _, _, padding, first = self._window(start, stop)
-        x, (weight, bias) = inputs[0].to(self.dtype), self.operands(stop == self.height)
+        x, (weight, bias) = self.laid_out(inputs[0].to(self.dtype)), self.operands(stop == self.height)
         call = Call("conv2d", x, weight, bias, self.stride, (padding, self.padding[1]), self.dilation, self.groups)
-        if len(inputs) == 1:
-            return cropped(self._doubled(call) if self.doubles else self._convolved(call), first, start, stop)
-        y = self.on_engine(call, Epilogue("add", inputs[1]))
-        return cropped(self._convolved(call), first, start, stop).add_(inputs[1]) if y is None else y
+        if self.doubles or (len(inputs) == 1 and self.slope is None):
+            return self._activated(
+                cropped((self._doubled if self.doubles else self._convolved)(call), first, start, stop)
+            )
+        activation = Activation() if self.slope is None else Activation("leaky_relu", (self.slope,))
+        if (
+            y := self.on_engine(call, Epilogue(*(("add", inputs[1]) if inputs[1:] else ()), activation=activation))
+        ) is not None:
+            return cropped(y, first, start, stop)
+        y = cropped(self._convolved(call), first, start, stop)
+        return self._activated(y.add_(inputs[1]) if inputs[1:] else y)
+
+    def _activated(self, y: Tensor) -> Tensor:
+        return y if self.slope is None else torch.nn.functional.leaky_relu_(y, self.slope)
 
     def _convolved(self, call: Call) -> Tensor:
         if call.x.is_cpu:
             y = self.on_engine(call, Epilogue())
             return widening.widened(torch_compat.CONV2D, *call[1:8]) if y is None else y
-        if self.is_pointwise() and (call.bias is not None or (self.options.rung and self.options.rung.rows)):
+        if self.is_pointwise() and (call.bias is not None or self.is_in_strips()):
             # A matrix product adds its bias as it goes, and is not tuned for each shape.
             y = torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)
             return y.contiguous(memory_format=self.layout())
@@ -180,3 +195,16 @@ class Residual(Map):
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         return RESIDUAL.run("auto", (*map(self.laid_out, inputs), *map(deferred_bias, self.inputs)))
+
+
+class Leaky(Map):
+    """A leaky ReLU or a PReLU, with the bias that its convolution has left out."""
+
+    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
+        slopes = inputs[1].flatten().float() if inputs[1:] else _slopes(self.slope, self.shape[1], self.device)
+        return LEAKY.run("auto", (self.laid_out(inputs[0]), deferred_bias(self.inputs[0]), slopes))
+
+
+@functools.lru_cache(16)
+def _slopes(slope: float, channels: int, device: torch.device) -> Tensor:
+    return torch.full((channels,), slope, dtype=torch.float32, device=device)

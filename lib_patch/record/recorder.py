@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..ops import widening
 from ..runtime import shortage, torch_compat
-from . import calls, frames, looks, views
+from . import bands, calls, frames, looks, views
 from .evaluation import Outcome, evaluate
 from .graph import Node, Options, Value
 from .later import Buffer, Handle, Later, plain, unscaled
@@ -26,7 +26,7 @@ _HANDLERS = {
     for handler, names in (calls.HANDLERS | frames.HANDLERS | views.HANDLERS).items()
     for name in names.split()
 }
-_BEGINNINGS = {*calls.BEGINNINGS.values(), *frames.BEGINNINGS.values()}
+_BEGINNINGS = {*calls.BEGINNINGS, *frames.BEGINNINGS.values()}
 _WRITES = {f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow imod ifloordiv".split()}  # noqa: SIM905
 _EXPORTS = {"numpy", "__array__", "__dlpack__", "untyped_storage", "storage"}
 _ON_SCORES = {"einsum", "max", "amax", "maximum", "exp", "sum", "stack", "cat", "logsumexp", "softmax"}
@@ -36,7 +36,17 @@ _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
 def run(call: Callable[[], Any], options: Options, outcome: Outcome) -> Any:
     """`call()`, recorded and then computed. No gradient may be wanted. `outcome` is filled in, also if it fails."""
-    recorder = Recorder(options, outcome)
+    return _run(call, Recorder(options, outcome))
+
+
+def run_local(call: Callable[[Tensor], Any], x: Tensor, options: Options) -> Any:
+    """`call(x)`, or `NotLocal` before any work is done. A write to `x` is not passed on."""
+    recorder = Recorder(options._replace(is_local=True), Outcome())
+    inputs = [recorder.new(Value(x), looks.cast(x, x.dtype))]
+    return _run(lambda: call(inputs.pop()), recorder)
+
+
+def _run(call: Callable[[], Any], recorder: "Recorder") -> Any:
     try:
         with torch_compat.while_recording(True), recorder:
             results = [call()]
@@ -55,13 +65,14 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.options, self._outcome, self._keeper = options, outcome, Keeper(options.lasting)
         self._laters: list[weakref.ref[Later]] = []
+        self._taken: set[int] | None = None  # see `Buffer.fill`
         self._lock = threading.RLock()  # a hook may hand its tensor to another thread
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         function, name, is_own, in_place = _described(function)
         kwargs = kwargs or {}
         in_place, laters = in_place or kwargs.get("inplace"), _laters_in((*args, *kwargs.values()) if kwargs else args)
-        if (laters or name in _BEGINNINGS) and is_own and not torch.is_grad_enabled():
+        if (laters or (name in _BEGINNINGS and not self.options.is_local)) and is_own and not torch.is_grad_enabled():
             for x in laters:
                 if x.fastnorm_handle.buffer.recorder is not self:  # another thread's
                     break
@@ -70,6 +81,8 @@ class Recorder(TorchFunctionMode):
                     y = self._record(name, function, args, kwargs, laters, in_place)
                 if y is not NotImplemented:
                     return y
+        if laters and self.options.is_local:
+            raise bands.NotLocal(f"it has a step that FastNorm cannot run in strips ({name.strip('_')})")
         return self._as_usual(name, function, args, kwargs, laters, in_place)
 
     def _record(self, name: str, function: Any, args: Any, kwargs: Any, laters: list[Later], in_place: Any) -> Any:
@@ -89,7 +102,7 @@ class Recorder(TorchFunctionMode):
         """The buffer gets a new node, which its views follow."""
         x, name = args[0], name.removesuffix("_")
         handler, (buffer, look, through) = _HANDLERS[name], x.fastnorm_handle
-        if through or handler in views.HANDLERS:
+        if (through and not self._is_all_that_is_left(x)) or handler in views.HANDLERS:
             return NotImplemented
         if "inplace" not in kwargs:
             function = getattr(Tensor, name)
@@ -99,12 +112,21 @@ class Recorder(TorchFunctionMode):
         result = y.fastnorm_handle
         if (result.look.shape, result.look.dtype) != (look.shape, look.dtype):
             return NotImplemented
+        if through:
+            x.fastnorm_handle = Handle(Buffer(result.node(), look, self), look)
+            return x
         buffer.node = result.node()
         if buffer.real is not None:  # somebody may hold that, and must see the change
             self._compute([buffer.node])
             self._keeper.before_write(buffer.real)
             buffer.fill()
         return x
+
+    def _is_all_that_is_left(self, view: Later) -> bool:
+        """Of its buffer, from that one's start. Nobody else would see a write to it."""
+        buffer, look, _ = view.fastnorm_handle
+        holders = sum(later.fastnorm_handle.buffer is buffer for later in self._alive())
+        return holders == 1 and buffer.real is None and not look.storage_offset()
 
     def _in_float32(self, name: str, function: Any, args: Any, kwargs: Any, laters: list[Later]) -> Any:
         """Compute a call on attention's scores now. The model sees fp16 results, whose values stay in float32."""
@@ -171,11 +193,12 @@ class Recorder(TorchFunctionMode):
         with self._lock:
             buffer = handle.buffer
             if buffer.real is None:
-                self._compute([buffer.node])
-                if len(buffer.node.shape) == 4:
+                if buffer.node.inputs:
+                    self._compute([buffer.node])
+                if len(buffer.node.shape) >= 4:
                     file = _asker() if is_asked else None
                     self._outcome.shown.append((buffer.node.size(), buffer.node.scale != 1, file))
-                self._keeper.watch(buffer.fill(), buffer)
+                self._keeper.watch(buffer.fill(self._taken), buffer)
             return handle.real()
 
     def release(self, later: Later, is_asked: bool = True) -> None:
@@ -188,14 +211,19 @@ class Recorder(TorchFunctionMode):
         return alive
 
     def _compute(self, targets: Collection[Node], is_final: bool = False) -> None:
+        if self.options.is_local:
+            bands.require_local(targets, is_final)
         live = [later.fastnorm_handle.buffer.node for later in self._alive()]
         evaluate(targets, live, self.options, self._outcome, is_final)
 
     def finish(self, results: list[Any]) -> Any:
         """Compute all that somebody still holds. The list has the model's result, which this takes out."""
         with self._lock:
-            self._compute([later.fastnorm_handle.buffer.node for later in self._alive()], is_final=True)
-            before = len(self._outcome.shown)
+            wanted = [later.fastnorm_handle.buffer for later in self._alive()]
+            for buffer in wanted:
+                buffer.node.strides = buffer.look.stride()
+            self._compute([buffer.node for buffer in wanted], is_final=True)
+            before, self._taken = len(self._outcome.shown), set()
             y = plain(results.pop()) if type(results[0]) is Later else results.pop()
             del self._outcome.shown[before:]
             for later in self._alive():

@@ -1,16 +1,18 @@
 """Put a graph's nodes in order, whole or in strips of rows.
 
 A *stage* is all that can run between two barriers. In strips, a stage sweeps the picture from top to bottom. Each strip
-is freed when its last reader has run, so a stage's input shrinks as its result grows.
+is freed when its last reader has run, so a stage's input shrinks as its result grows. A video is made frame by frame.
 """
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from .graph import Node, Value, ordered, readers_in
+from .attention import Attention
+from .graph import Node, Rung, Value, ordered, readers_in
 from .norm import Moments
+from .planes import Planes
 from .products import Conv
 
 _MOST_TURNS = 64
@@ -30,10 +32,9 @@ class Step(NamedTuple):
 
 
 class Plan:
-    def __init__(self, kept: Collection[Node], rows: int, by_samples: bool) -> None:
-        """Each stage advances by so many `rows` at a time. With 0, every node is computed whole."""
+    def __init__(self, kept: Collection[Node], rung: Rung) -> None:
         self.kept, self.nodes = set(kept), ordered(kept)
-        self.samples = _separable_samples(self.nodes) if by_samples else 1
+        self.samples = _separable_samples(self.nodes) if rung.by_samples else 1
         """The plan runs so many times, each on one sample. If 1, it runs on the whole batch."""
         self.strips = 0
         """Of the stage that has the most."""
@@ -44,15 +45,25 @@ class Plan:
         for node in self.nodes:
             if type(node) is Value:
                 self._add(node, 0, node.height)
-        stages = _stages(self.nodes)
-        for work in self._in_strips(stages, rows) if rows else ((n, 0, n.height) for stage in stages for n in stage):
+        self._rung, self._readers = rung, readers_in(self.nodes)
+        for video in (n for n in kept if type(n) is Planes and len(n.shape) == 5 and not self._readers[n]):
+            for frame in range(video.height):
+                self._make(source for source, _, _ in video.reads(frame, frame + 1))
+                self._add(video, frame, frame + 1)
+        self._make(kept)
+
+    def _make(self, targets: Iterable[Node]) -> None:
+        stages = _stages(ordered(targets, self._made))
+        whole = ((node, 0, node.height) for stage in stages for node in stage)
+        for work in self._in_strips(stages) if self._rung.is_cut() else whole:
             self._add(*work)
 
-    def _in_strips(self, stages: list[list[Node]], rows: int) -> Iterator[tuple[Node, int, int]]:
-        readers = readers_in(self.nodes)
+    def _in_strips(self, stages: list[list[Node]]) -> Iterator[tuple[Node, int, int]]:
         for stage in stages:
-            inside, height = set(stage), _leading_height(stage, rows)
-            stored = {node for node in stage if node in self.kept or not inside.issuperset(readers[node])}
+            rows = self._rung.rows or _even_rows(stage, self._rung.pixels)
+            inside = set(stage)
+            height = _leading_height(stage, rows) if self._rung.rows else max(node.height for node in stage)
+            stored = {node for node in stage if node in self.kept or not inside.issuperset(self._readers[node])}
             self.strips = max(self.strips, turns := math.ceil(height / rows))
             for conv in (node for node in stage if type(node) is Conv):
                 conv.pace = 2 ** max(round(math.log2(rows * conv.height / height)), 0)
@@ -86,12 +97,19 @@ def _stages(nodes: list[Node]) -> list[list[Node]]:
     So a block's shortcut runs beside its first convolution, and the block's input is freed in that one sweep.
     """
     awaited = {source for node in nodes for source in node.awaited()}
+    awaited.update(node for node in nodes if type(node) is Attention)  # or its keys would stay for the next sweep
     levels: dict[Node, int] = {}
     for node in nodes:
-        waits = type(node) is not Moments
-        levels[node] = max((levels[source] + (waits and source in awaited) for source in node.inputs), default=0)
-    computed = sorted((node for node in nodes if node.inputs), key=levels.__getitem__)
+        waits, sources = type(node) is not Moments, filter(levels.__contains__, node.inputs)
+        levels[node] = max((levels[source] + (waits and source in awaited) for source in sources), default=0)
+    computed = sorted(nodes, key=levels.__getitem__)
     return [list(stage) for _, stage in itertools.groupby(computed, levels.__getitem__)]
+
+
+def _even_rows(stage: list[Node], pixels: int) -> int:
+    """Of the largest picture, in strips of at most so many pixels."""
+    height, width = max(node.shape[-2:] for node in stage)
+    return math.ceil(height / math.ceil(height / max(pixels // width, 4)))
 
 
 def _leading_height(stage: list[Node], rows: int) -> int:

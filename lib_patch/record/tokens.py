@@ -5,7 +5,7 @@ from .graph import Map, Node, View
 from .norm import Norm
 from .products import Linear
 
-_ACROSS_AXES = ("", "softmax", "product")
+_ACROSS_AXES = ("cat", "softmax", "product")
 """The names of the `Map`s that work along one particular axis."""
 
 

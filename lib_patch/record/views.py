@@ -59,6 +59,8 @@ def _index(recorder: Any, _: Any, x: Later, index: Any) -> Any:
     look = before[index]
     if not look.numel():
         return NotImplemented
+    if (look.shape, look.stride()) == (before.shape, before.stride()):
+        return _viewed(recorder, x, look)
     by_samples = look.shape[:1] == before.shape[:1] and all(item is ... or type(item) is slice for item in items)
     return _viewed(recorder, x, look, is_indexed=True, index=index, by_samples=by_samples)
 
@@ -104,6 +106,11 @@ def _ask_place(_: Any, function: Any, x: Later, *args: Any, **kwargs: Any) -> An
     return function(x.fastnorm_handle.blank(), *args, **kwargs)
 
 
+def _equals(_: Any, __: Any, x: Later, other: Any) -> Any:
+    """A cache of frames may hold a word in place of a tensor."""
+    return False if type(other) is str else NotImplemented
+
+
 def _like(_: Any, function: Any, x: Later, *args: Any, **kwargs: Any) -> Any:
     """From a tensor with stock's strides, so that random numbers fall as they would in stock."""
     look = x.fastnorm_handle.look
@@ -120,5 +127,6 @@ HANDLERS: dict[Handler, str] = {
     _ask_form: "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous storage_offset dtype layout "
     "is_floating_point is_complex element_size itemsize nbytes requires_grad grad_fn is_sparse is_nested is_quantized",
     _ask_place: "device get_device is_cpu is_cuda is_meta is_mps is_xpu new_empty new_zeros new_ones new_full",
+    _equals: "__eq__",
     _like: "empty_like zeros_like ones_like full_like rand_like randn_like",
 }

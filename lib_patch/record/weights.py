@@ -36,11 +36,24 @@ class Held:
         return False
 
 
+class Taps(Held):
+    """Some of a 3-D filter's taps in time, side by side as a 2-D one."""
+
+    def __init__(self, whole: Held, taps: list[int]) -> None:
+        self._whole, self._taps, self.tensor, self.packer = whole, taps, whole.tensor, None
+        self.shape = torch.Size((whole.shape[0], whole.shape[1] * len(taps), *whole.shape[3:]))
+
+    def get(self, dtype: torch.dtype | None = None, factor: float = 1.0) -> Tensor:
+        whole = self._whole.get(dtype, factor)
+        return torch.cat([whole[:, :, tap] for tap in self._taps], 1)
+
+
 class Keeper:
     """Knows who has an interest in each tensor's memory."""
 
     def __init__(self, lasting: Collection[int] | None = None) -> None:
         self._lasting = lasting
+        self._copies: dict[Any, weakref.WeakSet[Held]] = {}
         self._watchers: dict[int, list[weakref.ref[Any]]] = {}
         self._unsorted: list[weakref.ref[Held]] = []  # most models write to nothing
         self._originals: dict[int, tuple[Any, Held, StorageWeakRef]] = {}  # the last keeps the key from being reused
@@ -49,8 +62,15 @@ class Keeper:
         if self._originals and (found := self._originals.get(memory_of(tensor))) and found[0] == _form(tensor):
             return found[1]
         if self._lasting is not None and memory_of(tensor) not in self._lasting:
-            return Held(tensor.clone(), tensor)
+            return self._copy_of(tensor)
         self._unsorted.append(weakref.ref(held := Held(tensor, tensor, packer)))
+        return held
+
+    def _copy_of(self, tensor: Tensor) -> Held:
+        """A video's model is served the same weights again for every few frames."""
+        copies = self._copies.setdefault((tensor.shape, tensor.dtype, tensor.device), weakref.WeakSet())
+        same = (held for held in copies if tensor.dim() == 5 and torch.equal(held.tensor, tensor))
+        copies.add(held := next(same, None) or Held(tensor.clone(), tensor))
         return held
 
     def watch(self, tensor: Tensor, watcher: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Qwen-Image's and Wan's VAE on single pictures. tests/host/test_comfyui.py has ComfyUI's spelling of it."""
+"""Qwen-Image's and Wan's VAE. tests/host/test_comfyui.py has ComfyUI's spelling of it."""
 
 import copy
 import pickle
@@ -6,11 +6,10 @@ import pickle
 import diffusers
 import pytest
 import torch
-from torch.nn import functional
 
-from lib_patch import apply, record, remove
+from lib_patch import apply, remove
 from lib_patch.patching.rules import runner
-from lib_patch.record import norm, products
+from lib_patch.record import norm
 from support import models
 from support.vaes import LEVEL
 
@@ -34,12 +33,13 @@ def both_ways(vae, x, z):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_picture(vae, dtype, device, monkeypatch):
+@pytest.mark.parametrize(("samples", "frames"), [(2, 1), (1, 3)], ids=["pictures", "video"])
+def test_both_ways(vae, dtype, device, samples, frames, monkeypatch):
     def compute(self, *arguments, own=norm.RmsNorm.compute):
         fused.append((self.weight is not None, self.silu, self.dtype))
         return own(self, *arguments)
 
-    x, z, fused = torch.randn(2, 3, 1, 88, 24), torch.randn(2, 16, 1, 11, 3), []
+    x, z, fused = torch.randn(samples, 3, 4 * frames - 3, 56, 24), torch.randn(samples, 16, frames, 7, 3), []
     expected = both_ways(vae, x, z)
     monkeypatch.setattr(norm.RmsNorm, "compute", compute)
     vae.to(device, dtype)
@@ -50,47 +50,30 @@ def test_a_picture(vae, dtype, device, monkeypatch):
         for y, wanted in zip(results, expected, strict=True):
             assert (y.cpu() - wanted).abs().mean() < (0.2 if dtype is torch.float16 else 0.01) * LEVEL
             assert (type(y), y.dtype, y.shape) == (torch.Tensor, dtype, wanted.shape)
+            assert device == "cuda" or y.stride() == wanted.stride()
         for run in map(runner.LAST_RUNS.get, (vae.encoder, vae.decoder)):
             assert (run["why_not"], bool(run["strips"]), "lost" in run) == (None, low_memory, False)
     assert {each for each in fused if each[1]} == {(True, True, dtype)}  # attention has the other, in float32
 
 
-def test_a_video_is_stocks_and_so_is_the_model_afterwards(vae):
-    x, z, stock = torch.randn(1, 3, 5, 16, 16), torch.randn(1, 16, 2, 2, 2), copy.deepcopy(vae)
+def test_a_batch_of_videos_pickling_and_removal(vae):
+    x, z, stock = torch.randn(2, 3, 5, 16, 16), torch.randn(2, 16, 2, 2, 2), copy.deepcopy(vae)
     apply(vae)
     vae = pickle.loads(pickle.dumps(vae))
     models.assert_same(both_ways(vae, x, z), both_ways(stock, x, z))
-    assert "video" in runner.LAST_RUNS[vae.decoder]["why_not"]
+    assert not runner.LAST_RUNS[vae.decoder]["why_not"]
     remove(vae)
     assert type(vae) is type(stock)
 
 
-SPELLINGS = {  # and whether it becomes a convolution of the picture
-    "zeros before": (lambda x, w: functional.conv3d(functional.pad(x, (1, 1, 2, 2, 2, 0)), w), True),
-    "zeros around": (lambda x, w: functional.conv3d(x, w, None, (1, 2, 1), 1), True),
-    "the last tap": (
-        lambda x, w: functional.conv3d(x, w[:, :, -1:], padding=(0, 1, 1)).add_(
-            w[:, :1, :1, :1, :1].flatten()[:, None, None, None]
-        ),
-        True,
-    ),
-    "lopsided": (lambda x, w: functional.conv3d(functional.pad(x, (0, 1, 0, 1, 1, 1)), w), False),
-    "more frames": (
-        lambda x, w: functional.conv3d(functional.pad(x, (0, 0, 0, 0, 3, 0)), w).tanh() * x[..., 2:, 2:],
-        False,
-    ),
-}
+def test_a_hook_that_reads_and_edits_a_video(vae):
+    def hook(layer, args, y):
+        seen.append((y.std().item(), y.stride()))
+        y[:, :4] *= 0.5
 
-
-@pytest.mark.parametrize(("spelling", "is_taken"), SPELLINGS.values(), ids=SPELLINGS)
-def test_a_causal_convolution(spelling, is_taken, monkeypatch):
-    def forward():
-        return spelling(functional.conv2d(x, first)[:, :, None], weight)
-
-    x, first, weight = torch.randn(2, 3, 9, 7), torch.randn(4, 3, 1, 1), torch.randn(4, 4, 3, 3, 3) / 6
-    expected, taps, own = forward(), set(), products.Conv.compute
-    monkeypatch.setattr(products.Conv, "compute", lambda conv, *a: taps.add(conv.weight.shape[2]) or own(conv, *a))
-    for rung in (record.Rung(), record.Rung(2, True)):
-        y = record.run(forward, record.Options(rung=rung), record.Outcome())
-        models.assert_same(y, expected)
-        assert (y.is_contiguous(), 3 in taps) == (True, is_taken)
+    z, seen = torch.randn(1, 16, 3, 5, 2), []
+    vae.decoder.up_blocks[1].resnets[0].conv2.register_forward_hook(hook)
+    expected = vae.decode(z).sample
+    apply(vae, low_memory=True)
+    models.assert_same(vae.decode(z).sample, expected)
+    assert [(pytest.approx(spread, rel=1e-4), strides) for spread, strides in seen[:3]] == seen[3:]

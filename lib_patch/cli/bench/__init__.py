@@ -16,7 +16,7 @@ from . import cpu_models, filters, group_norm, models, peers, vae
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _OPERATIONS = ("group_norm", *filters.SUITES)
 _USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models", "vae")}
-SUITES = (*_OPERATIONS, "models", "cpu_models", "vae", "peers", "sdxl_memory")
+SUITES = (*_OPERATIONS, "models", "cpu_models", "vae", "peers", "upscale", "sdxl_memory")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +60,12 @@ def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) 
     if suite == "cpu_models":
         print(f"\n== {suite}, fp32")
         return {suite: cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
-    if suite in ("peers", "sdxl_memory"):
+    if suite in ("peers", "upscale", "sdxl_memory"):
         print(f"\n== {suite}, fp32, on the CPU")
         rounds, tiny = min(arguments.rounds, 5), arguments.tiny
-        return {suite: peers.run(rounds, tiny) if suite == "peers" else peers.sdxl_memory(tiny)}
+        if suite == "sdxl_memory":
+            return {suite: peers.sdxl_memory(tiny)}
+        return {suite: peers.run(rounds, tiny, [suite] if suite == "upscale" else [])}
     if suite == "vae":
         print(f"\n== {suite}")
         return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}

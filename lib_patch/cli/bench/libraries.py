@@ -24,14 +24,18 @@ def load(library: str, file: str) -> types.ModuleType:
 
 
 def esrgan() -> Any:
-    """spandrel's class. Its __init__ files import every architecture, and torchvision."""
-    spec = None if "spandrel" in sys.modules else importlib.util.find_spec("spandrel")
-    if spec and spec.origin:
-        for package in ((), ("architectures",), ("architectures", "ESRGAN")):
-            skip_init("spandrel", Path(spec.origin).parent, *package)
-    folder = Path(importlib.import_module("spandrel.architectures.ESRGAN").__path__[0])
-    inner = "__arch" if (folder / "__arch").is_dir() else "arch"  # before spandrel 0.4
-    return importlib.import_module(f"spandrel.architectures.ESRGAN.{inner}.RRDB").RRDBNet
+    return from_spandrel("ESRGAN", "RRDB").RRDBNet
+
+
+def from_spandrel(architecture: str, file: str) -> types.ModuleType:
+    """Its __init__ files import every architecture, and torchvision."""
+    name = f"spandrel.architectures.{architecture}"
+    if name not in sys.modules:
+        root = _folder_of("spandrel") if "spandrel" not in sys.modules else Path(sys.modules["spandrel"].__path__[0])
+        for package in ((), ("architectures",), ("architectures", architecture)):
+            skip_init("spandrel", root, *package)
+    inner = "__arch" if Path(sys.modules[name].__path__[0], "__arch").is_dir() else "arch"  # before spandrel 0.4
+    return importlib.import_module(f"{name}.{inner}.{file}")
 
 
 def skip_init(library: str, root: Path, *package: str) -> None:
@@ -44,6 +48,8 @@ def _folder_of(library: str) -> Path:
     spec = importlib.util.find_spec(library)
     if spec and spec.submodule_search_locations:
         return Path(next(iter(spec.submodule_search_locations)))
+    if library not in _REPOSITORIES:
+        raise ImportError(f"{library} is not installed")
     folder = Path(os.environ.get("SD_WEBUI_DIR", ""), "repositories", _REPOSITORIES[library], library)
     if not folder.is_dir():
         raise ImportError(f"{library} cannot be imported; set SD_WEBUI_DIR to a WebUI that has it")

@@ -2,10 +2,11 @@
 
     peer.py convert|serve RUNTIME WORK FOLDER THREADS
 
-It imports nothing of FastNorm's unless it is FastNorm, and the other runtimes serve without torch.
+The other runtimes serve without torch.
 When it serves, each line that it reads has it call the model, and answer with the seconds and its peak in bytes.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -35,6 +36,8 @@ WORKS: dict[str, tuple[dict[str, Any], int]] = {  # diffusers' configuration, an
     "step": (_SD15, 64),
     "decode": (_VAE | {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}, 64),
     "sdxl": (_SDXL, 128),
+    "upscale": ({"num_blocks": 23}, 376),  # spandrel's, and the picture's
+    "tiny upscale": ({"num_blocks": 1, "num_filters": 16}, 12),
     "tiny step": (_SD15 | _TWO_LEVELS, 8),
     "tiny decode": (_VAE | {"block_out_channels": (32,) * 4}, 4),
     "tiny sdxl": (_SD15 | _TWO_LEVELS | {"use_linear_projection": True}, 8),
@@ -45,6 +48,8 @@ Runner = Callable[[], Any]
 def _inputs(work: str, side: int) -> dict[str, Any]:
     """A step is one picture with classifier-free guidance."""
     rng, width = np.random.default_rng(0), WORKS[work][0].get("cross_attention_dim")
+    if work.endswith("upscale"):
+        return {"latent": rng.random((1, 3, side, side), np.float32)}
     latent = rng.standard_normal((2 if width else 1, 4, side, side), np.float32)
     if not width:
         return {"latent": latent}
@@ -57,6 +62,13 @@ def _inputs(work: str, side: int) -> dict[str, Any]:
 
 def _model(work: str) -> Any:
     import torch
+
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    if work.endswith("upscale"):
+        from lib_patch.cli.bench.libraries import esrgan
+
+        return esrgan()(**WORKS[work][0]).eval().requires_grad_(False)
     from diffusers import AutoencoderKL, UNet2DConditionModel
 
     class FromTensors(torch.nn.Module):
@@ -64,8 +76,6 @@ def _model(work: str) -> Any:
             model: Any = self.model
             return (model.decode if decodes else model)(*inputs, return_dict=False)[0]
 
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
     decodes, whole = work.endswith("decode"), FromTensors()
     whole.model = (AutoencoderKL if decodes else UNet2DConditionModel)(**WORKS[work][0])
     return whole.eval().requires_grad_(False)
@@ -130,11 +140,24 @@ def _load(runtime: str, work: str, folder: Path, threads: int) -> Runner:
 
     torch.set_num_threads(threads)
     model = _model(work)
+    if runtime == "tiles":
+        return lambda: _in_tiles(model, torch.from_numpy(inputs["latent"])).numpy()
     if runtime == "fastnorm":
         import lib_patch
 
-        lib_patch.apply(model)
+        lib_patch.apply(model, low_memory=work.endswith("upscale") or None)
     return lambda: model(*map(torch.from_numpy, inputs.values())).numpy()
+
+
+def _in_tiles(model: Any, x: Any) -> Any:
+    """A1111's, of 192 pixels with an overlap of at least 8. They are not blended, which would cost more."""
+    side, y = x.shape[2], x.new_empty(1, 3, 4 * x.shape[2], 4 * x.shape[3])
+    starts = np.linspace(0, max(side - 192, 0), -((8 - side) // 184)).astype(int)
+    for top, left in itertools.product(starts, starts):
+        y[..., 4 * top : 4 * (top + 192), 4 * left : 4 * (left + 192)] = model(
+            x[..., top : top + 192, left : left + 192]
+        )
+    return y
 
 
 def _peak_bytes() -> int:

@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,18 +25,23 @@ from .table import Table
 
 _RIVALS = {"diffusers": ["diffusers"], "openvino": ["openvino"], "onnxruntime": ["onnxruntime", "onnx"]}
 _QUIET = {"CI": "true", "PYTHONWARNINGS": "ignore"}  # where CI is set, OpenVINO sends no usage statistics
-_TITLES = {"step": "SD 1.5 UNet step, 512 px", "decode": "VAE decode, 512 px"}
+_TITLES = {"step": "SD 1.5 UNet step, 512 px", "decode": "VAE decode, 512 px", "upscale": "ESRGAN 4x, 376 px"}
 
 
-def run(rounds: int, tiny: bool) -> dict[str, Any]:
+def run(rounds: int, tiny: bool, works: Iterable[str] = ()) -> dict[str, Any]:
     rivals = _installed()
     results: dict[str, Any] = {"versions": {name: version_of(name) for name in rivals}}
     print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))
-    for work, title in _TITLES.items():
-        title = f"{title.partition(',')[0]}, shrunk" if tiny else title
+    for work in works or _TITLES:
+        if work == "upscale" and "spandrel" not in sys.modules and not find_spec("spandrel"):
+            print("ESRGAN is left out, as it needs spandrel.")
+            continue
+        title = f"{_TITLES[work].partition(',')[0]}, shrunk" if tiny else _TITLES[work]
         table = Table(title, 11, ["", "seconds", "FastNorm's", "ratio", "a round's ratio", "peak GB", "difference"])
         results[work] = {}
-        for name, found in _race("tiny " * tiny + work, rivals, rounds):
+        for name, found in _race(
+            "tiny " * tiny + work, [*rivals[1:], "tiles"] if work == "upscale" else rivals, rounds
+        ):
             results[work][name] = found
             theirs, ours = (statistics.median(found[key]) for key in ("seconds", "fastnorm_seconds"))
             ratios = np.divide(found["seconds"], found["fastnorm_seconds"])
@@ -67,7 +72,7 @@ def _installed() -> list[str]:
 
 
 def _race(work: str, rivals: list[str], rounds: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each contender's figures. The first calls are not timed. A difference is from diffusers' result, by its norm."""
+    """Each contender's figures. The first calls are not timed. A difference is from the first rival's result."""
     expected, all_ours = None, []
     with _contender("fastnorm", work) as ours:
         last = ours()

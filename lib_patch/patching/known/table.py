@@ -22,10 +22,10 @@ class Family:
     """Short names for the rows."""
     rows = ""
     """Each a role, a digest, module:name and, if they differ from `hosts`, the hosts that have this code."""
-    models = layers = token_blocks = vae_parts = video_vaes = "(?!)"
+    models = layers = token_blocks = vae_parts = video_vaes = upscalers = "(?!)"
     """Patterns for module:Class. Its models that suit either layout; its versions of torch's layers; the blocks that
-    see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; and VAEs that
-    keep a cache of frames."""
+    see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; VAEs that
+    keep a cache of frames; and the modules of upscalers."""
     video_methods = ("encode", "decode")
     """Those of its `video_vaes` inside which that cache lives."""
     called_as_it_is: tuple[str, ...] = ()

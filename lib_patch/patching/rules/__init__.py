@@ -10,9 +10,10 @@ from . import (
     sequential,
     transformer,
     upsample,
+    upscaler,
     vae,
     widening,
 )
 
-__all__ = ["geglu", "graph_module", "layers", "sequential", "transformer", "upsample", "vae", "widening"]
+__all__ = ["geglu", "graph_module", "layers", "sequential", "transformer", "upsample", "upscaler", "vae", "widening"]
 NORMS, BLOCKS = (norm.RULE, response_norm.RULE), resblock.RULES

@@ -59,7 +59,6 @@ def attempt(
     if inputs and not (torch.is_grad_enabled() or is_recorded(*inputs)):
         device = inputs[0].device
         reason = obstacle(model, device, torch_compat.autocast_on(device) or inputs[0].dtype)
-        reason = "FastNorm takes single pictures, and no video" if inputs[0].shape[2:-2] > (1,) else reason
     if reason:
         LAST_RUNS[model] = {"why_not": reason}
         return NotImplemented
@@ -69,7 +68,7 @@ def attempt(
                 return _recorded(model, forward, options(), device)
             make_room()
         return _recorded(model, forward, options(), device)
-    except _Stopped as stop:
+    except Stopped as stop:
         LAST_RUNS[model] = {"why_not": "it was stopped"}
         raise stop.args[0] from None
     except BaseException as error:
@@ -102,7 +101,7 @@ def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype, 
     return record.MARGIN * (pictures * channels * pixels + 64e6) * dtype.itemsize
 
 
-class _Stopped(BaseException):
+class Stopped(BaseException):
     """Carries the error of a caller's `progress` past the code that would try again."""
 
 
@@ -112,12 +111,16 @@ def _tell(progress: Callable[[float], object], done: float) -> None:
     except record.GiveUp:
         raise
     except Exception as error:
-        raise _Stopped(error) from None
+        raise Stopped(error) from None
+
+
+def for_a_run(options: record.Options, device: torch.device) -> record.Options:
+    progress = options.progress and functools.partial(_tell, options.progress)
+    return options._replace(progress=progress, streams=not self_check.obstacle(device, STREAM_CHECK))
 
 
 def _recorded(model: Any, forward: Any, options: record.Options, device: torch.device) -> Any:
-    outcome, progress = record.Outcome(), options.progress and functools.partial(_tell, options.progress)
-    options = options._replace(name="the VAE", progress=progress, streams=not self_check.obstacle(device, STREAM_CHECK))
+    outcome, options = record.Outcome(), for_a_run(options, device)._replace(name="the VAE")
     try:
         y = record.run(forward, options, outcome)
     except (RuntimeError, TypeError, AssertionError) as error:  # a refused launch, or code that needs a real tensor

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from lib_patch.runtime.cuda import driver, self_check
@@ -18,8 +19,11 @@ from .. import device
 
 _BY_SHAPE = (
     "_scaled_dot_product_efficient_attention addcmul_ amax div_.Tensor exp_ log_ logaddexp mul_.Tensor rsqrt sigmoid "
-    "silu_ sub.Tensor sub_.Tensor sum.dim_IntList var_mean.correction pow.Tensor_Scalar"
+    "silu_ sub.Tensor sub_.Tensor sum.dim_IntList var_mean.correction pow.Tensor_Scalar linalg_vector_norm clamp "
+    "clamp_ clamp_min div.Tensor mean.dim index.Tensor index_put_ _upsample_nearest_exact2d leaky_relu leaky_relu_"
 )
+_zeros = set()
+"""The memory that has been zeroed. All other is taken to hold something."""
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -36,7 +40,16 @@ def install():
         warnings.simplefilter("ignore")  # torch says that kernels are overridden
         for name in _BY_SHAPE.split():
             _library.impl(name, functools.partial(_by_shape, card, name), "CUDA")
+        _library.impl("zero_", functools.partial(_zero, card), "CUDA")
+        _library.impl("any", lambda x: torch.tensor(StorageWeakRef(x.untyped_storage()) not in _zeros), "CUDA")
     return card
+
+
+def _zero(card, x):
+    card.launches.value += 1
+    if x.nbytes == x.untyped_storage().nbytes():
+        _zeros.add(StorageWeakRef(x.untyped_storage()))
+    return x
 
 
 def _by_shape(card, name, *args, **kwargs):

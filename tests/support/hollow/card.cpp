@@ -98,16 +98,16 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
     m.impl("convolution", [](const Tensor& x, const Tensor& w, const optional<Tensor>& bias, Ints stride, Ints pad,
                              Ints, bool, Ints, int64_t) {
         TORCH_CHECK(x.dtype() == w.dtype(), "mixed dtypes");
-        bool last = x.suggest_memory_format() == MemoryFormat::ChannelsLast ||
-                    w.suggest_memory_format() == MemoryFormat::ChannelsLast;
-        auto format = last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+        auto format = std::max(x.suggest_memory_format(), w.suggest_memory_format());
+        bool last = format != MemoryFormat::Contiguous;
         x.contiguous(format), w.contiguous(format);
-        auto side = [&](int d) { return (x.size(d + 2) + 2 * pad[d] - w.size(d + 2)) / stride[d] + 1; };
-        Tensor y = make({x.size(0), w.size(0), side(0), side(1)}, x.scalar_type(), format);
-        launch(last || w.size(2) == 1
+        std::vector<int64_t> size{x.size(0), w.size(0)};
+        for (int d = 2; d < x.dim(); d++) size.push_back((x.size(d) + 2 * pad[d - 2] - w.size(d)) / stride[d - 2] + 1);
+        Tensor y = make(size, x.scalar_type(), format);
+        launch(last || w.size(-1) == 1
                    ? 1
                    : 4);  // assumed: cuDNN transposes NCHW input, weight and output for its tensor cores
-        if (bias && bias->defined()) y.add_(bias->reshape({1, -1, 1, 1}));
+        if (bias && bias->defined()) launch();
         return y;
     });
     m.impl("native_group_norm", [](const Tensor& x, const optional<Tensor>&, const optional<Tensor>&, int64_t n,

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -17,7 +18,7 @@ def size(*tensors):
 
 
 def is_last(t):
-    return t.stride(1) == 1 and t.shape[1] > 1 and (t.shape[2:] != (1, 1) or t.stride(3) > 1)
+    return t.stride(1) == 1 and t.shape[1] > 1 and (t.shape[-2:] != (1, 1) or t.stride(-1) > 1)
 
 
 def order(t):
@@ -25,10 +26,28 @@ def order(t):
 
 
 class Traffic(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, launches):
+        """`launches` is the card's counter."""
         super().__init__()
+        self._launches, self._patches = launches, contextlib.ExitStack()
         self.bytes = self.convolution_flops = self.layout_copies = 0
         self.calls = collections.Counter()
+
+    def __enter__(self):
+        for operation in OPERATIONS.values():
+            self._patches.enter_context(mock.patch.object(operation, "run", functools.partial(self._run, operation)))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
+    def _run(self, operation, backend, tensors, options=()):
+        before, y = self._launches.value, type(operation).run(operation, backend, tensors, options)
+        assert self._launches.value > before, f"{operation.name} fell back"
+        self.calls[f"FastNorm's {operation.name}"] += 1
+        self.bytes += size(*tensors, y) + size(tensors[0]) * (self._launches.value - before > 1)  # a second read
+        return y
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -53,7 +72,7 @@ class Traffic(TorchDispatchMode):
 
     def _convolution(self, y, x, weight, bias=None):
         self.convolution_flops += 2 * y.numel() * weight[0].numel()
-        moved, spatial = size(x, weight, y) + 2 * size(y) * (bias is not None), weight.shape[2] > 1
+        moved, spatial = size(x, weight, y) + 2 * size(y) * (bias is not None), weight.shape[-1] > 1
         if not (is_last(x) or is_last(weight)):  # assumed: cuDNN transposes all three for its tensor cores
             self.layout_copies += spatial
             return moved + 2 * size(x, weight, y) * spatial
@@ -63,24 +82,9 @@ class Traffic(TorchDispatchMode):
 
 
 def count(call, launches):
-    """`launches` is the card's counter."""
-    traffic = Traffic()
-
-    def counting(operation):
-        def run(backend, tensors, options=(), run=operation.run):
-            before, y = launches.value, run(backend, tensors, options)
-            assert launches.value > before, f"{operation.name} fell back"
-            traffic.calls[f"FastNorm's {operation.name}"] += 1
-            traffic.bytes += size(*tensors, y) + size(tensors[0]) * (launches.value - before > 1)  # a second read
-            return y
-
-        return mock.patch.object(operation, "run", run)
-
     call()
-    with contextlib.ExitStack() as stack:
-        for context in (*map(counting, OPERATIONS.values()), traffic):
-            stack.enter_context(context)
-        before = launches.value
+    before = launches.value
+    with Traffic(launches) as traffic:
         call()
     return {
         "launches": launches.value - before,

@@ -1,7 +1,8 @@
-"""The memory and the convolutions of Stable Diffusion's VAE in fp16, on the hollow card."""
+"""The memory and the convolutions of Stable Diffusion's VAE and of Wan's in fp16, on the hollow card."""
 
 import contextlib
 import functools
+import importlib
 import io
 import math
 from unittest import mock
@@ -41,25 +42,51 @@ def another_make():
 
 
 def count(card, part, mode, width, height, watcher=None):
-    """The most bytes that one call takes beyond its weights, its input and its result, and what else it did."""
     workloads.speed_up_ldm(log := UndoLog())
-    lib_patch.remove(model := _model(part))
+    shape = (1, 3, height, width) if part == "Encoder" else (1, 4, height // 8, width // 8)
+    model, free = _model(part), 250_000 * max(width, height) if mode == "parked" else math.inf
+    _patch(model, mode)
+    found = measure(card, model, shape, free, watcher)
+    log.undo()
+    return found | _facts(model, mode)
+
+
+@functools.cache
+def _wan():
+    with torch.device("meta"):
+        model = importlib.import_module("diffusers").AutoencoderKLWan()
+    return torch.nn.Module.to_empty(torch.nn.Module.half(model.eval()), device="cuda")
+
+
+def count_wan(card, mode, width, height, frames=1):
+    """diffusers' decode. Besides the result, "small card" has 512 MB free for a picture and 2 GB for a video."""
+    free = (2e9 if frames > 1 else 512e6) + 6 * width * height * frames if mode == "small card" else math.inf
+    _patch(model := _wan(), mode)
+    found = measure(card, lambda z: model.decode(z).sample, (1, 16, frames // 4 + 1, height // 8, width // 8), free)
+    return found | _facts(model.decoder, mode)
+
+
+def _patch(model, mode):
+    lib_patch.remove(model)
     if mode != "stock":
         lib_patch.apply(model, low_memory={"whole": False, "strips": True}.get(mode))
-    free = 250_000 * max(width, height) if mode == "parked" else math.inf
-    rooms = {"cpu": math.inf, "cuda": free}
-    log.replace(shortage, "room", lambda place: shortage.Room(*[rooms[place.type]] * 2, "the card"))
-    shape = (1, 3, height, width) if part == "Encoder" else (1, 4, height // 8, width // 8)
-    x = torch.empty(shape, dtype=torch.float16, device="cuda")
-    card.peak.value, before, launches = card.used.value, card.used.value, card.launches.value
-    with watcher or contextlib.nullcontext():
-        y = model(x)
-    log.undo()
-    run = {} if mode == "stock" else runner.LAST_RUNS[model]
+
+
+def _facts(part, mode):
+    run = {} if mode == "stock" else runner.LAST_RUNS[part]
     assert not run.get("why_not"), run
+    return {"counted": run.get("bytes", 0), "ram": run.get("parked", 0), "moved": run.get("moved", 0)}
+
+
+def measure(card, call, shape, free=math.inf, watcher=None):
+    """The most bytes that one call takes beyond its weights, its input and its result, and its launches."""
+    rooms, x = {"cpu": math.inf, "cuda": free}, torch.empty(shape, dtype=torch.float16, device="cuda")
+    card.peak.value, before, launches = card.used.value, card.used.value, card.launches.value
+    room = mock.patch.object(shortage, "room", lambda place: shortage.Room(*[rooms[place.type]] * 2, "the card"))
+    with room, watcher or contextlib.nullcontext():
+        y = call(x)
     assert not device.pinned
-    found = {"card": card.peak.value - before - y.nbytes, "launches": card.launches.value - launches}
-    return found | {"counted": run.get("bytes", 0), "ram": run.get("parked", 0), "moved": run.get("moved", 0)}
+    return {"card": card.peak.value - before - y.nbytes * y.is_cuda, "launches": card.launches.value - launches}
 
 
 class Shapes(torch_compat.TorchDispatchMode):

@@ -1,0 +1,15 @@
+"""The self-check: with a bias and without, ending in a ragged block."""
+
+import torch
+
+from ...runtime.operands import KINDS
+from ..comparing import require
+from . import cuda
+from .reference import leaky
+
+
+def try_on(device: torch.device) -> None:
+    for dtype in KINDS:
+        x, slopes = torch.randn(2, 40, 9, 7).to(dtype, memory_format=torch.channels_last), torch.rand(40)
+        for bias in (torch.randn(40).to(dtype), None):
+            require(cuda, device, (x, bias, slopes), (), leaky(x.double(), bias, slopes))
