@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from support import hollow
-from support.hollow import forge, host, traffic, vae
+from support.hollow import forge, host, traffic, upscaler, vae
 
 WORKLOADS = {"sd15": "SD 1.5 UNet step, 512 px", "sdxl": "SDXL UNet step, 1024 px", "vae": "VAE decode, 512 px"}
 
@@ -75,6 +75,27 @@ def vae_memory(card, how_many):
     return found
 
 
+def wan(card, _):
+    sizes = (2048, 2048), (1280, 720, 81), (1280, 720, 801)
+    modes = ("stock", "whole", "small card")
+    return {f"{mode} {size}": vae.count_wan(card, mode, *size) for size in sizes for mode in modes}
+
+
+def esrgan(card, blocks):
+    cases = ("tiles", 1024), ("whole", 1024), ("small card", 1024), ("small card", 4096)
+    return {f"{mode} {side}": upscaler.count(card, mode, side, blocks, side == 1024) for mode, side in cases}
+
+
+OTHERS = {"wan": wan, "esrgan": esrgan}
+
+
+def listed(title, found):
+    print(f"\n{title}, in fp16: launches, and MB")
+    for name, counts in found.items():
+        print(f"{name:<32}", *(f"{key} {n if key == 'launches' else n // 10**6}" for key, n in counts.items() if n))
+    return found
+
+
 def races(arguments):
     """Each race's key, title, baseline, a function that builds a contender, and the contenders' names."""
     webui = not arguments.unknown_wrappers and os.environ.get("SD_WEBUI_DIR")
@@ -93,7 +114,7 @@ def races(arguments):
     attention = host.wrap_as_a1111(webui, not arguments.unknown_wrappers)
     whose = "A1111's" if webui else "unknown to FastNorm" if arguments.unknown_wrappers else "stand-ins for A1111's"
     print(f"The attention and each layer's LoRA wrapper are {whose}.")
-    for name in arguments.only:
+    for name in filter(WORKLOADS.__contains__, arguments.only):
         yield (
             name,
             WORKLOADS[name],
@@ -106,7 +127,8 @@ def races(arguments):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--only", choices=[*WORKLOADS, *OTHERS], nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--blocks", type=int, default=23, help="of ESRGAN")
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--sizes", type=int, default=100, help="of pictures, to count the VAE's convolution shapes")
     parser.add_argument(
@@ -128,6 +150,8 @@ def main():
         show(title, report[key])
     if "vae" in report and not arguments.unknown_wrappers:
         report["vae memory"] = vae_memory(card, arguments.sizes)
+    for name in filter(OTHERS.__contains__, arguments.only):
+        report[name] = listed(name, OTHERS[name](card, arguments.blocks))
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))
 

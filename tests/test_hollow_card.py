@@ -16,9 +16,10 @@ pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason=
 
 def test_what_a_card_would_run(tmp_path):
     emulator.stand_in()
-    options = ["--only", "sd15", "vae", "--rounds", "1", "--sizes", "6", "--json", tmp_path / "counts.json"]
+    options = ["--only", "sd15", "vae", "esrgan", "--blocks", "2", "--rounds", "1", "--sizes", "6"]
+    options += ["--json", tmp_path / "counts.json"]
     subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
-    step, decode, memory = json.loads((tmp_path / "counts.json").read_text()).values()
+    step, decode, memory, esrgan = json.loads((tmp_path / "counts.json").read_text()).values()
 
     for mode in ("FastNorm", "FastNorm half"):
         ours = {name.removeprefix("FastNorm's "): n for name, n in step[mode]["calls"].items() if "FastNorm" in name}
@@ -36,6 +37,20 @@ def test_what_a_card_would_run(tmp_path):
     assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
     for part in ("Decoder", "Encoder"):
         check_memory({name.partition(" ")[2]: found for name, found in memory.items() if name.startswith(part)})
+    tiles, _, ours, large = esrgan.values()
+    assert max(ours["card"], large["card"]) <= 512e6
+    assert (ours["bytes"] <= tiles["bytes"] / 2, ours["launches"] <= tiles["launches"] / 4) == (True, True)
+
+
+@pytest.mark.full
+def test_wans_vae_on_a_small_card(tmp_path):
+    emulator.stand_in()
+    subprocess.run(
+        [sys.executable, ROOT / "tests/hollow_card.py", "--only", "wan", "--json", tmp_path / "c"], check=True
+    )
+    picture, video, longer = [*json.loads((tmp_path / "c").read_text())["wan"].values()][2::3]
+    assert (picture["card"] <= 512e6, picture["ram"]) == (True, 0)
+    assert max(video["card"], longer["card"]) <= 2e9
 
 
 def check_memory(found):

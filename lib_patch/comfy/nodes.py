@@ -1,10 +1,11 @@
-"""The node that a workflow sees."""
+"""The nodes that a workflow sees."""
 
+import functools
 from typing import Any
 
 from server import PromptServer
 
-from . import vae
+from . import upscaler, vae
 
 _CHOICES = {"auto": None, "on": True, "off": False}
 
@@ -22,12 +23,29 @@ class FastNormVae:
         }
 
     def patch(self, strips: str, node: Any = None, **inputs: Any) -> tuple[Any]:
-        def show(text: str) -> None:
-            if node is not None:
-                PromptServer.instance.send_progress_text(text, node)
-
-        return (vae.with_runner(inputs["vae"], _CHOICES[strips], show),)
+        return (vae.with_runner(inputs["vae"], _CHOICES[strips], functools.partial(_show, node)),)
 
 
-NODE_CLASS_MAPPINGS = {"FastNormVAE": FastNormVae}
-NODE_DISPLAY_NAME_MAPPINGS = {"FastNormVAE": "FastNorm VAE"}
+class FastNormUpscale:
+    CATEGORY, FUNCTION, RETURN_TYPES = "image/upscaling", "upscale", ("IMAGE",)
+    DESCRIPTION = "Upscales the whole picture with no tiles, and so with no seams, in little memory."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        seamless = "BOOLEAN", {"default": False, "tooltip": "For a texture that tiles: it still does afterwards."}
+        return {
+            "required": {"upscale_model": ("UPSCALE_MODEL",), "image": ("IMAGE",), "seamless": seamless},
+            "hidden": {"node": "UNIQUE_ID"},
+        }
+
+    def upscale(self, upscale_model: Any, image: Any, seamless: bool, node: Any = None) -> tuple[Any]:
+        return (upscaler.upscale(upscale_model, image, seamless, functools.partial(_show, node)),)
+
+
+def _show(node: Any, text: str) -> None:
+    if node is not None:
+        PromptServer.instance.send_progress_text(text, node)
+
+
+NODE_CLASS_MAPPINGS = {"FastNormVAE": FastNormVae, "FastNormUpscale": FastNormUpscale}
+NODE_DISPLAY_NAME_MAPPINGS = {"FastNormVAE": "FastNorm VAE", "FastNormUpscale": "FastNorm Upscale"}

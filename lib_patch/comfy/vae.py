@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy import model_management, utils
+from comfy import model_management
 from torch import Tensor
 
 from .. import record
 from ..patching import known
+from ..patching.edits import stock_class
 from ..patching.rules import channels_last, runner
 from ..patching.rules.vae import is_part
 from ..runtime import torch_compat
+from .progress import bar
 
 _PARTS = {"decode": "decoder", "encode": "encoder"}
-_STEPS = 100
 
 
 def with_runner(vae: Any, low_memory: bool | None, show: Callable[[str], None]) -> Any:
@@ -25,7 +26,7 @@ def with_runner(vae: Any, low_memory: bool | None, show: Callable[[str], None]) 
         vae = vae.first_stage_model.stock
     parts = {kind: getattr(vae.first_stage_model, kind.lower(), None) for kind in ("Decoder", "Encoder")}
     are_known = all(isinstance(part, torch.nn.Module) and is_part(part, kind) for kind, part in parts.items())
-    if not (are_known or known.family_of(type(vae.first_stage_model), "video_vaes")):
+    if not (are_known or known.family_of(stock_class(vae.first_stage_model), "video_vaes")):
         show("FastNorm does not know this kind of VAE, so ComfyUI's own code runs.")
         return vae
     ours, model = copy.copy(vae), _Model(vae, low_memory, show)
@@ -49,18 +50,12 @@ class _Model:
 
     def estimate(self, verb: str, shape: Any, dtype: torch.dtype) -> float:
         """ComfyUI unloads other models until so much is free."""
-        pixels = shape[-2] * shape[-1] * (self.stock.spacial_compression_decode() ** 2 if verb == "decode" else 1)
-        ours = runner.estimate(getattr(self, _PARTS[verb]), pixels, self.stock.device, dtype, self._low_memory)
-        usual = getattr(self.stock, f"memory_used_{verb}")(shape, dtype)
-        return usual if tuple(shape[2:-2]) > (1,) else min(ours, usual)
+        ratio = self.stock.spacial_compression_decode() if verb == "decode" else 1
+        ours = runner.estimate(getattr(self, _PARTS[verb]), shape, ratio, self.stock.device, dtype, self._low_memory)
+        return min(ours, getattr(self.stock, f"memory_used_{verb}")(shape, dtype))
 
     def _run(self, verb: str, method: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        part, bar = getattr(self, _PARTS[verb]), utils.ProgressBar(_STEPS)
-
-        def progress(done: float) -> None:
-            model_management.throw_exception_if_processing_interrupted()
-            if int(done * _STEPS) != bar.current:
-                bar.update_absolute(int(done * _STEPS))
+        part = getattr(self, _PARTS[verb])
 
         def make_room() -> None:
             """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""
@@ -71,9 +66,7 @@ class _Model:
             """ComfyUI may serve a weight from memory that it takes back after the call, where torch cannot see that."""
             lasting = frozenset(map(torch_compat.memory_of, filter(_is_plain, self.parameters())))
             is_last = channels_last.pays_on(x.device, x.dtype)
-            return record.Options(
-                "auto", self._low_memory, is_last, verb == "encode", progress=progress, lasting=lasting
-            )
+            return record.Options("auto", self._low_memory, is_last, verb == "encode", progress=bar(), lasting=lasting)
 
         call = functools.partial(method, x, *args, **kwargs)
         try:

@@ -95,7 +95,7 @@ class Crop(Node):
         if not view.is_indexed or whole.dim() != 4 or (box := whole[view.index]).stride() != whole.stride():
             return None
         crop = Crop(view.inputs, view.shape)
-        crop.corner = tuple(box.storage_offset() // step % side for step, side in zip(whole.stride(), whole.shape))  # noqa: B905
+        crop.corner = tuple(int(box.storage_offset()) // step % side for step, side in zip(whole.stride(), whole.shape))  # noqa: B905
         return crop if len(box) == len(whole) else None
 
     def reads(self, start: int, stop: int) -> list[Read]:

@@ -80,7 +80,7 @@ class Ladder:
 
     def _ladder(self) -> tuple[Rung, ...]:
         if self._options.is_local:
-            return FOR_BANDS
+            return FOR_BANDS[-3:] if self._device == _CPU else FOR_BANDS  # there, small strips reuse their memory
         if any(len(node.shape) == 5 and node.height > 1 for node in self._kept):
             return FOR_VIDEO
         return RUNGS if any(type(node) is Norm for node in ordered(self._kept)) else WITHOUT_GROUP_NORM

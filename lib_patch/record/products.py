@@ -154,17 +154,17 @@ class Conv(Weighted):
         _, _, padding, first = self._window(start, stop)
         x, (weight, bias) = self.laid_out(inputs[0].to(self.dtype)), self.operands(stop == self.height)
         call = Call("conv2d", x, weight, bias, self.stride, (padding, self.padding[1]), self.dilation, self.groups)
-        if self.doubles or (len(inputs) == 1 and self.slope is None):
-            return self._activated(
-                cropped((self._doubled if self.doubles else self._convolved)(call), first, start, stop)
-            )
+        other = inputs[1] if inputs[1:] else None
         activation = Activation() if self.slope is None else Activation("leaky_relu", (self.slope,))
+        epilogue = Epilogue(None if other is None else "add", other, activation)
         if (
-            y := self.on_engine(call, Epilogue(*(("add", inputs[1]) if inputs[1:] else ()), activation=activation))
-        ) is not None:
+            (inputs[1:] or activation.scalars)
+            and not self.doubles
+            and (y := self.on_engine(call, epilogue)) is not None
+        ):
             return cropped(y, first, start, stop)
-        y = cropped(self._convolved(call), first, start, stop)
-        return self._activated(y.add_(inputs[1]) if inputs[1:] else y)
+        y = cropped(self._doubled(call) if self.doubles else self._convolved(call), first, start, stop)
+        return self._activated(y if other is None else y.add_(other))
 
     def _activated(self, y: Tensor) -> Tensor:
         return y if self.slope is None else torch.nn.functional.leaky_relu_(y, self.slope)

@@ -97,8 +97,25 @@ def try_fluxs_vae():
             assert (run["why_not"], bool(run["strips"])) == (None, low_memory)
 
 
+def try_wans_vae():
+    vae = importlib.import_module("backend.nn.wan_vae").WanVAE(32, 16, temporal_downsample=[False, True, True])
+    for name, parameter in vae.named_parameters():
+        parameter.normal_("gamma" in name, 0.1 if parameter.squeeze().dim() == 1 else parameter[0].numel() ** -0.5)
+    for frames in (1, 3):
+        x, z = torch.randn(1, 3, 4 * frames - 3, 48, 16, device="cuda"), torch.randn(1, 16, frames, 6, 2, device="cuda")
+        expected = vae.to("cuda").encode(x), vae.decode(z)
+        for low_memory in (False, True):
+            lib_patch.apply(ours := copy.deepcopy(vae).half(), low_memory=low_memory)
+            for y, stock in zip((ours.encode(x.half()), ours.decode(z.half())), expected, strict=True):
+                assert (y - stock).norm() < 5e-3 * stock.norm()
+            for run in map(runner.LAST_RUNS.get, (ours.decoder, ours.encoder)):
+                assert (run["why_not"], bool(run["strips"]), "lost" in run) == (None, low_memory, False)
+
+
 @torch.inference_mode()
 def main():
+    if Path("backend/nn/wan_vae.py").exists():
+        try_wans_vae()
     if IS_FORGE:
         try_fluxs_vae()
     seeded, seen = with_seeded_weights(build()), []

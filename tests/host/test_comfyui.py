@@ -32,7 +32,7 @@ class ComfyUI:
     def log(self):
         return (self.base / "log.txt").read_text(errors="replace")
 
-    def post(self, vae, strips=None, picture="small.png", weights="", megabytes=0):
+    def post(self, vae, strips=None, picture="small.png", weights="", megabytes=0, frames=0):
         """A picture through the VAE and back. With no `strips`, the workflow lacks our node."""
         source = ["ours" if strips else "probe", 0]
         nodes = {
@@ -44,6 +44,21 @@ class ComfyUI:
             "decode": ("VAEDecode", {"samples": ["encode", 0], "vae": source}),
             "save": ("SaveImage", {"images": ["decode", 0], "filename_prefix": "test"}),
         }
+        if frames:
+            nodes["video"] = "Video", {"picture": ["picture", 0], "frames": frames}
+            nodes["encode"][1]["pixels"] = ["video", 0]
+        return self.queue(nodes)
+
+    def upscale(self, model, node="FastNormUpscale", **inputs):
+        nodes = {
+            "picture": ("LoadImage", {"image": "odd.png"}),
+            "load": ("UpscaleModelLoader", {"model_name": f"{model}.safetensors"}),
+            "upscale": (node, {"upscale_model": ["load", 0], "image": ["picture", 0], **inputs}),
+            "save": ("SaveImage", {"images": ["upscale", 0], "filename_prefix": "test"}),
+        }
+        return self.pictures(functools.partial(self.queue, nodes))
+
+    def queue(self, nodes):
         prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
         reply = self.client.post("/prompt", json={"prompt": prompt})
         assert reply.status_code == 200, reply.text
@@ -55,25 +70,31 @@ class ComfyUI:
         return history[job]
 
     def run(self, *args, **kwargs):
+        return self.pictures(functools.partial(self.post, *args, **kwargs))
+
+    def pictures(self, post):
+        """One below the other."""
         before = len(self.log())
-        result = self.result(self.post(*args, **kwargs))
+        result = self.result(post())
         self.news = self.log()[before:]
         assert result["status"]["status_str"] == "success", self.news[-3000:]
-        return np.asarray(Image.open(self.base / "output" / result["outputs"]["save"]["images"][0]["filename"]), float)
+        files = (self.base / "output" / each["filename"] for each in result["outputs"]["save"]["images"])
+        return np.vstack([np.asarray(Image.open(file), float) for file in files])
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("comfyui")
-    for name in ("models/vae", "input"):
+    for name in ("models/vae", "models/upscale_models", "input"):
         (folder / name).mkdir(parents=True)
-    subprocess.run([PYTHON, HERE / "make_comfy_vaes.py", folder / "models/vae"], cwd=INSTALL, check=True)
+    subprocess.run([PYTHON, HERE / "make_comfy_models.py", folder / "models"], cwd=INSTALL, check=True)
     ours = folder / "custom_nodes/fastnorm"
     shutil.copytree(PROJECT, ours, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "build", "node_modules"))
     shutil.copytree(HERE / "comfy_probe", folder / "custom_nodes/probe")
     picture = Image.fromarray(decode(PICTURE).astype(np.uint8))
     picture.save(folder / "input/small.png")
     picture.resize((64, 768)).save(folder / "input/tall.png")
+    picture.resize((523, 37)).save(folder / "input/odd.png")  # wider than a tile
     return folder
 
 
@@ -106,7 +127,7 @@ VAES = ("sd", "flux", "flux2", "wan", "overflowing")
 @pytest.fixture(scope="module")
 def in_fp32(base):
     with started(base, "--fp32-vae") as comfy:
-        return {name: comfy.run(name) for name in VAES}
+        return {name: comfy.run(name) for name in VAES} | {"video": comfy.run("wan", frames=9)}
 
 
 @pytest.fixture(scope="class")
@@ -114,6 +135,7 @@ def on_a_card(base, in_fp32):
     with started(base, "--fp16-vae") as comfy:
         yield comfy
         assert "FastNorm: " not in comfy.log()
+        assert comfy.client.get("/probe/runs").json() == [None]
 
 
 class TestOnACard:
@@ -121,6 +143,17 @@ class TestOnACard:
     @pytest.mark.parametrize("name", VAES)
     def test_in_fp16(self, on_a_card, in_fp32, match, name, strips):
         match(on_a_card.run(name, strips), in_fp32[name], 0.5, 8)
+
+    @pytest.mark.parametrize("strips", ["off", "on"])
+    def test_a_video(self, on_a_card, in_fp32, match, strips):
+        match(on_a_card.run("wan", strips, frames=9), in_fp32["video"], 0.5, 8)
+
+    @pytest.mark.parametrize("model", ["ESRGAN", "Real-ESRGAN", "Compact", "SPAN"])
+    def test_an_upscaler_is_untiled(self, on_a_card, match, model):
+        match(on_a_card.upscale(model, seamless=False), on_a_card.upscale(model, "Whole"), 0.01, 1)
+
+    def test_another_upscaler_keeps_the_tiles(self, on_a_card, match):
+        match(on_a_card.upscale("RCAN", seamless=False), on_a_card.upscale("RCAN", "ImageUpscaleWithModel"), 0, 0)
 
     def test_the_vae_that_came_in_is_unchanged_and_overflows(self, on_a_card):
         assert on_a_card.run("overflowing").std() == 0
@@ -134,8 +167,9 @@ class TestOnACard:
         assert TILES in on_a_card.log()
 
     @pytest.mark.parametrize("weights", ["cast", "offloaded", "patched", "FP8"])
-    def test_weights_as_comfyui_serves_them(self, on_a_card, match, weights):
-        match(*(on_a_card.run("flux", strips, weights=weights) for strips in ("on", None)), 0.5, 8)
+    @pytest.mark.parametrize(("name", "frames"), [("flux", 0), ("wan", 5)])
+    def test_weights_as_comfyui_serves_them(self, on_a_card, match, weights, name, frames):
+        match(*(on_a_card.run(name, strips, weights=weights, frames=frames) for strips in ("on", None)), 0.5, 8)
 
 
 def test_on_the_cpu_in_a_browser(base, in_fp32, match, tmp_path):

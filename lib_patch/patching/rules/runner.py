@@ -48,7 +48,7 @@ def run_video(vae: Any, part: Any, forward: Any, inputs: list[Tensor]) -> Any:
         progress = PROGRESS.get(part) or PROGRESS.get(vae)
         return _options([vae], part is vae.encoder)._replace(channels_last=is_last, progress=progress)
 
-    return attempt(part, forward, inputs, options, None)
+    return attempt(part, forward, inputs, options, MAKE_ROOM.get(part))
 
 
 def attempt(
@@ -83,19 +83,22 @@ def obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str | None
     return self_check.obstacle(device, WIDE_CHECK) if reason and dtype is torch.float32 else reason
 
 
-def estimate(model: Any, pixels: int, device: torch.device, dtype: torch.dtype, low_memory: bool | None) -> float:
-    """The free memory in which one picture needs no parking. Infinite if the model will run its own steps.
+def estimate(
+    model: Any, shape: Any, ratio: int, device: torch.device, dtype: torch.dtype, low_memory: bool | None
+) -> float:
+    """The free memory in which one sample needs no parking. Infinite if the model will run its own steps.
 
-    Strips hold two pictures as wide as the outermost block at once, and the whole holds five.
+    Its pictures are `ratio` times as wide as the input. Strips hold two pictures as wide as the outermost block at
+    once, and the whole holds five. The figures for a video VAE are fitted to counts of Wan's.
     """
     if obstacle(model, device, dtype):
         return math.inf
-    if not hasattr(model, "conv_in"):  # a video VAE, whose only barrier is its attention
-        return (
-            math.inf
-            if low_memory is False
-            else record.MARGIN * (40 * pixels + 6e4 * math.sqrt(pixels) + 32e6) * dtype.itemsize
-        )
+    pixels = shape[-2] * shape[-1] * ratio**2
+    if len(shape) == 5 and shape[2] > 1:
+        return record.MARGIN * (3000 + 12 * shape[2]) * pixels * dtype.itemsize
+    if len(shape) == 5:
+        elements = 400 * pixels if low_memory is False else 40 * pixels + 6e4 * math.sqrt(pixels)
+        return record.MARGIN * (elements + 32e6) * dtype.itemsize
     channels = min(model.conv_in.out_channels, model.conv_out.in_channels)
     pictures = 5.1 if low_memory is False else 2.1
     return record.MARGIN * (pictures * channels * pixels + 64e6) * dtype.itemsize

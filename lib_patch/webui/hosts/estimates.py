@@ -16,8 +16,13 @@ def answer_for(vae: Any, manager: Any) -> None:
         part, stock = getattr(vae.first_stage_model, name, None), getattr(vae, question, None)
         if type(stock) is _Answer:
             setattr(vae, question, stock := stock.stock)
-        if stock and part is not None and rules.is_reached(part):
+        if stock and part is not None and _patched(vae, part):
             setattr(vae, question, _Answer(vae, name, stock, manager))
+
+
+def _patched(vae: Any, part: Any) -> Any:
+    """The module that hands that part's work to the runner, if any does."""
+    return vae.first_stage_model if rules.VIDEO.is_on(vae.first_stage_model) else rules.is_reached(part) and part
 
 
 class _Answer:
@@ -29,11 +34,11 @@ class _Answer:
     def __call__(self, shape: Any, dtype: Any) -> float:
         vae, usual = self._vae(), self.stock(shape, dtype)
         part: Any = vae and getattr(vae.first_stage_model, self._name)
-        if not (vae and len(shape) == 4 and rules.is_reached(part)) or "forward" in vars(part):
+        if not (vae and (patched := _patched(vae, part))) or "forward" in vars(part):
             return usual
-        pixels = shape[2] * shape[3] * (vae.downscale_ratio**2 if self._name == "decoder" else 1)
+        ratio = 1 if self._name == "encoder" else vae.downscale_ratio if len(shape) == 4 else vae.downscale_ratio[-1]
         runner.MAKE_ROOM[part] = lambda: self._make_room(usual)
-        return min(usual, runner.estimate(part, pixels, vae.device, dtype, vars(part)[RECORD]["low_memory"]))
+        return min(usual, runner.estimate(part, shape, ratio, vae.device, dtype, vars(patched)[RECORD]["low_memory"]))
 
     def _make_room(self, needed: float) -> None:
         """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""

@@ -4,7 +4,9 @@ import functools
 import sys
 
 import torch
+from aiohttp import web
 from comfy import model_management
+from server import PromptServer
 
 
 class Probe:
@@ -19,11 +21,12 @@ class Probe:
         return torch.nan
 
     def run(self, vae, weights, megabytes):
+        _note_runs()
         model_management.unload_all_models()
         if weights:
             model_management.load_models_gpu([vae.patcher], force_full_load=True)
         for layer in vae.first_stage_model.modules() if weights else ():
-            if isinstance(layer, torch.nn.Conv2d):
+            if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
                 layer.comfy_cast_weights = True
                 layer.weight_function = [functools.partial(torch.mul, other=1.1)] * (weights == "patched")
                 place = {"offloaded": "cpu", "FP8": torch.float8_e4m3fn}.get(weights, layer.weight.device)
@@ -33,4 +36,38 @@ class Probe:
         return (vae,)
 
 
-NODE_CLASS_MAPPINGS = {"Probe": Probe}
+class Video:
+    CATEGORY, FUNCTION, RETURN_TYPES = "testing", "run", ("IMAGE",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"picture": ("IMAGE",), "frames": ("INT",)}}
+
+    def run(self, picture, frames):
+        return (torch.cat([picture.roll(3 * i, 2) for i in range(frames)]),)
+
+
+class Whole:
+    CATEGORY, FUNCTION, RETURN_TYPES = "testing", "run", ("IMAGE",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"upscale_model": ("UPSCALE_MODEL",), "image": ("IMAGE",)}}
+
+    def run(self, upscale_model, image):
+        return (upscale_model(image.movedim(-1, 1)).movedim(1, -1),)
+
+
+def _note_runs():
+    runner = next((m for name, m in list(sys.modules.items()) if name.endswith("patching.rules.runner")), None)
+    _reasons.update(run["why_not"] or run.get("lost") for run in (runner.LAST_RUNS.values() if runner else ()))
+
+
+@PromptServer.instance.routes.get("/probe/runs")
+async def runs(request):
+    """Each reason for which FastNorm has stepped aside, or lost a gain."""
+    return web.json_response(list(_reasons))
+
+
+_reasons = set()
+NODE_CLASS_MAPPINGS = {"Probe": Probe, "Video": Video, "Whole": Whole}

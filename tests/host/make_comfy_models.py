@@ -1,9 +1,10 @@
-"""Write seeded VAEs into a folder. Run it with ComfyUI's Python, in ComfyUI's folder."""
+"""Write seeded VAEs and upscalers into a folder of models. Run it with ComfyUI's Python, in ComfyUI's folder."""
 
 import sys
 
 import torch
 from safetensors.torch import save_file
+from spandrel.architectures import ESRGAN, RCAN, SPAN, Compact
 
 sys.path.insert(0, ".")
 from comfy.cli_args import args
@@ -43,4 +44,14 @@ vaes["overflowing"] = {
     for key, value in vaes["sd"].items()
 }
 for name, weights in vaes.items():
-    save_file(weights, f"{sys.argv[1]}/{name}.safetensors")
+    save_file(weights, f"{sys.argv[1]}/vae/{name}.safetensors")
+
+upscalers = {
+    "ESRGAN": ESRGAN.ESRGAN(num_blocks=1, num_filters=16),
+    "Real-ESRGAN": ESRGAN.ESRGAN(in_nc=12, num_blocks=1, num_filters=16, shuffle_factor=2),
+    "Compact": Compact.Compact(num_feat=16, num_conv=8),
+    "SPAN": SPAN.SPAN(num_in_ch=3, num_out_ch=3, feature_channels=16, norm=False),
+    "RCAN": RCAN.RCAN(n_resgroups=1, n_resblocks=1, n_feats=16, reduction=4),
+}
+for name, model in upscalers.items():
+    save_file(seeded(model), f"{sys.argv[1]}/upscale_models/{name}.safetensors")
