@@ -76,17 +76,16 @@ def test_any_linear(rows, features, biased, pack):
     assert_near(model(*inputs), expected)
 
 
-@pytest.mark.parametrize("rows", [100, 1200])
 @pytest.mark.parametrize("cpu", ["Intel(R) Xeon(R) Processor", "AMD EPYC", "AMD64 Family 25 Model 97, AuthenticAMD"])
 @pytest.mark.small_layers
-def test_a_linear_layer_that_our_kernel_cannot_take_goes_to_onednn_only_on_amd(rows, cpu, monkeypatch, engine_calls):
-    layer, x = nn.Linear(8, 24), torch.randn(rows, 8)
+def test_a_linear_layer_that_our_kernel_cannot_take_goes_to_onednn_only_on_amd(cpu, monkeypatch, engine_calls):
+    layer, x = nn.Linear(8, 24), torch.randn(100, 8)
     expected = layer(x)
     monkeypatch.setattr(identity, "cpu_name", lambda: cpu)
     apply(layer)
     assert_near(layer(x), expected.double())
     assert [call.engine for call in engine_calls] == [onednn] * ("AMD" in cpu)
-    assert bool(packs.size(layer)) == ("AMD" in cpu and rows == 100)
+    assert not packs.size(layer)
 
 
 def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):

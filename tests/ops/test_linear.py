@@ -1,4 +1,4 @@
-"""The CPU's kernel for linear layers and 1 x 1 convolutions, against float64."""
+"""The CPU's kernel for linear layers, 1 x 1 convolutions and convolutions of few pixels, against float64."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from lib_patch.ops.convolution import linear
+from lib_patch.ops.convolution import engines, linear
 from lib_patch.ops.convolution.call import Call, Epilogue
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -19,7 +19,7 @@ def run(call, epilogue=None):
 
 @settings(max_examples=150)
 @given(
-    rows=st.integers(6, 70) | st.integers(1050, 1070),
+    rows=st.integers(1, 70) | st.integers(1050, 1070),
     inputs=st.integers(1, 220).map(lambda n: 4 * n),
     halves=st.integers(1, 5),
     follower=st.sampled_from([None, "add", "sub", "gate"]),
@@ -49,6 +49,26 @@ def test_a_1x1_convolution():
     y = run(Call("conv2d", x, weight, None, (1, 1), (0, 0), (1, 1)), Epilogue("add", other))
     assert y.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(y, functional.conv2d(x, weight) + other)
+
+
+@settings(max_examples=60)
+@given(st.data(), st.booleans(), st.sampled_from([torch.float32, torch.float16]))
+def test_a_convolution_of_few_pixels(data, channels_last, dtype):
+    ranges = (5, 8), (1, 3), (1, 3), (0, 2), (1, 2)
+    sides, taps, *geometry = (data.draw(st.tuples(*[st.integers(*ends)] * 2)) for ends in ranges)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 12, *sides), (64, 12, *taps), 64))
+    weight = weight.contiguous(memory_format=torch.channels_last) if channels_last else weight
+    expected = functional.conv2d(x.double(), weight.double(), bias.double(), *geometry)
+    other = torch.randn(expected.shape).to(dtype)
+    y = run(Call("conv2d", x, weight, bias, *geometry), Epilogue("add", other))
+    torch.testing.assert_close(y.double(), expected + other, rtol=4 * torch.finfo(dtype).eps, atol=2e-5)
+
+
+def test_an_infinite_weight_beside_the_padding_is_left_to_torch():
+    call = Call("conv2d", torch.randn(1, 416, 2, 2), torch.randn(384, 416, 3, 3), None, (1, 1), (1, 1), (1, 1))
+    assert engines.run(call, Epilogue(), None) is not None
+    call.weight[0, 0, 0, 0] = torch.inf
+    assert engines.run(call, Epilogue(), None) is None
 
 
 def test_the_bits_depend_on_neither_threads_nor_the_other_rows(monkeypatch):

@@ -54,6 +54,8 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
             return None  # it has spread over whole tiles
     elif linear.suits(call, epilogue):
         y = linear.run(call, epilogue)
+        if any(call.padding) and not _is_finite(y):
+            return None  # an infinite weight has met the padding, which torch may skip
     elif call.doubled or epilogue.gates or not onednn.can_finish(call, epilogue):
         return None
     elif owner is not None and onednn.packing_pays(call):
@@ -71,8 +73,8 @@ def _is_finite(y: Tensor) -> bool:
 
 
 def _beats_torchs_product(call: Call) -> bool:
-    """Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long as oneDNN's, even with no pack."""
-    return call.kind == "linear" and not onednn.packing_pays(call) and identity.is_amd()
+    """Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long as oneDNN's."""
+    return call.kind == "linear" and identity.is_amd()
 
 
 def _is_like(x: Tensor, tensor: Tensor) -> bool:
@@ -100,10 +102,10 @@ def _works(kind: str) -> bool:
     try:
         for epilogue, result in trials:
             if onednn.can_finish(call, epilogue):
-                y = onednn.run(call, onednn.pack(call), epilogue)
+                y = onednn.run(call, onednn.pack(call) if onednn.packing_pays(call) else None, epilogue)
                 if not torch.allclose(y, result, atol=1e-4):
                     raise notices.Explained("it gives a wrong result")
     except Exception as error:
-        notices.post(kind, f"oneDNN cannot pack {kind} ({notices.one_line(error)}); using torch's own.")
+        notices.post(kind, f"oneDNN cannot run {kind} ({notices.one_line(error)}); using torch's own.")
         return False
     return True

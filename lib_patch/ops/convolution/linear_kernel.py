@@ -1,6 +1,6 @@
 """The Numba source of a linear layer, or 1 x 1 convolution, with its bias and an add or a GEGLU gate.
 
-It reads the layer's own weights, which are (output, input). `x` is float32 rows, and is read in place too.
+It reads the layer's own weights, which are (output, input). `x` is at least 6 float32 rows, read in place too.
 
 One thread takes a *block* of rows, and one of the `parts` of the sheets. A *sheet* is 128 outputs: two halves side by
 side, or if the layer `gates`, 64 values and their gates.
@@ -58,7 +58,7 @@ def _fetch(address: int, kind: int, start: int, count: int) -> None:
 
 @inlined
 def _write_band(job: Any, kind: int, sums: int, top: int, sheet: int, width: int) -> None:
-    for row in range(BAND):
+    for row in range(min(BAND, job.rows)):
         for column in range(0, HALF if job.gates else width, LANES):
             output = _output(job, sheet, column)
             at = (top + row) * job.columns + output
@@ -82,7 +82,7 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
         next_sheet, next_first = (sheet + 1, 0) if is_last else (sheet, first + depth)
         _transpose_weights(job, kind, scratch, sheet, width, first, depth)
         for band in range(bands):
-            top = min(start + band * BAND, job.rows - BAND)
+            top = max(0, min(start + band * BAND, job.rows - BAND))
             sums = scratch + (SLICE + (band * BAND if depth < inputs else 0)) * 2 * HALF * 4
             left, ones = job.x + (top * inputs + first) * 4, job.ones if first else 0
             for piece in range(pieces):

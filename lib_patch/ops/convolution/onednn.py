@@ -12,15 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...runtime import torch_compat
-from ...runtime.cpu import identity
 from .call import Activation, Call, Epilogue
 
-_MAX_REUSE = {"linear": 1024, "conv2d": 4096, "conv_transpose2d": 4096}  # beyond it, reordering is lost in the noise
+_MAX_REUSE = 4096  # beyond it, reordering is lost in the noise
 _HIDE_NAN: dict[str, Any] = {
     name: getattr(functional, name) for name in ("relu", "hardtanh", "hardsigmoid", "hardswish")
 }
 """oneDNN's own would turn a NaN into a number, which hides it from the host's check."""
-_USUAL_ROWS = 256  # a linear layer's pack for this many is as fast for any other number
 
 
 def is_on() -> bool:
@@ -33,10 +31,8 @@ def has_fp16_arithmetic() -> bool:
 
 
 def packing_pays(call: Call) -> bool:
-    """On Intel's CPUs, torch's own float32 linear layer is as fast as a packed one."""
-    if call.kind == "linear" and call.x.dtype == torch.float32 and not identity.is_amd():
-        return False
-    return call.reuse() <= _MAX_REUSE[call.kind]
+    """Checking a linear layer's pack against its weight takes longer than the pack saves."""
+    return call.kind != "linear" and call.reuse() <= _MAX_REUSE
 
 
 def can_finish(call: Call, epilogue: Epilogue) -> bool:
@@ -48,17 +44,13 @@ def can_finish(call: Call, epilogue: Epilogue) -> bool:
 
 
 def purpose(call: Call) -> Hashable:
-    """A convolution's pack made for another input size gives the right result, but can take 75 times as long."""
-    return call.kind, call.kind == "linear" or call.x.shape, call[4:], torch.get_num_threads()
+    """A pack made for another input size gives the right result, but can take 75 times as long."""
+    return call.kind, call.x.shape, call[4:], torch.get_num_threads()
 
 
 def pack(call: Call) -> Tensor:
-    reorder, weight = _operator(call, 0), call.weight.float()
-    if call.kind == "linear":
-        return reorder(weight.contiguous(), _USUAL_ROWS)
-    if call.kind == "conv2d":
-        return reorder(weight, *_geometry(call), call.x.shape)
-    return reorder(weight.contiguous(), *_geometry(call), call.x.shape)
+    weight = call.weight.float()
+    return _operator(call, 0)(weight if call.kind == "conv2d" else weight.contiguous(), *_geometry(call), call.x.shape)
 
 
 def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:

@@ -25,12 +25,13 @@ LAYERS = {
     "1x1": lambda: (nn.Conv2d(8, 8, 1), torch.randn(2, 8, 3, 5).contiguous(memory_format=torch.channels_last)),
     "3x3": lambda: (nn.Conv2d(24, 24, 3, padding=1), torch.randn(2, 24, 6, 5)),
     "winograd": lambda: (nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 33, 34)),
+    "few pixels": lambda: (nn.Conv2d(416, 384, 3, padding=1), torch.randn(1, 416, 2, 2)),
     "transposed": lambda: (nn.ConvTranspose2d(24, 8, 4, 2, 1), torch.randn(2, 24, 6, 5)),
     "linear": lambda: (nn.Linear(48, 40), torch.randn(2, 3, 48)),
     "large linear": lambda: (nn.Linear(512, 512), torch.randn(2, 130, 512)),
 }
-OUR_KERNELS = {"winograd": winograd, "large linear": linear}
-each_packed_layer = pytest.mark.parametrize("build", [LAYERS[name] for name in LAYERS if name not in OUR_KERNELS])
+OUR_KERNELS = {"winograd": winograd, "large linear": linear, "few pixels": linear}
+each_packed_layer = pytest.mark.parametrize("build", [LAYERS[name] for name in ("1x1", "3x3", "transposed")])
 each_layer = pytest.mark.parametrize("build", LAYERS.values(), ids=LAYERS)
 CHANGES = {
     "copy_": lambda layer, new: layer.weight.copy_(new),
@@ -44,7 +45,7 @@ CHANGES = {
 
 
 @pytest.fixture(autouse=True)
-def _linear_layers_pack(monkeypatch):
+def _linear_layers_go_to_onednn(monkeypatch):
     monkeypatch.setattr(identity, "is_amd", lambda: True)
 
 
@@ -105,7 +106,7 @@ def test_apply_finds_a_small_edit_through_data(build, edit):
 
 
 def test_a_reused_address():
-    layer, x = LAYERS["linear"]()
+    layer, x = LAYERS["3x3"]()
     apply(layer)
     values = layer.weight.numpy().copy()
     for _ in range(3):
@@ -189,7 +190,7 @@ def test_pack_false_frees_them():
 
 
 def test_a_weight_made_for_each_call_is_not_packed():
-    layer, x = LAYERS["linear"]()
+    layer, x = LAYERS["3x3"]()
     expected = nn.utils.parametrizations.weight_norm(layer)(x)
     apply(layer)
     assert_same(layer(x), expected)
@@ -252,10 +253,10 @@ def test_no_room_for_the_packs():
     code = """
 import resource, psutil, torch, lib_patch
 torch.set_grad_enabled(False)
-model = torch.nn.Sequential(*(torch.nn.Conv2d(1280, 1280, 3, padding=1) for _ in range(6)))
-x = torch.randn(1, 1280, 8, 8)
+model = torch.nn.Sequential(*(torch.nn.Conv2d(1272, 1272, 3, padding=1) for _ in range(6)))
+x = torch.randn(1, 1272, 8, 8)
 expected = model(x)
-lib_patch.apply(warm := torch.nn.Conv2d(1280, 64, 3)), warm(x), lib_patch.apply(model)
+lib_patch.apply(warm := torch.nn.Conv2d(1272, 64, 3)), warm(x), lib_patch.apply(model)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 200 * 10**6, resource.RLIM_INFINITY))
 for _ in range(2):
     torch.testing.assert_close(model(x), expected)
@@ -288,7 +289,7 @@ def test_private_operators_that_have_changed(monkeypatch, caplog):
         assert all(torch.equal(layer(x), expected) for _ in range(2))
     finally:
         engines._works.cache_clear()
-    assert ["oneDNN cannot pack linear" in line for line in caplog.messages] == [True]
+    assert ["oneDNN cannot run linear" in line for line in caplog.messages] == [True]
 
 
 @each_layer
