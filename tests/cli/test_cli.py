@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, UNet2DConditionModel
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 from lib_patch.cli import compile_kernels, demo, demo_pictures, main
 from lib_patch.cli.bench import group_norm as bench_norm
 from lib_patch.cli.bench import models as bench_models
-from lib_patch.cli.bench import peers, workloads
+from lib_patch.cli.bench import peer, peers, workloads
 from support import ROOT, emulator, models
 
 
@@ -141,6 +142,20 @@ def test_bench_against_the_peers(tmp_path):
     for results in (report["peers"]["step"], report["peers"]["decode"]):
         assert list(results) == [*report["peers"]["versions"], "fastnorm"]
         assert 0 < max(found["difference"] for found in results.values()) < 1e-4, "each must do the same job"
+
+
+def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
+    main(["bench", "step", "--tiny", "--rounds", "2", "--json", "out.json"])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["machine"]["cpu"] in report["step"]["processor"] in capsys.readouterr().out
+    gflop = {name: part["gflop"] for name, part in report["step"]["parts"].items()}
+    assert gflop.pop("attention") > 0 == gflop.pop("all else")
+    inputs = torch.randn(2, 4, 8, 8), torch.ones(2), torch.randn(2, 77, 768)
+    with FlopCounterMode(display=False) as counter:
+        UNet2DConditionModel(**peer.WORKS["tiny step"][0])(*inputs)
+    counts = counter.get_flop_counts()["Global"]
+    layers = sum(counts[getattr(torch.ops.aten, name)] for name in ("mm", "addmm", "convolution"))
+    assert sum(gflop.values()) == pytest.approx(layers / 1e9)
 
 
 def test_bench_goes_on_without_the_optional_peers(capsys, monkeypatch, tmp_path):

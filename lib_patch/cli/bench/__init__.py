@@ -11,12 +11,12 @@ from ...measure import machine
 from ...ops.group_norm import GROUP_NORM
 from ...runtime.notices import one_line
 from ..arguments import UsageError, blaming, positive
-from . import cpu_models, filters, group_norm, models, peers, vae
+from . import cpu_models, filters, group_norm, models, peers, step, vae
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _OPERATIONS = ("group_norm", *filters.SUITES)
 _USUAL = {"cpu": _OPERATIONS, "cuda": (*_OPERATIONS, "models", "vae")}
-SUITES = (*_OPERATIONS, "models", "cpu_models", "vae", "peers", "sdxl_memory")
+SUITES = (*_OPERATIONS, "models", "cpu_models", "vae", "peers", "sdxl_memory", "step")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +64,9 @@ def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) 
         print(f"\n== {suite}, fp32, on the CPU")
         rounds, tiny = min(arguments.rounds, 5), arguments.tiny
         return {suite: peers.run(rounds, tiny) if suite == "peers" else peers.sdxl_memory(tiny)}
+    if suite == "step":
+        print(f"\n== {suite}, fp32, on the CPU")
+        return {suite: step.run(min(arguments.rounds, 5), arguments.tiny)}
     if suite == "vae":
         print(f"\n== {suite}")
         return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}
