@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.nn import GroupNorm, LayerNorm
+from torch import Tensor, float32
+from torch.nn import GroupNorm, LayerNorm, functional
 
 from ...runtime import torch_compat
-from .. import known
+from .. import edits, known
 from ..layer_calls import Globals, Unknown
 from .patch_options import WithOptions
 
@@ -14,6 +14,7 @@ from .patch_options import WithOptions
 class Forge(WithOptions):
     hosts, packages = "Forge@dfdcbab6 Neo@2026-01", ("backend",)
     modules = dict.fromkeys(("unet", "attention", "util"), "backend.nn.unet") | {"layers": "backend.operations"}
+    modules |= {"chunks": "backend.misc.sub_quadratic_attention"}
     models, layers = "backend.nn.(unet:IntegratedUNet2DConditionModel|vae:(En|De)coder)", "backend.operations:.*"
     video_vaes = "backend.nn.wan_vae:WanVAE"
     called_as_it_is = ("attention_function",)
@@ -25,6 +26,9 @@ transformer block   66ce249501436d8a  attention:BasicTransformerBlock.forward
 transformer steps   30ed907ee487d251  attention:BasicTransformerBlock._forward
 checkpoint          61ba7d33fe84bf21  util:checkpoint
 attention           4dab1f478148e5fe  attention:CrossAttention.forward
+slow attention      bc9ffefb2b732cb0  backend.attention:attention_sub_quad  Forge@dfdcbab6
+slow attention      c8cfa1c8b8c76191  chunks:efficient_dot_product_attention  Forge@dfdcbab6
+slow attention      c2feb4ed9ab6bcce  backend.attention:attention_basic  Neo@2026-01
 feed-forward        d4e4d495cc35b14f  attention:FeedForward.forward
 GEGLU               eda11c6be7df40d0  attention:GEGLU.forward
 layer               18743fa5c0eca576  layers:ForgeOperations.Linear.forward
@@ -62,3 +66,32 @@ stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
 
     def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scope["attention_function"](q, k, v, attention.heads, None)
+
+
+def _attention(
+    module: Any, _: Any, x: Any, context: Any = None, value: Any = None, mask: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """Forge's default on a CPU spells attention out. Torch's one call is faster, and `rules.widening` answers it."""
+    if mask is not None or not (edits.may_fuse(x) and x.is_cpu and x.dtype is float32 and x.dim() == 3):
+        return NotImplemented
+    context = x if context is None else context
+    projected = module.to_q(x), module.to_k(context), module.to_v(context if value is None else value)
+    q, k, v = (t.reshape(len(x), -1, module.heads, t.shape[-1] // module.heads).transpose(1, 2) for t in projected)
+    return module.to_out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def _is_slow(forward: Any) -> bool:
+    entry = known.of("attention").get(known.formula(forward))
+    if not (entry and isinstance(entry.family, Forge)):
+        return False
+    function = known.globals_of(forward)["attention_function"]
+    inner = getattr(function, "__globals__", {}).get("efficient_dot_product_attention", function)
+    return all(known.formula(each) in known.of("slow attention") for each in (function, inner))
+
+
+def _applies(module: Any, options: edits.Options) -> bool:
+    cls = edits.stock_class(module)
+    return options.on_cpu and options.fuse and options.kernels and _is_slow(vars(cls).get("forward"))
+
+
+edits.Override("Forge's attention", _applies, "forward", _attention, _is_slow)

@@ -1,10 +1,12 @@
 """A CPU's known attention runs on our kernel where that pays, and any other call is torch's."""
 
+import functools
 from unittest import mock
 
 import pytest
 import torch
 from diffusers.models.attention_processor import Attention, AttnProcessor
+from torch import nn
 from torch.nn import functional
 
 from lib_patch import apply
@@ -66,3 +68,34 @@ def test_anything_else_is_torchs(runs, case, monkeypatch):
     }[case]()
     assert_as_stock(layer, inputs)
     assert not runs.called
+
+
+def attention_function(q, k, v, heads, mask=None):
+    """As Forge's on a CPU, it never calls torch's scaled dot-product attention."""
+    q, k, v = (tokens.unflatten(2, (heads, -1)).transpose(1, 2) for tokens in (q, k, v))
+    scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if mask is None else mask)
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = 2
+        self.to_q, self.to_k, self.to_v, self.to_out = (nn.Linear(32, 32) for _ in range(4))
+
+    def forward(self, x, context=None, value=None, mask=None, transformer_options=None):
+        context = x if context is None else context
+        q, k, v = self.to_q(x), self.to_k(context), self.to_v(context if value is None else value)
+        return self.to_out(attention_function(q, k, v, self.heads, mask))
+
+
+@pytest.mark.parametrize("case", ["self", "values", "mask", "replaced", "unfused"])
+def test_forges_attention(runs, case, monkeypatch):
+    models.know(monkeypatch, "attention", CrossAttention.forward, "Forge")
+    models.know(monkeypatch, "slow attention", own := attention_function, "Forge")
+    layer, (x, context, value) = CrossAttention(), torch.randn(3, 1, 1024, 32)
+    apply(layer, fuse=case != "unfused")
+    if case == "replaced":
+        monkeypatch.setitem(globals(), own.__name__, functools.wraps(own)(lambda *args: 2 * own(*args)))
+    assert_as_stock(layer, {"values": [x, context, value], "mask": [x, None, None, torch.randn(1024)]}.get(case, [x]))
+    assert runs.called == (case in ("self", "values"))
