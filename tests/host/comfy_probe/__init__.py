@@ -69,5 +69,6 @@ async def runs(request):
     return web.json_response(list(_reasons))
 
 
+model_management.debug_memory_summary = str  # the solid card lacks the figures for that
 _reasons = set()
 NODE_CLASS_MAPPINGS = {"Probe": Probe, "Video": Video, "Whole": Whole}
