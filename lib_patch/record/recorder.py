@@ -195,7 +195,7 @@ class Recorder(TorchFunctionMode):
             if buffer.real is None:
                 if buffer.node.inputs:
                     self._compute([buffer.node])
-                if len(buffer.node.shape) >= 4:
+                if len(buffer.node.shape) in (4, 4 + is_asked):  # a video that is only kept is taken for a result
                     file = _asker() if is_asked else None
                     self._outcome.shown.append((buffer.node.size(), buffer.node.scale != 1, file))
                 self._keeper.watch(buffer.fill(self._taken), buffer)

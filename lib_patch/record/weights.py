@@ -67,10 +67,11 @@ class Keeper:
         return held
 
     def _copy_of(self, tensor: Tensor) -> Held:
-        """A video's model is served the same weights again for every few frames."""
+        """In RAM, as the host may have no room for it on the card. A video's weights come anew for every few frames."""
+        copy = tensor.to("cpu", copy=True)
         copies = self._copies.setdefault((tensor.shape, tensor.dtype, tensor.device), weakref.WeakSet())
-        same = (held for held in copies if tensor.dim() == 5 and torch.equal(held.tensor, tensor))
-        copies.add(held := next(same, None) or Held(tensor.clone(), tensor))
+        same = (held for held in copies if tensor.dim() == 5 and torch.equal(held.tensor, copy))
+        copies.add(held := next(same, None) or Held(copy, tensor))
         return held
 
     def watch(self, tensor: Tensor, watcher: Any) -> Any:

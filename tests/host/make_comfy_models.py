@@ -54,4 +54,5 @@ upscalers = {
     "RCAN": RCAN.RCAN(n_resgroups=1, n_resblocks=1, n_feats=16, reduction=4),
 }
 for name, model in upscalers.items():
-    save_file(seeded(model), f"{sys.argv[1]}/upscale_models/{name}.safetensors")
+    weights = {key: value * (2 if "ESRGAN" in name else 1) for key, value in seeded(model).items()}
+    save_file(weights, f"{sys.argv[1]}/upscale_models/{name}.safetensors")

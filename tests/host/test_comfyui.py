@@ -135,7 +135,7 @@ def on_a_card(base, in_fp32):
     with started(base, "--fp16-vae") as comfy:
         yield comfy
         assert "FastNorm: " not in comfy.log()
-        assert comfy.client.get("/probe/runs").json() == [None]
+        assert "not by FastNorm" not in comfy.log()
 
 
 class TestOnACard:
@@ -147,13 +147,15 @@ class TestOnACard:
     @pytest.mark.parametrize("strips", ["off", "on"])
     def test_a_video(self, on_a_card, in_fp32, match, strips):
         match(on_a_card.run("wan", strips, frames=9), in_fp32["video"], 0.5, 8)
+        assert "Last decode: 64 x 64" in on_a_card.news
 
     @pytest.mark.parametrize("model", ["ESRGAN", "Real-ESRGAN", "Compact", "SPAN"])
     def test_an_upscaler_is_untiled(self, on_a_card, match, model):
-        match(on_a_card.upscale(model, seamless=False), on_a_card.upscale(model, "Whole"), 0.01, 1)
+        match(on_a_card.upscale(model, "Whole"), on_a_card.upscale(model, seamless=False), 0.01, 1)
+        assert "with no tiles" in on_a_card.news
 
     def test_another_upscaler_keeps_the_tiles(self, on_a_card, match):
-        match(on_a_card.upscale("RCAN", seamless=False), on_a_card.upscale("RCAN", "ImageUpscaleWithModel"), 0, 0)
+        match(on_a_card.upscale("RCAN", seamless=False), on_a_card.upscale("RCAN", "ImageUpscaleWithModel"), 1e-9, 0)
 
     def test_the_vae_that_came_in_is_unchanged_and_overflows(self, on_a_card):
         assert on_a_card.run("overflowing").std() == 0

@@ -102,7 +102,7 @@ def test_what_cannot_fit_is_refused_before_any_work(rows, tried, monkeypatch):
     apply(model)
     leave(monkeypatch, 2e6, 2e6)
     planned = []
-    monkeypatch.setattr(ladder, "Plan", lambda *a, own=ladder.Plan: planned.append(a[1]) or own(*a))
+    monkeypatch.setattr(ladder, "Plan", lambda *a, own=ladder.Plan: planned.append(a[1].rows) or own(*a))
     with pytest.raises(torch.cuda.OutOfMemoryError, match=rf"16 x {8 * rows}.* \d+ MB, and the limit has 2 MB free"):
         model(x)
     assert (tried, any(planned)) == ([], False)

@@ -4,9 +4,13 @@ import functools
 import sys
 
 import torch
-from aiohttp import web
 from comfy import model_management
 from server import PromptServer
+
+
+def _leave(megabytes):
+    if solid := sys.modules.get("support.solid"):
+        solid.card.cap.value = solid.card.used.value + int((megabytes or 8000) * 1e6)
 
 
 class Probe:
@@ -21,7 +25,7 @@ class Probe:
         return torch.nan
 
     def run(self, vae, weights, megabytes):
-        _note_runs()
+        _leave(0)
         model_management.unload_all_models()
         if weights:
             model_management.load_models_gpu([vae.patcher], force_full_load=True)
@@ -31,8 +35,7 @@ class Probe:
                 layer.weight_function = [functools.partial(torch.mul, other=1.1)] * (weights == "patched")
                 place = {"offloaded": "cpu", "FP8": torch.float8_e4m3fn}.get(weights, layer.weight.device)
                 layer.weight.data = layer.weight.data.to(place)
-        if solid := sys.modules.get("support.solid"):
-            solid.card.cap.value = solid.card.used.value + int((megabytes or 8000) * 1e6)
+        _leave(megabytes)
         return (vae,)
 
 
@@ -58,17 +61,11 @@ class Whole:
         return (upscale_model(image.movedim(-1, 1)).movedim(1, -1),)
 
 
-def _note_runs():
-    runner = next((m for name, m in list(sys.modules.items()) if name.endswith("patching.rules.runner")), None)
-    _reasons.update(run["why_not"] or run.get("lost") for run in (runner.LAST_RUNS.values() if runner else ()))
+def _log_too(text, node, send=PromptServer.instance.send_progress_text):
+    print("On the node:", text, flush=True)
+    send(text, node)
 
 
-@PromptServer.instance.routes.get("/probe/runs")
-async def runs(request):
-    """Each reason for which FastNorm has stepped aside, or lost a gain."""
-    return web.json_response(list(_reasons))
-
-
+PromptServer.instance.send_progress_text = _log_too
 model_management.debug_memory_summary = str  # the solid card lacks the figures for that
-_reasons = set()
 NODE_CLASS_MAPPINGS = {"Probe": Probe, "Video": Video, "Whole": Whole}
