@@ -18,8 +18,8 @@ each_scale = pytest.mark.parametrize("scale", [4, 2, 1.5, 1.37, 0.5, 0.21])
 PHOTO = Image.fromarray(data.astronaut()[20:221, 150:317])
 
 
-def resize(image, scale, name="lanczos3"):
-    return pictures.resize(image, tuple(round(side * scale) for side in image.size), name, emulator.CPU)
+def resize(image, scale, name="lanczos3", wraps=False):
+    return pictures.resize(image, tuple(round(side * scale) for side in image.size), name, emulator.CPU, wraps)
 
 
 def levels(image):
@@ -61,6 +61,28 @@ def test_shrinking_is_antialiased(name):
     assert ops.resample(stripes, 0.25, name)[..., 5:-5].abs().max() < 0.01
 
 
+@each_filter
+@pytest.mark.parametrize("scale", [4, 1.5, 0.25, (1, 0.5), (2, 0.75)], ids=str)
+def test_wrapping_is_the_middle_of_a_tiled_plane_and_commutes_with_rolling(name, scale):
+    x = torch.rand(2, 3, 8, 12)  # which the filter goes round more than once at a quarter
+    y = ops.resample(x, scale, name, "wrap")
+    height, width = y.shape[2:]
+    assert_near(y, ops.resample(x.tile(7, 7), scale, name)[..., 3 * height : 4 * height, 3 * width : 4 * width])
+    assert_near(ops.resample(x.roll((4, 4), (2, 3)), scale, name, "wrap"), y.roll((height // 2, width // 3), (2, 3)))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+@pytest.mark.parametrize("scale", [3, 1.5, 0.1])
+def test_a_wrapped_picture_is_the_middle_of_a_tiled_plane_also_in_strips(mode, scale, monkeypatch):
+    pixels = np.asarray(PHOTO)[:20, :30]
+    plane = levels(resize(Image.fromarray(np.tile(pixels, (5, 5, 1))).convert(mode, dither=0), scale))
+    image = Image.fromarray(pixels).convert(mode, dither=0)
+    whole = resize(image, scale, wraps=True)
+    assert abs(levels(whole) - plane[2 * whole.height :, 2 * whole.width :][: whole.height, : whole.width]).max() <= 1
+    monkeypatch.setitem(pictures.STRIP_ELEMENTS, "cpu", 1)
+    assert resize(image, scale, wraps=True).tobytes() == whole.tobytes()
+
+
 def test_mitchells_weights():
     impulse = torch.zeros(1, 1, 1, 9)
     impulse[..., 4] = 1
@@ -71,12 +93,13 @@ def test_mitchells_weights():
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scale", [1, 1.5, (0.01, 2)])
-def test_keeps_dtype_and_layout(dtype, layout, scale):
+@pytest.mark.parametrize("edges", ["cut", "wrap"])
+def test_keeps_dtype_and_layout(dtype, layout, scale, edges):
     x = layout(torch.randn(2, 3, 9, 11).to(dtype))
-    y = ops.resample(x, scale)
+    y = ops.resample(x, scale, edges=edges)
     assert (y.dtype, is_channels_last(y)) == (dtype, is_channels_last(x))
     assert y.data_ptr() != x.data_ptr()
-    assert_near(y, ops.resample(x.double(), scale))
+    assert_near(y, ops.resample(x.double(), scale, edges=edges))
 
 
 def test_gradients_after_use_in_inference_mode():
@@ -84,6 +107,7 @@ def test_gradients_after_use_in_inference_mode():
     with torch.inference_mode():
         ops.resample(x, (1.5, 0.6))
     assert torch.autograd.gradcheck(lambda x: ops.resample(x, (1.5, 0.6)), x)
+    assert torch.autograd.gradcheck(lambda x: ops.resample(x, (1.5, 0.6), edges="wrap"), x)
     assert torch.autograd.gradgradcheck(lambda x: ops.resample(x, (1.5, 0.6)), x)
 
 
@@ -172,6 +196,7 @@ def test_a_huge_picture_is_refused_at_once():
         ("scale", (1e6, 1), ValueError),
         ("scale", "2", TypeError),
         ("filter", "bicubic", ValueError),
+        ("edges", "mirror", ValueError),
     ],
 )
 def test_bad_input_is_named(name, value, error):

@@ -40,21 +40,23 @@ FILTERS: dict[str, tuple[Callable[[Any], Any], int]] = {
 }
 
 
-def resample(x: Tensor, scale: float | tuple[float, float], filter: str = "lanczos3") -> Tensor:  # noqa: A002
+def resample(x: Tensor, scale: float | tuple[float, float], filter: str = "lanczos3", edges: str = "cut") -> Tensor:  # noqa: A002
     """Resize `x`, of shape (N, C, H, W), by `scale` or (x, y), to the nearest whole size. Keeps its dtype and layout.
 
-    The two pictures' edges line up, shrinking is antialiased, and near an edge the weights
-    that remain are scaled up to sum to one. `filter` is "lanczos3", "mitchell" or "kaiser".
+    The two pictures' edges line up, and shrinking is antialiased. `filter` is "lanczos3", "mitchell" or "kaiser".
+    With `edges` "cut", the filter ends at an edge, and the weights that remain are scaled up to sum to one.
+    With "wrap", it reads on from the opposite edge, so a texture that tiles still does.
     """
     checks.images("x", x)
     checks.choice("filter", filter, tuple(FILTERS))
+    checks.choice("edges", edges, ("cut", "wrap"))
     if 0 in x.shape[2:]:
         raise ValueError(f"x of shape {tuple(x.shape)} has no pixels")
     scale_x, scale_y = checks.scales(scale)
     height, width = map(int, x.shape[2:])  # a tracer's sizes are tensors
     check_size("scale", width * scale_x, height * scale_y)
     new_height, new_width = (max(1, int(size + 0.5)) for size in (height * scale_y, width * scale_x))
-    across, down = resizer(width, new_width, filter), resizer(height, new_height, filter)
+    across, down = (resizer(*sizes, filter, edges == "wrap") for sizes in ((width, new_width), (height, new_height)))
     h = both_ways(x.to(widened(x.dtype)), across, down)
     return x.clone() if h is x else layout.match(h.to(x.dtype), x)
 
@@ -80,7 +82,8 @@ def check_size(name: str, width: float, height: float) -> None:
 class Resizer:
     """One axis's filter. It holds arrays, since a tensor made in inference mode would spoil later training."""
 
-    def __init__(self, size: int, new_size: int, name: str) -> None:
+    def __init__(self, size: int, new_size: int, name: str, wraps: bool) -> None:
+        self._wraps = wraps
         function, radius = FILTERS[name] if size != new_size else (np.ones_like, 1)
         up, down = (length // math.gcd(size, new_size) for length in (new_size, size))
         unit = max(up, down)  # a pixel of the coarser picture, among the stuffed samples
@@ -102,15 +105,19 @@ class Resizer:
         self._borders = int((start > 0).sum()), int((stop == self.axis.reach).sum())
 
     def inputs(self, outputs: range) -> range:
-        """What must be read to make `outputs`."""
+        """What must be read to make `outputs`. If the axis wraps, the range goes on past the edges."""
         first, last = (self.axis.first(output)[0] for output in (outputs[0], outputs[-1]))
-        return range(max(first, 0), min(last + self.axis.reach, self.axis.size))
+        stop = last + self.axis.reach
+        return range(first, stop) if self._wraps else range(max(first, 0), min(stop, self.axis.size))
 
     def apply(self, x: Tensor, dim: int, outputs: range | None = None) -> Tensor:
         """Resize along `dim`, 2 or 3. For only some `outputs`, give only their `inputs`."""
         whole = self.axis
         if whole.up == whole.down:
             return x
+        if self._wraps and outputs is None:
+            inputs = self.inputs(range(whole.out))
+            x = x.index_select(dim, torch.arange(inputs.start, inputs.stop, device=x.device) % whole.size)
         outputs = outputs or range(whole.out)
         size, other = int(x.shape[dim]), Axis(int(x.shape[5 - dim]), 1)
         before = whole.before - outputs.start * whole.down + self.inputs(outputs).start * whole.up
@@ -123,6 +130,8 @@ class Resizer:
             else dispatch(x, weights[None], other, part, "auto")
         )
 
+        if self._wraps:
+            return y
         if is_recorded(y):  # ONNX loses a write into a view
             gains = torch.as_tensor(self._gains[outputs.start : outputs.stop], dtype=x.dtype, device=x.device)
             return y * (gains[:, None] if dim == 2 else gains)

@@ -13,14 +13,16 @@ _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I;16", "I", "F")
 
 
 @torch.no_grad()
-def resize(image: Image.Image, size: tuple[int, int], filter_name: str, device: torch.device) -> Image.Image:
+def resize(
+    image: Image.Image, size: tuple[int, int], filter_name: str, device: torch.device, wraps: bool = False
+) -> Image.Image:
     """Palette and other unusual modes come back as grey, RGB or RGBA."""
     checks.choice("filter", filter_name, tuple(FILTERS))
     if min(*size, *image.size) < 1:
         raise ValueError(f"size must be at least one pixel each way, not {image.size} to {size}")
     check_size("size", *size)
     mode = _working_mode(image)
-    across, down = (resizer(old, new, filter_name) for old, new in zip(image.size, size, strict=True))
+    across, down = (resizer(old, new, filter_name, wraps) for old, new in zip(image.size, size, strict=True))
     result = Image.new(mode, size, None)
     result.info = {key: value for key, value in image.info.items() if key != "transparency"}
 
@@ -30,9 +32,7 @@ def resize(image: Image.Image, size: tuple[int, int], filter_name: str, device: 
     finished = Image.new(mode, (0, 0))
     for top in range(0, size[1], rows):
         outputs = range(top, min(top + rows, size[1]))
-        inputs = down.inputs(outputs)
-        strip = image.crop((0, inputs.start, image.width, inputs.stop))
-        pixels = np.array(strip if strip.mode == mode else _converted(strip, mode))
+        pixels = _rows(image, down.inputs(outputs), mode)
         x = torch.from_numpy(np.atleast_3d(pixels).astype(np.float32)).to(device)
         y = _resize_strip(x.permute(2, 0, 1)[None], mode, across, down, outputs)[0].permute(1, 2, 0)
         if finished.height != len(outputs):
@@ -50,6 +50,13 @@ def _working_mode(image: Image.Image) -> str:
     if image.mode.startswith("I;16"):
         return "I;16"
     return image.mode if image.mode in _KEPT_MODES else {"1": "L", "La": "LA"}.get(image.mode, "RGB")
+
+
+def _rows(image: Image.Image, rows: range, mode: str) -> np.ndarray:
+    """Past its edges, the picture repeats."""
+    tops = range(rows.start - rows.start % image.height, rows.stop, image.height)
+    parts = [image.crop((0, max(rows.start - top, 0), image.width, min(rows.stop - top, image.height))) for top in tops]
+    return np.concatenate([np.asarray(part if part.mode == mode else _converted(part, mode)) for part in parts])
 
 
 def _converted(strip: Image.Image, mode: str) -> Image.Image | np.ndarray:
