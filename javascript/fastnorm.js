@@ -66,6 +66,7 @@
             ["Half mode", status.half_mode ? "on" : "off"],
         ];
         if (status.last_decode) facts.push(["Last decode", describeDecode(status.last_decode)]);
+        if (status.last_upscale) facts.push(["Last upscale", describeUpscale(status.last_upscale)]);
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
         return [
             make("h3.headline", make(`span.lamp.lamp-${headline.lamp}`), headline.text),
@@ -80,6 +81,11 @@
         const way = `${strips ? `in ${strips} strip${strips > 1 ? "s" : ""}` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
         const inRam = parked ? ` on the card, with ${bytes(parked)} parked in RAM` : "";
         return `${width} × ${height}, ${way}, in about ${bytes(needed)}${inRam}`;
+    }
+
+    function describeUpscale({ architecture, why_not: whyNot, wraps }) {
+        const way = whyNot ? `in the WebUI's tiles, as ${whyNot}` : "without tiles";
+        return `${architecture}, ${wraps ? "seamless, " : ""}${way}`;
     }
 
     function drawRules(rules, isOpen) {

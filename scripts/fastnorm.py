@@ -4,7 +4,8 @@ try:
     from lib_patch.webui import extension
 
     extension.register()
-    FastNormScript = extension.FastNormScript  # the host finds the class here
+    FastNormScript = extension.FastNormScript  # the host finds the classes here
+    SeamlessScript = extension.upscaling.checkbox_for_extras()
 except Exception as error:
     reason = " ".join(f"{type(error).__name__}: {error}".split())
     print(f"FastNorm: it cannot run in this WebUI, and has changed nothing ({reason}).")

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from modules import devices, script_callbacks, scripts, shared
 from .. import __version__
 from ..runtime import notices
 from ..runtime.cuda import cards
-from . import pasting, plot, settings
+from . import pasting, plot, settings, upscaling
 from .hosts.places import locate
 from .session import UPDATE, Session, current_model
 
@@ -43,10 +43,15 @@ class FastNormScript(scripts.Script):
 
     def process(self, p: Any, *args: Any) -> None:
         chosen = SESSION.sync()
-        p.extra_generation_params.update(settings.infotext(chosen))
+        SESSION.upscaling.follow(p)
+        entries = settings.infotext(chosen)
+        if chosen.enabled and chosen.untiled and p.extra_generation_params.get(upscaling.UNTILED):
+            del entries[upscaling.UNTILED]  # a script, such as SD upscale, has upscaled already
+        p.extra_generation_params.update(entries)
         SESSION.last_decode.begin(_vae(), chosen.enabled and chosen.vae)
 
     def process_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
+        SESSION.upscaling.follow(p)  # an extension may have sent a request of its own since
         SESSION.progress.begin_batch(p, _vae())
 
     def postprocess_batch_list(self, p: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
@@ -66,9 +71,9 @@ def register() -> None:
         script_callbacks.on_ui_settings: _add_settings,
         script_callbacks.on_model_loaded: lambda model: SESSION.sync_after_loading(),
         script_callbacks.on_app_started: _add_routes,
-        script_callbacks.on_script_unloaded: SESSION.unload,
+        script_callbacks.on_script_unloaded: _unload,
     }
-    optional = {"on_infotext_pasted": pasting.on_paste, "on_before_ui": _add_axes}
+    optional = {"on_infotext_pasted": pasting.on_paste, "on_before_ui": _before_ui}
     callbacks |= {
         getattr(script_callbacks, name): call for name, call in optional.items() if hasattr(script_callbacks, name)
     }
@@ -95,7 +100,24 @@ def _greeting() -> str:
     return f"FastNorm {__version__} is {state}{', in half mode' * SESSION.host.is_in_half_mode()}, on {device}."
 
 
-def _add_axes() -> None:
+def _unload() -> None:
+    SESSION.upscaling.patches.undo()
+    SESSION.unload()
+
+
+def _run_script(original: Callable[..., Any], runner: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
+    """A script such as SD upscale calls its upscaler before any of our callbacks."""
+    SESSION.overrides.take_from(p)
+    SESSION.upscaling.follow(p)
+    return original(runner, p, *args, **kwargs)
+
+
+def _before_ui() -> None:
+    """By now the host has loaded all its scripts and upscalers."""
+    with _if_the_host_allows("untiled or seamless upscaling"):
+        SESSION.upscaling.install()
+        for owner, name in locate(["modules.scripts:ScriptRunner.run"]):
+            SESSION.upscaling.patches.wrap(owner, name, _run_script)
     with _if_the_host_allows("X/Y/Z plot axes"):
         for script in scripts.scripts_data:
             if Path(script.path).name == "xyz_grid.py":

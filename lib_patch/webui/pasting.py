@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
-from modules import devices
+from modules import devices, shared
 
 from ..runtime import notices
 from . import settings
 
 _PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
+_FILTERS = ("None", "Latent", "Lanczos", "Nearest", "FIR ")  # how the names of upscalers with no model begin
 
 
 def on_paste(_: str, parameters: dict[str, Any]) -> None:
@@ -38,8 +39,19 @@ def _complete(parameters: dict[str, Any]) -> None:
     given = {field: parameters.pop(key) for field, key in settings.NAMES.items() if key in parameters}
     is_on = settings.parse("enabled", given.get("enabled", False))
     for field, key in _pasted_keys().items():
-        if field in given or is_on or (field == "half_mode" and "enabled" in given):
+        if field == "untiled" and field not in given:
+            if _has_a_model_upscaler(parameters):  # which ran in tiles, or the key would be there
+                parameters[key] = "False"
+        elif field in given or is_on or (field == "half_mode" and "enabled" in given):
             parameters[key] = str(settings.parse(field, given.get(field, settings.DEFAULTS[field])))
+
+
+def _has_a_model_upscaler(parameters: dict[str, Any]) -> bool:
+    """Hires fix and scripts name their upscaler. The one for img2img is a setting that no infotext holds."""
+    names = [name for key, name in parameters.items() if key.lower().endswith(("upscaler", "upscaler 2"))]
+    if "Denoising strength" in parameters and "Hires upscaler" not in parameters:
+        names.append(shared.opts.data.get("upscaler_for_img2img"))
+    return any(name and not str(name).startswith(_FILTERS) for name in names)
 
 
 def _pasted_keys() -> dict[str, str]:

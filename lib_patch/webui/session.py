@@ -26,6 +26,7 @@ from .last_decode import LastDecode
 from .overrides import Overrides
 from .progress import Progress
 from .settings import Settings
+from .upscaling import Upscaling
 
 UPDATE = "update"  # a topic of notices
 
@@ -40,6 +41,7 @@ class Session:
         self.last_decode = LastDecode()
         self.progress = Progress()
         self.overrides = Overrides()
+        self.upscaling = Upscaling(self.host, self.chosen)
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self.wants_half_mode = False
         """By the flag or the setting. The host knows whether it is in half mode."""

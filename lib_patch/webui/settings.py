@@ -23,6 +23,7 @@ class Settings:
     fp16_sums: bool = False
     half_mode: bool = False
     low_memory: str = "auto"
+    untiled: bool = True
 
 
 class Refusal(ValueError):
@@ -45,6 +46,11 @@ _TEXTS = {  # infotext key, label, hint
         "FastNorm low memory",
         "Run the VAE in strips",
         "the same picture in about a third of the memory; auto does so when memory is short",
+    ),
+    "untiled": (
+        "FastNorm untiled",
+        "Upscale without tiles",
+        "ESRGAN and similar models run on the whole picture, with no seams and in little memory",
     ),
     "channels_last": ("FastNorm channels last", "Channels-last layout", "auto turns it on for CPUs and tensor cores"),
     "pack": (

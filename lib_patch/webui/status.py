@@ -47,6 +47,7 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
         "last_decode": session.last_decode.report(parts["vae"]),
+        "last_upscale": session.upscaling.last,
         "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
         "pending": session.is_behind(),

@@ -7,6 +7,8 @@ from modules.upscaler import Upscaler, UpscalerData
 from PIL import Image
 
 from ..ops.resample import pictures
+from .extension import SESSION
+from .upscaling import Texture
 
 _FILTERS = {"FIR Lanczos": "lanczos3", "FIR Mitchell": "mitchell", "FIR Kaiser": "kaiser"}
 
@@ -19,8 +21,10 @@ class UpscalerFIR(Upscaler):
         self.scalers = [UpscalerData(name, filter_name, self) for name, filter_name in _FILTERS.items()]
 
     def upscale(self, img: Image.Image, scale: float, selected_model: str | None = None) -> Image.Image:
-        """Straight to the host's size, a multiple of 8. Its own `upscale` would shrink, and finish, with Pillow."""
+        """Straight to the size, a multiple of 8 but in Extras. The host's own `upscale` would finish with Pillow."""
         self.scale = scale
+        if SESSION.upscaling.job().is_extras:  # 392 * (512 / 392) is just under 512
+            return _resize(img, [side * scale + 1e-6 for side in img.size], selected_model)
         return _resize(img, [side * scale // 8 * 8 or side * scale for side in img.size], selected_model)
 
     def do_upscale(self, img: Image.Image, selected_model: str | None = None) -> Image.Image:
@@ -33,4 +37,6 @@ class UpscalerFIR(Upscaler):
 def _resize(image: Image.Image, sides: Any, filter_name: str | None) -> Image.Image:
     width, height = (max(1, int(side)) for side in sides)
     chosen = filter_name or "lanczos3"  # SD.Next gives the upscaler's name
-    return pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device)
+    wraps = SESSION.upscaling.job().wraps
+    result = pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device, wraps)
+    return Texture.of(result) if wraps else result

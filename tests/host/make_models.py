@@ -17,7 +17,6 @@ import transformers  # noqa: E402
 from ldm.util import instantiate_from_config  # noqa: E402
 from omegaconf import OmegaConf  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
-from spandrel.architectures.ESRGAN import RRDBNet  # noqa: E402
 
 WIDTH = 64
 models = data / "models"
@@ -161,11 +160,3 @@ save(model.first_stage_model.state_dict(), "VAE", "other")
 write_checkpoint("sd2", config := sd2_config(clip), model := seeded(config, 4))
 write_loras("sd2", model.model.diffusion_model)
 write_hypernetwork()
-
-esrgan = RRDBNet(num_filters=32, num_blocks=2)
-for layer in esrgan.modules():
-    if isinstance(layer, torch.nn.Conv2d):
-        torch.nn.init.kaiming_normal_(layer.weight, a=0.5)
-(models / "ESRGAN").mkdir()
-# The host refuses the zip files of newer torches.
-torch.save(esrgan.state_dict(), models / "ESRGAN/seeded.pth", _use_new_zipfile_serialization=False)

@@ -50,6 +50,7 @@ class Host:
         self.options, self.labels = {}, {}
         self.devices = SimpleNamespace(device=torch.device("cpu"), force_fp16=False, fp8=False, autocast=mock.Mock())
         self.devices.cond_cast_unet = mock.Mock()
+        vars(self.devices).update(without_autocast=contextlib.nullcontext, torch_gc=mock.Mock())
         self.model_data = SimpleNamespace(sd_model=None, loaded_sd_models=[])
         self.queue_lock = threading.Lock()
         self.shared = SimpleNamespace(

@@ -60,6 +60,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "packed_bytes": 0,
         "attention": None,
         "last_decode": {"why_not": "the WebUI used another decoder, such as TAESD"},
+        "last_upscale": None,
         "half_mode": False,
         "pending": False,
         "fallback": None,

@@ -35,7 +35,8 @@ def test_the_bar_shows_the_share_and_is_then_cleared(host, texts):
 
 
 def test_interrupt_keeps_the_finished_pictures_and_drops_the_others(host, texts):
-    request = SimpleNamespace(extra_generation_params={}, seeds=[1, 2, 3])
+    request = host.request()
+    request.seeds = [1, 2, 3]
     host.script.process(request)
     host.script.process_batch(request)
     batch = SimpleNamespace(images=[first := host.vae(Z)[0]])
@@ -51,7 +52,7 @@ def test_interrupt_keeps_the_finished_pictures_and_drops_the_others(host, texts)
 @pytest.mark.parametrize("case", ["while sampling", "a short decode", "another thread"])
 def test_what_interrupt_does_not_stop(host, texts, case, monkeypatch):
     host.generate(Z)
-    host.script.process_batch(SimpleNamespace())
+    host.script.process_batch(host.request())
     host.press_at, host.shared.state.interrupted = len(texts) + 5, case == "while sampling"
     monkeypatch.setattr("lib_patch.webui.progress.LONG", 1000 * (case == "a short decode"))
     with ThreadPoolExecutor(1) as pool:

@@ -1,16 +1,19 @@
 """What FastNorm asks of a WebUI. The answers here suit one that chooses its own precision and attention."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
-from modules import sd_models, shared
-from torch import nn
+from modules import scripts, sd_models, shared
+from PIL import Image
+from torch import Tensor, nn
 
 from ...runtime import notices
 from ...runtime.undo import UndoLog
 from . import half_mode
-from .places import module_at
+from .places import locate, module_at
 
 
 class Host:
@@ -49,6 +52,32 @@ class Host:
 
     def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
         """Given our module of them. A host that makes its list after the scripts load finds their class by itself."""
+
+    def tilers(self) -> list[tuple[Any, str]]:
+        """Each place of the function that runs a spandrel model in tiles. The upscalers import it by name."""
+        names = [name for name in list(sys.modules) if name.startswith("modules.") and name.endswith("_model")]
+        return [*locate(f"{name}:upscale_with_model" for name in ("modules.upscaler_utils", *names))]
+
+    def attention_tilers(self) -> list[tuple[Any, str]]:
+        """The same for SwinIR and ScuNET, whose function takes the picture first."""
+        return [*locate(["modules.upscaler_utils:upscale_2"])]
+
+    def extras_upscalers(self) -> list[tuple[Any, str]]:
+        """The method through which Extras calls an upscaler, and caches the result by the upscaler's name."""
+        classes = [
+            script.script_class
+            for script in getattr(scripts, "postprocessing_scripts_data", ())
+            if PurePath(script.path).name == "postprocessing_upscale.py"
+        ]
+        return [(cls, name) for cls in classes for name in ("upscale", "_upscale") if name in vars(cls)]
+
+    def upscalers_input(self, image: Image.Image, weight: Tensor) -> Tensor:
+        """As the host would give it to a model with that weight."""
+        return sys.modules["modules.upscaler_utils"].pil_image_to_torch_bgr(image)[None].to(weight.device, weight.dtype)
+
+    def upscalers_picture(self, result: Tensor) -> Image.Image:
+        """With the host's order of colours, and its rounding."""
+        return sys.modules["modules.upscaler_utils"].torch_bgr_to_pil_image(result)
 
     def full_precision_flags(self) -> str:
         """The flags, if any, by which the user keeps the model in fp32."""

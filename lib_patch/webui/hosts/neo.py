@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
-from modules import modelloader
+from modules import modelloader, shared
+from PIL import Image
+from torch import Tensor
 
 from ...runtime.undo import UndoLog
 from .base import Host
@@ -33,11 +35,26 @@ class Neo(ForgeFamily):
 
         log.wrap(modelloader, "UpscalerNearest", with_ours)
 
+    def upscalers_input(self, image: Image.Image, weight: Tensor) -> Tensor:
+        if _composites_on_the_card():
+            return sys.modules["modules.upscaler_utils"].pil_rgb_to_tensor_bgr(image, weight)
+        return super().upscalers_input(image, weight)
+
+    def upscalers_picture(self, result: Tensor) -> Image.Image:
+        if _composites_on_the_card():
+            return sys.modules["modules.upscaler_utils"].tensor_bgr_to_pil_rgb(result)
+        return super().upscalers_picture(result)
+
     def enter_half_mode(self, log: UndoLog) -> None:
         (Host if _has_later_flags() else ForgeFamily).enter_half_mode(self, log)
 
     def why_half_mode_is_fixed(self) -> str | None:
         return (Host if _has_later_flags() else ForgeFamily).why_half_mode_is_fixed(self)
+
+
+def _composites_on_the_card() -> bool:
+    """With that setting it rounds in the model's dtype. Without, it truncates in float32."""
+    return getattr(shared.opts, "composite_tiles_on_gpu", False)
 
 
 def _has_later_flags() -> bool:

@@ -31,5 +31,8 @@ class SDNext(Host):
         listed = {upscaler.name for upscaler in shared.sd_upscalers}
         shared.sd_upscalers += [upscaler for upscaler in upscalers.UpscalerFIR().scalers if upscaler.name not in listed]
 
+    def extras_upscalers(self) -> list[tuple[Any, str]]:
+        return []
+
     def attention(self) -> str | None:
         return shared.opts.cross_attention_optimization

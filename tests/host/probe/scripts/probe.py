@@ -10,9 +10,11 @@ import sys
 import time
 from unittest import mock
 
+import numpy as np
 import psutil
 import torch
-from modules import infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, shared
+from modules import images, infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, shared
+from PIL import Image
 
 IS_FORK = "modules_forge" in sys.modules
 if not IS_FORK:
@@ -170,8 +172,28 @@ def run_stylegan2():
 
 
 def esrgan_is_patched():
-    model = modelloader.load_spandrel_model(os.path.join(paths.models_path, "ESRGAN/seeded.pth"), device=None).model
+    model = modelloader.load_spandrel_model(os.path.join(paths.models_path, "ESRGAN/esrgan.pth"), device=None).model
     return any(map(is_ours, model.modules()))
+
+
+def upscale_once(name: str, file: str):
+    """Replace the picture in the file by the model's own result, which Extras would fit to a multiple of 8."""
+    (upscaler,) = (each for each in shared.sd_upscalers if each.name == name)
+    shared.state.begin("probe")
+    np.save(file, upscaler.scaler.do_upscale(Image.fromarray(np.load(file)), upscaler.data_path))
+    shared.state.end()
+
+
+last_resized = []
+
+
+def resize_image(*args, stock=images.resize_image, **kwargs):
+    """Keep what hires fix gets from its upscaler."""
+    last_resized[:] = [stock(*args, **kwargs)]
+    return last_resized[0]
+
+
+images.resize_image = resize_image
 
 
 def memory():
@@ -256,6 +278,8 @@ def seed():
 def add_routes(demo, app):
     lower_thresholds()
     app.get("/probe/esrgan-is-patched")(esrgan_is_patched)
+    app.post("/probe/upscale-once")(upscale_once)
+    app.get("/probe/last-resized")(lambda: np.asarray(last_resized[0]).tolist())
     app.get("/probe/counts")(take_counts)
     app.get("/probe/options")(lambda: {key: getattr(shared.opts, key) for key in shared.opts.data_labels})
     app.get("/probe/memory")(memory)
