@@ -201,7 +201,8 @@ class Session:
     def _restore(self) -> None:
         self._synced = None
         self._builders.stop()
-        stylegan.release(self)
+        for holder in (self, *self._upscalers):  # a host may cache an upscaler
+            stylegan.release(holder)
         self._unet_hooks.undo()
         remove(nn.ModuleList(self._patched))
         self._patched.clear()
