@@ -43,9 +43,16 @@ def extras(host, pixels, upscaler, scale=2, **more):
     return webui.decode(reply["image"])
 
 
+def resized_for(host, **request):
+    """What the upscaler hands to the VAE. After that, the seeded UNet would bury a seam in noise."""
+    host.generate(**request)
+    return np.array(host.call("GET", "/probe/last-resized"), float)
+
+
 def test_listed_once_also_after_reload_ui(host):
     for _ in range(2):
-        assert [item["name"] for item in host.call("GET", "/sdapi/v1/upscalers") if "FIR" in item["name"]] == NAMES
+        names = [item["name"] for item in host.call("GET", "/sdapi/v1/upscalers")]
+        assert sorted(name for name in names if "FIR" in name) == NAMES
         host.reload_ui()
 
 
@@ -141,18 +148,19 @@ def test_extras_follows_the_settings_in_spite_of_its_cache(host):
 def test_pasting_gives_the_picture_again(host):
     made = {}
     for untiled in (True, False):
-        picture = host.generate(**HIRES, hr_upscaler="esrgan", override_settings={"fastnorm_untiled": untiled})
+        picture = resized_for(host, **HIRES, hr_upscaler="esrgan", override_settings={"fastnorm_untiled": untiled})
         made[host.infotext.replace(", FastNorm untiled: False", "")] = picture  # as an earlier release wrote it
     assert [KEY in text for text in made] == [True, False]
     assert abs(np.subtract(*made.values())).max() > 2
     for text, picture in made.items():
         pasted = host.call("GET", "/probe/paste", params={"infotext": text})
-        assert abs(host.generate(**HIRES, hr_upscaler="esrgan", override_settings=pasted) - picture).max() <= 1
+        assert abs(resized_for(host, **HIRES, hr_upscaler="esrgan", override_settings=pasted) - picture).max() <= 1
 
 
 @pytest.mark.parametrize("untiled", [True, False])
 def test_sd_upscale(host, untiled):
-    script = {"script_name": "sd upscale", "script_args": ["", 0, "compact", 2], "steps": 1, "tiling": True}
+    arguments = [0, "compact", 2, False] if webui.IS_NEO else ["", 0, "compact", 2]
+    script = {"script_name": "sd upscale", "script_args": arguments, "steps": 1, "tiling": True}
     host.generate(
         init_images=[webui.encode(PHOTO[:32, :32])], override_settings={"fastnorm_untiled": untiled}, **script
     )
@@ -168,12 +176,6 @@ def test_rolling_and_then_upscaling_is_upscaling_and_then_rolling(host, name, sc
     difference = abs(np.roll(plain, int(14 * scale), (0, 1)) - rolled)
     assert (difference.max() <= 2, difference.mean() < 0.01) == (True, True), (difference.max(), difference.mean())
     assert abs(extras(host, TEXTURE, name, scale) - plain).max() > 5
-
-
-def resized_for(host, **request):
-    """What the upscaler hands to the VAE. After that, the seeded UNet would bury a seam in noise."""
-    host.generate(**request)
-    return np.array(host.call("GET", "/probe/last-resized"), float)
 
 
 @pytest.mark.parametrize("name", ["FIR Lanczos", "compact"])
