@@ -114,6 +114,7 @@ class Upscaling:
             try:
                 return self._finish(model, self._without_tiles(model, img), None, self.job().wraps)
             except _InterruptedError:
+                self.job().info[UNTILED] = None
                 return img  # as the host does
             except untiled.Refusal as refusal:
                 why_not = str(refusal)

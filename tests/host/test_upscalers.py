@@ -127,6 +127,8 @@ def test_a_model_with_attention_keeps_the_tiles(host, name):
         assert "untiled" not in host.infotext
         with host.options(fastnorm_untiled=False):
             assert np.array_equal(extras(host, TEXTURE, name), ours)
+        with host.options(tiling=True):
+            assert (extras(host, TEXTURE, name).shape, host.status()["last_upscale"]["wraps"]) == (ours.shape, True)
 
 
 def test_extras_follows_the_settings_in_spite_of_its_cache(host):
