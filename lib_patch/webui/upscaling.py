@@ -136,8 +136,9 @@ class Upscaling:
                 raise _InterruptedError
             shared.state.textinfo = f"Upscaling {done:.0%}"
 
-        module, text = getattr(model, "model", model), shared.state.textinfo
+        module, text, log = getattr(model, "model", model), shared.state.textinfo, UndoLog()
         try:
+            self._host.prepare_upscaler(log)
             with torch.inference_mode(), devices.without_autocast():
                 x = self._host.upscalers_input(image, next(module.parameters()))
                 y = untiled.upscale(module, model, x, wraps=self.job().wraps, progress=advance)
@@ -147,6 +148,7 @@ class Upscaling:
                     result.paste(self._host.upscalers_picture(y[:, :, top : top + rows]), (0, top))
                 return result
         finally:
+            log.undo()
             shared.state.textinfo = text
 
     def _in_tiles(self, run: Callable[..., Image.Image], model: Any, image: Image.Image, why_not: str) -> Image.Image:

@@ -71,6 +71,9 @@ class Host:
         ]
         return [(cls, name) for cls in classes for name in ("upscale", "_upscale") if name in vars(cls)]
 
+    def prepare_upscaler(self, log: UndoLog) -> None:
+        """Take back, for one run, the host's changes to spandrel that a record cannot follow."""
+
     def upscalers_input(self, image: Image.Image, weight: Tensor) -> Tensor:
         """As the host would give it to a model with that weight."""
         return sys.modules["modules.upscaler_utils"].pil_image_to_torch_bgr(image)[None].to(weight.device, weight.dtype)

@@ -10,6 +10,9 @@ from torch import Tensor
 from ...runtime.undo import UndoLog
 from .base import Host
 from .forge_family import ForgeFamily
+from .places import locate
+
+_BLOCKS = "spandrel.architectures.__arch_helpers.block"
 
 
 class Neo(ForgeFamily):
@@ -34,6 +37,12 @@ class Neo(ForgeFamily):
             return nearest
 
         log.wrap(modelloader, "UpscalerNearest", with_ours)
+
+    def prepare_upscaler(self, log: UndoLog) -> None:
+        """Its own forwards for ESRGAN's blocks give the same result as spandrel's, by writing into a buffer."""
+        for cls, name in locate(f"{_BLOCKS}:{block}.forward" for block in ("RRDB", "ResidualDenseBlock_5C")):
+            if getattr(cls.forward, "__globals__", {}).get("__name__") == "modules.upscaler_utils":
+                log.replace(cls, name, cls.forward.__wrapped__)
 
     def upscalers_input(self, image: Image.Image, weight: Tensor) -> Tensor:
         if _composites_on_the_card():
