@@ -1,7 +1,5 @@
 """The status and the panel tell how the last picture was decoded, and who cost it a gain."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -62,7 +60,7 @@ def test_a_picture_with_fastnorm_off(host, key):
 def test_a_picture_that_fails_or_takes_another_decoder(host):
     host.generate(Z)
     host.shared.state.begin("txt2img")
-    host.script.process(SimpleNamespace(extra_generation_params={}))
+    host.script.process(host.request())
     assert host.status()["last_decode"]["width"] == 16
     host.shared.state.end()
     assert "failed, or was stopped" in host.status()["last_decode"]["why_not"]
