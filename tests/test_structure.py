@@ -39,7 +39,7 @@ def test_imports(file):
 
 def test_a_subprocess_is_the_only_way_up():
     """Code in a string escapes the test above. The self-check's process tries the rules too, so it starts in them."""
-    sources = {file: (ROOT / file).read_text(encoding="utf-8") for file in FILES}
+    sources = {file: (ROOT / file).read_text(encoding="utf-8") for file in FILES if file.name != "peer.py"}  # a program
     found = {
         (file.name, *words)
         for file, text in sources.items()

@@ -25,7 +25,8 @@ def build(library):
     if library == "diffusers":
         return importlib.import_module("diffusers").AutoencoderKLQwenImage()
     sys.path.insert(0, ".")
-    importlib.import_module("comfy.cli_args").args.cpu = True
+    flags = importlib.import_module("comfy.cli_args").args
+    flags.cpu = flags.use_pytorch_cross_attention = True  # the attention that it takes on a card
     vae = importlib.import_module("comfy.ldm.wan.vae").WanVAE(96, 16, temperal_downsample=[False, True, True])
     for name, parameter in vae.named_parameters():
         parameter.normal_("gamma" in name, 0.1 if parameter.squeeze().dim() == 1 else parameter[0].numel() ** -0.5)

@@ -8,7 +8,7 @@ from comfy import model_management
 from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
 from torch import Tensor
 
-from ..patching import untiled
+from ..patching.rules import untiled
 from .progress import bar
 
 _ROOM = 1e9

@@ -13,7 +13,7 @@ from ..ops.dispatch import BACKENDS
 from . import edits, filters, pickles, report, stylegan
 from .edits import Options, known_parts
 from .report import Report
-from .rules import BLOCKS, NORMS, layers, upscaler, vae
+from .rules import BLOCKS, NORMS, layers, untiled, vae
 from .rules.channels_last import is_new_to, pays_for
 from .rules.runner import PROGRESS
 
@@ -114,7 +114,7 @@ def remove(model: Any) -> None:
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
     for module in model.modules():
-        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, upscaler.RULE)):
+        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, untiled.RULE)):
             PROGRESS[module] = progress
         else:
             PROGRESS.pop(module, None)

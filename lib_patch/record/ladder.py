@@ -106,8 +106,9 @@ class Ladder:
             self._refuse(needed - self._card.most, ram)
 
     def _refuse_if_hopeless(self, count: Count, usage: Usage, rung: Rung, is_last: bool) -> None:
-        if usage.ram and usage.ram > (ram := shortage.room(_CPU)).most:
-            self._refuse(usage.ram, ram)
+        in_ram = usage.ram + self._options.to_ram * sum(node.size() for node in self._kept)
+        if in_ram and in_ram > (ram := shortage.room(_CPU)).most:
+            self._refuse(in_ram, ram)
         is_least = rung.is_cut() and (is_last or (rung.rows and (rung.parks or self._device == _CPU)))
         if usage.card > self._card.most and is_least:
             thinner = 0 if is_last else count.least().card * (1 - RUNGS[-1].rows / rung.rows)

@@ -12,7 +12,7 @@ import torch
 from modules import devices, shared
 from PIL import Image
 
-from ..patching import untiled
+from ..patching.rules import untiled
 from ..runtime import notices, shortage
 from ..runtime.undo import UndoLog
 from . import overrides, settings

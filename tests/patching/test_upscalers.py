@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lib_patch import apply, record, remove
-from lib_patch.patching import untiled
+from lib_patch.patching.rules import untiled
 from lib_patch.record import products
+from lib_patch.runtime import shortage
 from support.upscalers import BUILDERS, Upscaler
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -66,6 +67,13 @@ def test_any_other_model_is_refused_before_any_work(step, reason, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), step, nn.Tanh())
     with pytest.raises(untiled.Refusal, match=reason):
         untiled.upscale(model, model, torch.rand(1, 3, 8, 8))
+
+
+def test_a_result_that_ram_cannot_hold_is_refused(monkeypatch):
+    upscaler = Upscaler("Compact 3x")
+    monkeypatch.setattr(shortage, "room", lambda _: shortage.Room(5e7, 5e7, "RAM"))
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="at least 108 MB, and RAM has 50 MB"):
+        untiled.upscale(upscaler, upscaler, torch.rand(1, 3, 1000, 1000))
 
 
 def test_apply_with_low_memory():

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lib_patch.patching import untiled
+from lib_patch.patching.rules import untiled
 
 KEY, SEAMLESS = "FastNorm untiled", "FastNorm seamless"
 ANGLES = np.arange(32) * np.pi / 16

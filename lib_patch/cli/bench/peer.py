@@ -66,9 +66,9 @@ def _model(work: str) -> Any:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     if work.endswith("upscale"):
-        from lib_patch.cli.bench.libraries import esrgan
+        from lib_patch.cli.bench import libraries
 
-        return esrgan()(**WORKS[work][0]).eval().requires_grad_(False)
+        return libraries.esrgan()(**WORKS[work][0]).eval().requires_grad_(False)
     from diffusers import AutoencoderKL, UNet2DConditionModel
 
     class FromTensors(torch.nn.Module):

@@ -9,11 +9,11 @@ from . import (
     response_norm,
     sequential,
     transformer,
+    untiled,
     upsample,
-    upscaler,
     vae,
     widening,
 )
 
-__all__ = ["geglu", "graph_module", "layers", "sequential", "transformer", "upsample", "upscaler", "vae", "widening"]
+__all__ = ["geglu", "graph_module", "layers", "sequential", "transformer", "untiled", "upsample", "vae", "widening"]
 NORMS, BLOCKS = (norm.RULE, response_norm.RULE), resblock.RULES

@@ -6,7 +6,7 @@ import math
 import torch
 
 from lib_patch.cli.bench import libraries
-from lib_patch.patching import untiled
+from lib_patch.patching.rules import untiled
 from lib_patch.record import MARGIN
 
 from . import traffic, vae
