@@ -52,7 +52,7 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         name, y = function.overloadpacket.__name__, tree_flatten(result)[0][0]
-        if not (function.is_view or "empty" in name or name in ("_unsafe_view", "promote_types")) and y.is_cuda:
+        if getattr(y, "is_cuda", False) and not (function.is_view or "empty" in name or name == "_unsafe_view"):
             self.calls[name] += 1
             self.bytes += self._moved(name, [t for t in tree_flatten(args)[0] if isinstance(t, torch.Tensor)], y)
         return result
