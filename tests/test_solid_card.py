@@ -37,7 +37,8 @@ def test_the_card_and_every_mode_on_it(tmp_path):
         [sys.executable, ROOT / "tests/solid_card.py", "--card", "GTX 1660", "--gigabytes", "1", program], check=True
     )
     command = [sys.executable, "-m", "pytest", "-q", "--solid-card", "-m", "gpu", "tests/patching/test_card_modes.py"]
-    command += ["tests/record/test_ladder.py", "tests/patching/test_strangers.py", "-k", "not queued"]
+    command += ["tests/record/test_ladder.py", "tests/patching/test_strangers.py", "tests/patching/test_upscalers.py"]
+    command += ["-k", "not queued"]
     result = subprocess.run([*command, "--basetemp", tmp_path / "inner"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     assert "skipped" not in result.stdout

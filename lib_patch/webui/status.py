@@ -60,7 +60,8 @@ def _backend(chosen: str) -> tuple[str, str | None]:
     """The backend that runs, and why if it is torch's own kernel."""
     if chosen == "naive":
         return chosen, None
-    place = devices.device, getattr(devices, "dtype_unet", torch.float32)
+    stored = getattr(devices, "dtype_unet", torch.float32)
+    place = devices.device, torch.float16 if stored.itemsize == 1 else stored  # nothing computes in FP8
     return GROUP_NORM.resolve("auto", *place), GROUP_NORM.obstacle(*place)
 
 

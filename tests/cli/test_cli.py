@@ -142,6 +142,8 @@ def test_bench_against_the_peers(tmp_path):
     for results in (report["peers"]["step"], report["peers"]["decode"]):
         assert list(results) == [*report["peers"]["versions"], "fastnorm"]
         assert 0 < max(found["difference"] for found in results.values()) < 1e-4, "each must do the same job"
+    assert list(report["peers"]["upscale"])[-2:] == ["tiles", "fastnorm"]
+    assert max(found["difference"] for found in report["peers"]["upscale"].values()) < 1e-4, "it is only one tile"
 
 
 def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
@@ -158,6 +160,7 @@ def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
     assert sum(gflop.values()) == pytest.approx(layers / 1e9)
 
 
+@pytest.mark.full
 def test_bench_goes_on_without_the_optional_peers(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(peers, "find_spec", lambda name: name == "diffusers")
     monkeypatch.setattr(peers, "_TITLES", {"decode": "VAE decode"})

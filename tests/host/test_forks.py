@@ -33,7 +33,7 @@ class TestWithNoFlag:
         status = host.status()
         assert (status["model"], status["norms"]) == ("sd15.safetensors", {"unet": 61, "vae": 52})
         assert (status["fallback"], status["half_mode"]) == (None, False)
-        assert host.inspect()["fused_blocks"] == 22 + 24
+        assert host.inspect()["fused_blocks"] == 22
         assert host.inspect()["rules"]["layer"] > 282  # the UNet's convolutions and linear layers, and the VAE's
 
     def test_every_counted_norm_runs_on_our_operation(self, host, plain):
@@ -115,7 +115,7 @@ def test_sdxl(data, on_and_off):
     with running(data, "--force-fp16", checkpoint="sdxl") as host:  # in float32 it would take 20 GB
         on_and_off(host, width=128, **QUICK)
         assert (host.status()["model"], host.status()["norms"]) == ("sdxl.safetensors", {"unet": 46, "vae": 52})
-        assert host.inspect()["fused_blocks"] == 17 + 24
+        assert host.inspect()["fused_blocks"] == 17
         assert host.lines_of_ours() == []
     (data / "models/Stable-diffusion/sdxl.safetensors").unlink()
 

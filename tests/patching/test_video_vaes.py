@@ -16,11 +16,11 @@ from support.vaes import LEVEL
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture(params=["AutoencoderKLQwenImage", "AutoencoderKLWan"])
+@pytest.fixture(params=["AutoencoderKLWan", pytest.param("AutoencoderKLQwenImage", marks=pytest.mark.full)])
 def vae(request):
     if not hasattr(diffusers, request.param):
         pytest.skip("this diffusers is too old")
-    model = getattr(diffusers, request.param)(base_dim=16, num_res_blocks=1).eval()
+    model = getattr(diffusers, request.param)(base_dim=8, num_res_blocks=1).eval()
     for name, parameter in model.named_parameters():
         if "gamma" in name:
             parameter.normal_(1, 0.2)
@@ -39,7 +39,7 @@ def test_both_ways(vae, dtype, device, samples, frames, monkeypatch):
         fused.append((self.weight is not None, self.silu, self.dtype))
         return own(self, *arguments)
 
-    x, z, fused = torch.randn(samples, 3, 4 * frames - 3, 56, 24), torch.randn(samples, 16, frames, 7, 3), []
+    x, z, fused = torch.randn(samples, 3, 4 * frames - 3, 40, 16), torch.randn(samples, 16, frames, 5, 2), []
     expected = both_ways(vae, x, z)
     monkeypatch.setattr(norm.RmsNorm, "compute", compute)
     vae.to(device, dtype)

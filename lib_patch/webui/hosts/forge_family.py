@@ -33,6 +33,18 @@ class ForgeFamily(Host):
             return shared.sd_model
         return super().load_model()
 
+    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
+        """Neo and reForge have a fixed list. A button holds the function that makes it, so ours come with a part."""
+
+        def with_ours(stock: Any) -> Any:
+            nearest = stock()
+            nearest.scalers = [*nearest.scalers, *upscalers.UpscalerFIR().scalers]
+            return nearest
+
+        for loader, name in locate(["modules.modelloader:UpscalerNearest"]):
+            if "__subclasses__" not in loader.load_upscalers.__code__.co_names:
+                log.wrap(loader, name, with_ours)
+
     def full_precision_flags(self) -> str:
         """It accepts A1111's flags, and ignores them."""
         return f"--{self._full_flag.replace('_', '-')}" if self._has_flag(self._full_flag) else ""

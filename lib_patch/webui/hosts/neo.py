@@ -1,9 +1,8 @@
-"""Forge Neo. It has a fixed list of upscalers, and since January 2026 other flags, among them its own --force-fp16."""
+"""Forge Neo. Since January 2026 it has other flags, among them its own --force-fp16."""
 
 import sys
-from typing import Any
 
-from modules import modelloader, shared
+from modules import shared
 from PIL import Image
 from torch import Tensor
 
@@ -27,16 +26,6 @@ class Neo(ForgeFamily):
         version = getattr(sys.modules.get("modules_forge.forge_version"), "version", None)
         is_a_forge = "modules_forge" in sys.modules and "backend.operations" in sys.modules
         return is_a_forge and (version == "neo" or _has_later_flags())
-
-    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
-        """Its refresh button holds the function that makes the list, so ours come with one of that function's parts."""
-
-        def with_ours(stock: Any) -> Any:
-            nearest = stock()
-            nearest.scalers = [*nearest.scalers, *upscalers.UpscalerFIR().scalers]
-            return nearest
-
-        log.wrap(modelloader, "UpscalerNearest", with_ours)
 
     def prepare_upscaler(self, log: UndoLog) -> None:
         """Its own forwards for ESRGAN's blocks give the same result as spandrel's, by writing into a buffer."""
