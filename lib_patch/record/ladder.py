@@ -43,12 +43,14 @@ class Ladder:
         self._kept, self._options, self._is_final, self._size = kept, options, is_final, size
         self._device = next(iter(kept)).device
         self._card = shortage.room(self._device)
+        self._result = sum(node.size() for node in kept)
         self._error: Exception | None = None
 
     def compute(self) -> Result:
         """It chooses beforehand, since on Windows a full card spills into RAM and crawls, with no error."""
         rungs = self._rungs()
-        budget = for_parking = 0 if self._options.rung else self._card.free / MARGIN
+        certain = 0 if self._options.to_ram else min(self._result, self._card.free)  # which needs no margin
+        budget = for_parking = 0 if self._options.rung else certain + (self._card.free - certain) / MARGIN
         for rung in rungs:
             if rung.rows:
                 self._refuse_at_a_glance()
@@ -106,7 +108,7 @@ class Ladder:
             self._refuse(needed - self._card.most, ram)
 
     def _refuse_if_hopeless(self, count: Count, usage: Usage, rung: Rung, is_last: bool) -> None:
-        in_ram = usage.ram + self._options.to_ram * sum(node.size() for node in self._kept)
+        in_ram = usage.ram + self._options.to_ram * self._result
         if in_ram and in_ram > (ram := shortage.room(_CPU)).most:
             self._refuse(in_ram, ram)
         is_least = rung.is_cut() and (is_last or (rung.rows and (rung.parks or self._device == _CPU)))
@@ -125,6 +127,7 @@ class Ladder:
 
 
 def _has_a_huge_tensor(plan: Plan) -> bool:
-    """Among those that a whole plan makes. A doubling convolution's own is a little larger than its result."""
-    sizes = ((max(n.size(), n.workspace(n.height)) // plan.samples, n.dtype) for n in plan.nodes if n.inputs)
+    """Among those that strips would avoid. A doubling convolution's own is a little larger than its result."""
+    made = (node for node in plan.nodes if node.inputs and not (node in plan.kept and len(node.shape) == 5))
+    sizes = ((max(n.size(), n.workspace(n.height)) // plan.samples, n.dtype) for n in made)
     return not plan.strips and any(size > min(MOST_ELEMENTS * dtype.itemsize, MOST_BYTES) for size, dtype in sizes)
