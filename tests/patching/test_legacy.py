@@ -34,6 +34,8 @@ def names_of_ours(thing):
 def test_a_released_pickle(stored, name):
     if name not in stored:
         pytest.skip("that release had no rules for it")
+    if name == "diffusers":
+        pytest.importorskip("diffusers")
     pickled, saved, inputs, expected, report = stored[name]
     model = torch.load(io.BytesIO(saved), weights_only=False) if saved else pickle.loads(pickled)
     models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)

@@ -40,10 +40,10 @@ def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
 def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
     (samples, heads, queries, size), keys = q.shape, k.shape[2]
-    if not all(-_LARGEST < float(low) <= float(high) < _LARGEST for low, high in map(torch.aminmax, (q, k, v))):
-        return with_torchs_kernel(q, k, v)
-    q, k, v = (x.resolve_neg() for x in (q, k, v))  # first, as torch 2.1 can lose a lazy sign when it widens
+    given = q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()  # torch 2.1 can lose a lazy sign when it widens
     wide, k, v = q.float(), _padded(k), _padded(v)
+    if not all(-_LARGEST < float(low) <= float(high) < _LARGEST for low, high in map(torch.aminmax, (wide, k, v))):
+        return with_torchs_kernel(*given)
     y = wide.new_empty((samples, queries, heads, size))
     workers = min(torch.get_num_threads(), samples * heads * math.ceil(queries / BLOCK))
     scratch, counters = y.new_empty(workers * (SCRATCH + 2 * size * BLOCK)), (ctypes.c_int64 * 2)()
