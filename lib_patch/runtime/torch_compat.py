@@ -39,7 +39,18 @@ are_plain = frozenset({Tensor, nn.Parameter}).issuperset
 share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 onednn_is_enabled = torch._C._get_mkldnn_enabled
 
-is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
+
+
+def _is_under_dynamo() -> bool:
+    """Before torch 2.3, a compiled model's hook that adds nothing to the graph runs as usual, but its callees do not."""
+    if torch._utils.is_compiling():
+        return True
+    set_callback: Any = torch._C._dynamo.eval_frame.set_eval_frame
+    set_callback(callback := set_callback(None))
+    return callback is not None
+
+
+is_compiling = getattr(torch.compiler, "is_compiling", _is_under_dynamo)
 
 
 class _Thread(threading.local):

@@ -34,7 +34,7 @@ class TestWithNoFlag:
         assert (status["model"], status["norms"]) == ("sd15.safetensors", {"unet": 61, "vae": 52})
         assert (status["fallback"], status["half_mode"]) == (None, False)
         assert host.inspect()["fused_blocks"] == 22
-        assert host.inspect()["rules"]["layer"] > 282  # the UNet's convolutions and linear layers, and the VAE's
+        assert host.inspect()["rules"]["before layer"] > 282  # the UNet's convolutions and linear layers, and the VAE's
 
     def test_every_counted_norm_runs_on_our_operation(self, host, plain):
         host.call("GET", "/probe/counts")

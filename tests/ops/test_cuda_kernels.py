@@ -23,7 +23,7 @@ from lib_patch.runtime.cuda.program import THREADS
 from support import emulator, models
 from support.reference import DTYPES, LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 
-JOBS = {"group_norm": cuda_tiles.Job, "upfirdn2d": emulator.KERNELS["upfirdn2d"].Job}
+JOBS = {"group_norm": cuda_tiles.Job} | {name: emulator.KERNELS[name].Job for name in ("upfirdn2d", "rms_norm")}
 WHOLE, SPLIT = (2, 40, 9, 8), (2, 40, 40, 41)
 
 

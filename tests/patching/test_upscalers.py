@@ -38,7 +38,8 @@ def test_every_rung_gives_the_whole_picture(name, device):
     assert (type(y), y.device.type) == (torch.Tensor, "cpu")
     options = record.Options(channels_last=True, rung=record.Rung(by_samples=True, parks=True, pixels=300))
     assert levels(record.run_local(upscaler, x.to(device), options), expected) < 0.01
-    assert levels(record.run_local(upscaler.half(), x.to(device).half(), options), expected) < 0.3
+    if device != "cpu" or torch.__version__ >= "2.3":  # an older one lacks half operations on the CPU
+        assert levels(record.run_local(upscaler.half(), x.to(device).half(), options), expected) < 0.3
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -170,7 +170,7 @@ def test_a_card_parks_only_what_does_not_fit(part, mode, backend_name, tried, mo
         model(x)
         in_strips = runner.LAST_RUNS[model]["bytes"]
         for share in (0.9, 0.1):
-            leave(monkeypatch, share * ladder.MARGIN * in_strips, device="cuda")
+            leave(monkeypatch, expected.nbytes + ladder.MARGIN * (share * in_strips - expected.nbytes), device="cuda")
             assert (model(x) - expected).abs().max() < 0.01 * vaes.LEVEL
             run = runner.LAST_RUNS[model]
             assert (run["rung"], run["bytes"] <= 0.9 * in_strips, doubles.pinned) == ("parked", True, {})
