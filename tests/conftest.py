@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from types import SimpleNamespace
 
@@ -36,6 +37,10 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would take a second over the libraries' objects
 
 
 def pytest_runtest_setup(item):

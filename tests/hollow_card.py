@@ -46,7 +46,7 @@ def show(title, results):
         )
 
 
-def vae_memory(card, how_many):
+def vae_memory(card, how_many, sizes):
     def row(name, *counts):
         cells = (
             f"{c['card'] / 1e6:>6.0f} {c['ram'] / 1e6:>6.0f} {c['moved'] / 1e9:>4.0f} {c['launches']:>6} |"
@@ -54,11 +54,11 @@ def vae_memory(card, how_many):
         )
         print(f"{name:<28}", *cells)
 
-    found, sizes = {}, ", ".join(f"{width} x {height}" for width, height in vae.SIZES)
-    print(f"\nVAE in fp16: MB of card, MB of RAM, GB moved and launches, at {sizes}; plain torch at 1024 x 1024")
+    found, named = {}, ", ".join(f"{width} x {height}" for width, height in sizes)
+    print(f"\nVAE in fp16: MB of card, MB of RAM, GB moved and launches, at {named}; plain torch at 1024 x 1024")
     for part in ("Decoder", "Encoder"):
         for mode in vae.MODES:
-            found[f"{part} {mode}"] = [vae.count(card, part, mode, *size) for size in vae.SIZES]
+            found[f"{part} {mode}"] = [vae.count(card, part, mode, *size) for size in sizes]
             row(f"{part} {mode}", *found[f"{part} {mode}"])
         for mode in vae.MODES:
             with vae.another_make():
@@ -131,6 +131,7 @@ def main():
     parser.add_argument("--blocks", type=int, default=23, help="of ESRGAN")
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--sizes", type=int, default=100, help="of pictures, to count the VAE's convolution shapes")
+    parser.add_argument("--large", type=int, default=3, help="how many of the three sizes, to count its memory")
     parser.add_argument(
         "--unknown-wrappers", action="store_true", help="wrap the layers in code that FastNorm does not know"
     )
@@ -149,7 +150,7 @@ def main():
         report[key] = {mode: traffic.count(call, card.launches) | seconds[mode] for mode, call in calls.items()}
         show(title, report[key])
     if "vae" in report and not arguments.unknown_wrappers:
-        report["vae memory"] = vae_memory(card, arguments.sizes)
+        report["vae memory"] = vae_memory(card, arguments.sizes, vae.SIZES[: arguments.large])
     for name in filter(OTHERS.__contains__, arguments.only):
         report[name] = listed(name, OTHERS[name](card, arguments.blocks))
     if arguments.json:

@@ -14,10 +14,11 @@ from support.hollow import vae
 pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the hollow card needs a newer torch")
 
 
-def test_what_a_card_would_run(tmp_path):
+@pytest.mark.parametrize(("large", "sizes"), [(1, 4), pytest.param(3, 100, marks=pytest.mark.full)])
+def test_what_a_card_would_run(tmp_path, large, sizes):
     emulator.stand_in()
-    options = ["--only", "sd15", "vae", "esrgan", "--blocks", "2", "--rounds", "1", "--sizes", "6"]
-    options += ["--json", tmp_path / "counts.json"]
+    options = ["--only", "sd15", "vae", "esrgan", "--blocks", "2", "--rounds", "1", "--sizes", str(sizes)]
+    options += ["--large", str(large), "--json", tmp_path / "counts.json"]
     subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
     step, decode, memory, esrgan = json.loads((tmp_path / "counts.json").read_text()).values()
 
@@ -54,10 +55,10 @@ def test_wans_vae_on_a_small_card(tmp_path):
 
 
 def check_memory(found):
-    pixels = [math.prod(size) for size in vae.SIZES]
+    pixels = [math.prod(size) for size in vae.SIZES[: len(found["stock"])]]
     assert found["stock"][0]["card"] > 1400 * pixels[0]
     assert all(count["card"] <= 600 * n for count, n in zip(found["strips"], pixels, strict=True))
-    assert [count["card"] <= most for count, most in zip(found["parked"], (512e6, 1e9), strict=False)] == [True] * 2
+    assert all(count["card"] <= most for count, most in zip(found["parked"], (512e6, 1e9), strict=False))
     assert all(0 < count["ram"] <= 520 * n for count, n in zip(found["parked"], pixels, strict=True))
     stock, *ours = (found[f"{mode}, plain torch"] for mode in vae.MODES)
     for count in ours:

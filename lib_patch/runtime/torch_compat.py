@@ -40,7 +40,6 @@ share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: 
 onednn_is_enabled = torch._C._get_mkldnn_enabled
 
 
-
 def _is_under_dynamo() -> bool:
     """Before torch 2.3, a compiled model's hook that adds nothing to the graph runs as usual, but its callees do not."""
     if torch._utils.is_compiling():
