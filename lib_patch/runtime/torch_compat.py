@@ -41,7 +41,7 @@ onednn_is_enabled = torch._C._get_mkldnn_enabled
 
 
 def _is_under_dynamo() -> bool:
-    """Before torch 2.3, a compiled model's hook that adds nothing to the graph runs as usual, but its callees do not."""
+    """Before torch 2.3, a compiled model's hook that adds nothing to the graph runs as usual, but not its callees."""
     if torch._utils.is_compiling():
         return True
     set_callback: Any = torch._C._dynamo.eval_frame.set_eval_frame

@@ -1,4 +1,4 @@
-"""The kernels around the norm: the residual add, the upsampler and GEGLU, against float64."""
+"""The kernels around the norm: the residual add, the leaky ReLU, the upsampler and GEGLU, against float64."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from lib_patch.ops.geglu import GEGLU
+from lib_patch.ops.leaky import LEAKY
 from lib_patch.ops.residual import RESIDUAL
 from lib_patch.ops.upsample import double_and_convolve
 from lib_patch.runtime.layout import wrap_around
@@ -44,6 +45,19 @@ def test_a_residual_that_the_kernel_cannot_take(backend, layout, odd):
     biases = {"unaligned bias": torch.randn(9)[1:], "strided bias": torch.randn(16)[::2]}
     bias = biases.get(odd, torch.randn(channels).to(torch.float16 if odd == "other dtype" else torch.float32))
     assert_near(RESIDUAL.run("auto", (a, b, None, bias)), a + b + bias[:, None, None])
+
+
+@on_cards
+@settings(max_examples=60)
+@given(st.sampled_from(DTYPES), st.sampled_from([3, 8, 48]), sides, sides, st.sampled_from(LAYOUTS), st.booleans())
+def test_leaky(backend, dtype, channels, height, width, layout, biased):
+    x = layout(torch.randn(2, channels, height, width).to(dtype))
+    bias, slopes = torch.randn(channels).to(dtype) if biased else None, torch.randn(channels)
+    x[0, 0, 0, 0] = torch.nan
+    expected = functional.prelu(x.double() + (bias.double()[:, None, None] if biased else 0), slopes.double())
+    y = LEAKY.run("auto", (x, bias, slopes))
+    assert torch.equal(y.isnan(), x.isnan())
+    assert_near(y.nan_to_num(), expected.nan_to_num(), slack=4 * torch.finfo(dtype).eps)  # torch's own rounds thrice
 
 
 @on_cards
