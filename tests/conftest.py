@@ -39,6 +39,11 @@ def pytest_configure(config):
         os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_solid_card.py", "test_hollow_card.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would take a second over the libraries' objects
 

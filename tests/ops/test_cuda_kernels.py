@@ -23,7 +23,11 @@ from lib_patch.runtime.cuda.program import THREADS
 from support import emulator, models
 from support.reference import DTYPES, LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 
-JOBS = {"group_norm": cuda_tiles.Job} | {name: emulator.KERNELS[name].Job for name in ("upfirdn2d", "rms_norm")}
+JOB_SIZES = {
+    "group_norm": ctypes.sizeof(cuda_tiles.Job),
+    "upfirdn2d": ctypes.sizeof(emulator.KERNELS["upfirdn2d"].Job),
+    "rms_norm": emulator.KERNELS["rms_norm"]._JOB.size,
+}
 WHOLE, SPLIT = (2, 40, 9, 8), (2, 40, 40, 41)
 
 
@@ -75,10 +79,9 @@ def test_tensors_move_128_bits_at_a_time(compiled):
 
 
 def test_kernels_take_the_launchers_job_and_threads(operation, compiled):
+    size = JOB_SIZES.get(operation.KERNELS.program.file.stem, ctypes.sizeof(elementwise.Job))
     for kernel, ptx in entries(compiled.ptx).items():
-        assert (
-            f"{kernel}_param_0[{ctypes.sizeof(JOBS.get(operation.KERNELS.program.file.stem, elementwise.Job))}]" in ptx
-        )
+        assert f"{kernel}_param_0[{size}]" in ptx
         assert f".maxntid {THREADS}" in ptx
 
 

@@ -184,6 +184,7 @@ def test_copy_report(page, secure):
     assert "NVRTC" in copied
 
 
+@pytest.mark.full
 def test_both_themes_are_readable(page):
     backgrounds = set()
     for dark in (False, True):
@@ -206,6 +207,7 @@ def test_it_asks_nothing_out_of_sight_and_survives_a_lost_server(page):
     assert page.evaluate("asked") == 0
 
 
+@pytest.mark.full
 def test_polling_backs_off_while_the_webui_restarts(page):
     page.clock.install()
     page.evaluate("window.asked = 0; window.fetch = async () => { asked += 1; throw new Error('down') }; null")
@@ -215,6 +217,7 @@ def test_polling_backs_off_while_the_webui_restarts(page):
     assert 3 <= page.evaluate("asked") <= 7
 
 
+@pytest.mark.full
 def test_a_slow_report_shows_that_it_is_working(page):
     held = []
     page.route("**/panel/report", lambda route: held.append(route))
@@ -225,6 +228,7 @@ def test_a_slow_report_shows_that_it_is_working(page):
     expect(page.panel.get_by_text("Writing the report")).to_be_hidden()
 
 
+@pytest.mark.full
 def test_a_column_has_one_unit(host, page):
     rows = [{"name": "", "seconds": s, "peak_bytes": s * 1e9, "difference": 0} for s in (1.25, 0.8)]
     results = [{"title": title, "rows": rows} for title in ("UNet step", "VAE decode")]
