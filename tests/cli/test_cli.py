@@ -226,6 +226,7 @@ def test_compile(capsys, tmp_path):
     assert {row[0]: row[-1] for row in rows if int(row[1]) > 0} == dict.fromkeys(kernels, "0")
 
 
+@pytest.mark.full
 def test_doctor_with_a_folder_that_the_console_cannot_spell(tmp_path):
     variables = {"PYTHONIOENCODING": "cp1252", "FASTNORM_CACHE_DIR": str(tmp_path / "模型")}
     command, root = [sys.executable, "-m", "lib_patch", "doctor"], ROOT

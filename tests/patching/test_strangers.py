@@ -42,6 +42,7 @@ def twins(build, device="cpu"):
 def in_diffusers():
     blocks = {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D",) * 2}
     model = UNet2DConditionModel(block_out_channels=(32, 64), layers_per_block=1, cross_attention_dim=16, **blocks)
+    model = copy.deepcopy(model)  # an older diffusers shares one SiLU among all models
     return models.seeded(model), (torch.randn(2, 4, 8, 12), torch.tensor([10.0, 500.0]), torch.randn(2, 5, 16))
 
 
