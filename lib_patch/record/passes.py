@@ -46,6 +46,9 @@ def prepare(kept: Collection[Node], options: Options, is_final: bool) -> dict[No
         _for_strips(targets)
     elif options.rung and options.rung.pixels:
         bands.cut(targets)
+    for node in nodes:
+        if type(node) is Conv and node.inputs[0] in alone and node.is_on_engines():
+            _read_apart(node, node.inputs[0])
     for node, target in zip(kept, targets, strict=True):
         target.strides = node.strides
     return dict(zip(kept, targets, strict=True))
@@ -99,6 +102,13 @@ def _double(conv: Conv) -> None:
     large = source.inputs[0] if wraps else source
     if type(large) is Enlarge and large.factors == (2, 2) and (wraps or conv.padding == (1, 1)):
         conv.doubles, conv.inputs = True, [_wrapped(large.inputs[0], (1,) * 4) if wraps else large.inputs[0]]
+
+
+def _read_apart(conv: Conv, source: Node) -> None:
+    """The CPU's 3 x 3 kernel reads the parts of a concatenation where they lie. Copying took a quarter of ESRGAN."""
+    geometry = (*conv.weight.shape[2:], *conv.stride, *conv.dilation, conv.groups, conv.doubles)
+    if type(source) is Map and source.name == "cat" and geometry == (3, 3, 1, 1, 1, 1, 1, False):
+        conv.parts, conv.inputs = len(source.inputs), [*source.inputs, *conv.inputs[1:]]
 
 
 def _is_bare(conv: Conv) -> bool:

@@ -65,7 +65,7 @@ class Linear(Weighted):
 
 
 class Conv(Weighted):
-    """A second input, which a pass gives it, is added to its result."""
+    """A further input, which a pass gives it, is added to its result."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -73,6 +73,8 @@ class Conv(Weighted):
     groups: int
     doubles = False
     """Its input is to be doubled first. It is 3 x 3, and with no padding the input has its border already."""
+    parts = 1
+    """So many inputs hold its channels, side by side. Only on the CPU's engines can it have more than one."""
     slope: float | None = None
     """Of a leaky ReLU that comes last."""
     pace = 0
@@ -104,7 +106,7 @@ class Conv(Weighted):
 
     def reads(self, start: int, stop: int) -> list[Read]:
         low, high, _, _ = self._window(start, stop)
-        return [(self.inputs[0], low, high), *((other, start, stop) for other in self.inputs[1:])]
+        return [(node, low, high) if i < self.parts else (node, start, stop) for i, node in enumerate(self.inputs)]
 
     def is_on_engines(self) -> bool:
         return self.device.type == "cpu" and self.options.backend != "naive"
@@ -152,16 +154,15 @@ class Conv(Weighted):
 
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         _, _, padding, first = self._window(start, stop)
-        x, (weight, bias) = self.laid_out(inputs[0].to(self.dtype)), self.operands(stop == self.height)
-        call = Call("conv2d", x, weight, bias, self.stride, (padding, self.padding[1]), self.dilation, self.groups)
-        other = inputs[1] if inputs[1:] else None
+        x, *beside = [self.laid_out(part.to(self.dtype)) for part in inputs[: self.parts]]
+        weight, bias = self.operands(stop == self.height)
+        geometry = self.stride, (padding, self.padding[1]), self.dilation, self.groups
+        call = Call("conv2d", x, weight, bias, *geometry, beside=tuple(beside))
+        other = inputs[-1] if inputs[self.parts :] else None
         activation = Activation() if self.slope is None else Activation("leaky_relu", (self.slope,))
         epilogue = Epilogue(None if other is None else "add", other, activation)
-        if (
-            (inputs[1:] or activation.scalars)
-            and not self.doubles
-            and (y := self.on_engine(call, epilogue)) is not None
-        ):
+        has_epilogue = (other is not None or activation.scalars) and not self.doubles
+        if has_epilogue and (y := self.on_engine(call, epilogue)) is not None:
             return cropped(y, first, start, stop)
         y = cropped(self._doubled(call) if self.doubles else self._convolved(call), first, start, stop)
         return self._activated(y if other is None else y.add_(other))
@@ -171,8 +172,11 @@ class Conv(Weighted):
 
     def _convolved(self, call: Call) -> Tensor:
         if call.x.is_cpu:
-            y = self.on_engine(call, Epilogue())
-            return widening.widened(torch_compat.CONV2D, *call[1:8]) if y is None else y
+            if (y := self.on_engine(call, Epilogue())) is not None:
+                return y
+            if call.beside:
+                return self._convolved(call._replace(x=torch.cat([call.x, *call.beside], 1), beside=()))
+            return widening.widened(torch_compat.CONV2D, *call[1:8])
         if self.is_pointwise() and (call.bias is not None or self.is_in_strips()):
             # A matrix product adds its bias as it goes, and is not tuned for each shape.
             y = torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)

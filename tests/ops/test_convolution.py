@@ -88,9 +88,9 @@ def test_a_linear_layer_that_our_kernel_cannot_take_goes_to_onednn_only_on_amd(c
     assert not packs.size(layer)
 
 
-def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, doubled=False):
+def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, **more):
     assert winograd.KERNEL.prepare(x.device, x.dtype) is None
-    call = Call("conv2d", x, weight, bias, (1, 1), padding, (1, 1), doubled=doubled)
+    call = Call("conv2d", x, weight, bias, (1, 1), padding, (1, 1), **more)
     return winograd.run(call, epilogue or Epilogue())
 
 
@@ -125,6 +125,15 @@ def test_winograd_reads_a_small_picture_as_the_doubled_one(samples, sides, paddi
     x, weight = torch.randn(samples, 32, *sides).to(memory_format=memory_format), torch.randn(16, 32, 3, 3)
     expected = convolve(functional.interpolate(x, scale_factor=2.0), weight, padding=padding)
     assert torch.equal(convolve(x, weight, padding=padding, doubled=True), expected)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([16, 32, 80]), min_size=2, max_size=5), pairs(3, 13), pairs(0, 2), LAYOUTS)
+def test_winograd_reads_parts_as_their_concatenation(channels, sides, padding, memory_format):
+    x, *beside = parts = [torch.randn(2, count, *sides).to(memory_format=memory_format) for count in channels]
+    weight = torch.randn(16, sum(channels), 3, 3)
+    expected = convolve(torch.cat(parts, 1), weight, padding=padding)
+    assert torch.equal(convolve(x, weight, padding=padding, beside=tuple(beside)), expected)
 
 
 UPSAMPLERS = {  # what the convolution's forward does, and whether that needs the doubled picture

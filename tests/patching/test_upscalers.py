@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lib_patch import apply, record, remove
+from lib_patch.cli.bench.libraries import esrgan
 from lib_patch.patching.rules import untiled
-from lib_patch.record import products
+from lib_patch.record import calls, graph, products
 from lib_patch.runtime import shortage
 from support.upscalers import BUILDERS, Upscaler
 
@@ -40,6 +41,21 @@ def test_every_rung_gives_the_whole_picture(name, device):
     assert levels(record.run_local(upscaler, x.to(device), options), expected) < 0.01
     if device != "cpu" or torch.__version__ >= "2.3":  # an older one lacks half operations on the CPU
         assert levels(record.run_local(upscaler.half(), x.to(device).half(), options), expected) < 0.3
+
+
+def test_the_cpu_reads_a_dense_block_where_it_lies(monkeypatch):
+    model, x, copied = esrgan()(num_blocks=1).eval(), torch.rand(1, 3, 150, 61), []
+    expected, own = model(x), graph.side_by_side
+
+    def watched(parts):
+        (node := own(parts)).function = lambda *some: copied.append(1) or torch.cat(some, 1)
+        return node
+
+    monkeypatch.setattr(calls, "side_by_side", watched)
+    options = record.Options(channels_last=True, rung=record.Rung(pixels=61 * 50))
+    assert (levels(record.run_local(model, x, options), expected) < 0.01, copied) == (True, [])
+    assert levels(record.run_local(model, x, options._replace(backend="naive")), expected) < 0.01
+    assert copied
 
 
 @pytest.mark.parametrize("name", BUILDERS)

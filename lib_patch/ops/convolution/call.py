@@ -36,9 +36,13 @@ class Call(NamedTuple):
     output_padding: tuple[int, ...] = ()
     doubled: bool = False
     """Each pixel of `x` stands for 2 x 2 of the layer's input. Only the Winograd kernel takes that."""
+    beside: tuple[Tensor, ...] = ()
+    """Pictures of the size of `x`, with the input's further channels. Only the Winograd kernel takes those."""
 
     def input_shape(self) -> tuple[int, ...]:
-        shape = self.x.shape
+        shape: tuple[int, ...] = self.x.shape
+        if self.beside:
+            shape = shape[0], shape[1] + sum(part.shape[1] for part in self.beside), *shape[2:]
         return (*shape[:2], *(2 * side for side in shape[2:])) if self.doubled else shape
 
     def output_shape(self) -> tuple[int, ...] | None:
@@ -72,8 +76,8 @@ class Call(NamedTuple):
 
     def reuse(self) -> int:
         """About how many times the call reads each weight."""
-        channels = self.x.shape[-1 if self.kind == "linear" else 1]
-        return math.prod(self.input_shape()) // channels // math.prod(self.stride)
+        shape = self.input_shape()
+        return math.prod(shape) // shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)
 
 
 def pieces(total: int, size: int) -> int:

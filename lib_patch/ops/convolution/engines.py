@@ -37,7 +37,7 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     if (
         shape is None
         or not (x.dtype == torch.float32 or needs_widening(x.dtype))
-        or not all(_is_like(x, tensor) for tensor in (x, weight, call.bias) if tensor is not None)
+        or not all(_is_like(x, tensor) for tensor in (x, *call.beside, weight, call.bias) if tensor is not None)
         or not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
         or not (onednn.is_on() and _works(call.kind))
     ):
@@ -52,11 +52,13 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     if winograd.suits(call, epilogue):
         if not _is_finite(y := winograd.run(call, epilogue)):
             return None  # it has spread over whole tiles
+    elif call.doubled or call.beside:
+        return None
     elif linear.suits(call, epilogue):
         y = linear.run(call, epilogue)
         if any(call.padding) and not _is_finite(y):
             return None  # an infinite weight has met the padding, which torch may skip
-    elif call.doubled or epilogue.gates or not onednn.can_finish(call, epilogue):
+    elif epilogue.gates or not onednn.can_finish(call, epilogue):
         return None
     elif owner is not None and onednn.packing_pays(call):
         packed = packs.get(owner, weight, onednn.purpose(call), functools.partial(onednn.pack, call))

@@ -26,7 +26,6 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
     outputs, inputs, rows = len(call.weight), call.weight.shape[1:].numel(), call.reuse()
     return (
         _IS_X86
-        and not call.doubled
         and (call.is_product() or ((call.kind, call.groups) == ("conv2d", 1) and rows <= _MAX_PATCHES))
         and (rows >= _MIN_ROWS or call.kind != "linear" or call.x.dtype != torch.float32)
         and outputs % (2 * HALF if epilogue.gates else HALF) == inputs % 4 == 0

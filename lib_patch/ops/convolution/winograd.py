@@ -22,6 +22,7 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
     return (
         (call.kind, taps, call.stride, call.dilation, call.groups) == ("conv2d", [3, 3], (1, 1), (1, 1), 1)
         and outputs % PANEL == channels % PANEL == 0
+        and not any(part.shape[1] % PANEL for part in call.beside)
         and epilogue.activation.name in ("none", "relu", "leaky_relu")
         and min(call.input_shape()[2:]) >= TILE
         and call.reuse() >= max(_MIN_TILES * TILE**2, _MIN_WORK // (outputs * channels))
@@ -32,20 +33,20 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
 def run(call: Call, epilogue: Epilogue) -> Tensor:
     """The result is channels-last."""
     shape: Any = call.output_shape()
-    x = call.x.contiguous(memory_format=torch.channels_last)
+    x, *_ = sources = [part.contiguous(memory_format=torch.channels_last) for part in (call.x, *call.beside)]
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     memory.prefer_huge_pages(y)
     job, workers = _plan(call.input_shape(), y.shape, torch.get_num_threads())
     (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
     job.runs = 1 if call.weight.is_contiguous() else 9
 
-    zeros = x.new_zeros(max(x.shape[1], y.shape[1]))
+    zeros = x.new_zeros(max(job.channels, y.shape[1]))
     bias = zeros if call.bias is None else call.bias.contiguous()
     scratch = x.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
     memory.prefer_huge_pages(scratch)
-    job.x, job.y, job.weights, job.bias, job.zeros, job.scratch = map(
-        Tensor.data_ptr, (x, y, call.weight, bias, zeros, scratch)
-    )
+    job.y, job.weights, job.bias, job.zeros, job.scratch = map(Tensor.data_ptr, (y, call.weight, bias, zeros, scratch))
+    table = (ctypes.c_int64 * (2 * len(sources)))(*(n for part in sources for n in (part.data_ptr(), part.shape[1])))
+    job.sources, job.source_count = ctypes.addressof(table), len(sources)
     if epilogue.other is not None:
         other = epilogue.other.contiguous(memory_format=torch.channels_last)
         job.other, job.sign = other.data_ptr(), 1 if epilogue.join == "add" else -1
@@ -65,7 +66,7 @@ def _plan(x: tuple[int, ...], y: torch.Size, max_threads: int) -> tuple[Job, int
     job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
 
     job.input_step, job.product_step = job.block * SLICE + LINE, job.block * MOST_PANELS * PANEL + LINE
-    job.inputs = POINTS**2 * 2 * LINE * 4  # after room for one tile's vectors, and its pixels' addresses
+    job.inputs = POINTS**2 * 2 * LINE * 4  # after room for one tile's vectors, and its pixels' places
     job.taps = job.inputs + pieces(job.channels, SLICE) * POINTS**2 * job.input_step * 4
     job.filters = job.taps + MOST_PANELS * SLICE * 9 * PANEL * 4
     job.products = job.filters + POINTS * FILTER_STEP * 4

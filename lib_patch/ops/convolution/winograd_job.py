@@ -12,7 +12,8 @@ LINE = 16  # floats. Steps get one to spare, or they would all fall on the same 
 FILTER_STEP = SLICE * MOST_PANELS * PANEL + LINE
 
 _FIELDS = (
-    *("x", "y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled", "runs"),
+    *("sources", "source_count"),  # an address and a number of channels, for each part of the input
+    *("y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled", "runs"),
     *("channels", "panels", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
     *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
     *("scratch_bytes", "inputs", "taps", "filters", "products"),  # a thread's, and offsets into it

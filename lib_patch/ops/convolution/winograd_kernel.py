@@ -96,28 +96,34 @@ def _corner(job: Any, tile: int) -> tuple[int, int, int]:
 def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) -> None:
     """To (slice, point, slot, channel). A tile past the last is zeros, to fill its band."""
     sample, top, left = _corner(job, tile)
-    pixels, channels, step = int64s(scratch + POINTS * POINTS * LANES * 4), job.channels, job.input_step
+    pixels, sources = int64s(scratch + POINTS * POINTS * (LANES * 4 + 8)), int64s(job.sources)
     for i in range(POINTS * POINTS):
         y, x = top - job.pad_y + i // POINTS, left - job.pad_x + i % POINTS
         inside = tile < job.tiles and 0 <= y < job.height and 0 <= x < job.width
         pixel = ((sample * job.height + y) >> job.doubled) * (job.width >> job.doubled) + (x >> job.doubled)
-        pixels[i] = job.x + pixel * channels * size_of(kind) if inside else job.zeros
-    for c in range(0, channels, LANES):
-        to = scratch + job.inputs + (c // SLICE * POINTS * POINTS * step + slot * SLICE + c % SLICE) * 4
-        for i in range(0, POINTS * POINTS, POINTS):
-            p, q, r = (
-                load(pixels[i], kind, c, LANES),
-                load(pixels[i + 1], kind, c, LANES),
-                load(pixels[i + 2], kind, c, LANES),
-            )
-            s, t, u = (
-                load(pixels[i + 3], kind, c, LANES),
-                load(pixels[i + 4], kind, c, LANES),
-                load(pixels[i + 5], kind, c, LANES),
-            )
-            _put_six(scratch, i * LANES, LANES, _input_points((p, q, r, s, t, u)))
-        for j in range(POINTS):
-            _put_six(to, j * step, POINTS * step, _input_points(_get_six(scratch, j * LANES, POINTS * LANES)))
+        pixels[i] = pixel if inside else -1
+    addresses, first = int64s(scratch + POINTS * POINTS * LANES * 4), 0
+    for source in range(0, 2 * job.source_count, 2):
+        start, channels = sources[source], sources[source + 1]
+        for i in range(POINTS * POINTS):
+            addresses[i] = start + pixels[i] * channels * size_of(kind) if pixels[i] >= 0 else job.zeros
+        for c in range(0, channels, LANES):
+            _transform_channels(job, kind, scratch, addresses, c, first + c, slot)
+        first += channels
+
+
+@inlined
+def _transform_channels(job: Any, kind: int, scratch: int, pixels: Any, c: int, channel: int, slot: int) -> None:
+    """One vector of a tile, from `c` in its source, which is `channel` of the whole input."""
+    step = job.input_step
+    to = scratch + job.inputs + (channel // SLICE * POINTS * POINTS * step + slot * SLICE + channel % SLICE) * 4
+    for i in range(0, POINTS * POINTS, POINTS):
+        p, q = load(pixels[i], kind, c, LANES), load(pixels[i + 1], kind, c, LANES)
+        r, s = load(pixels[i + 2], kind, c, LANES), load(pixels[i + 3], kind, c, LANES)
+        t, u = load(pixels[i + 4], kind, c, LANES), load(pixels[i + 5], kind, c, LANES)
+        _put_six(scratch, i * LANES, LANES, _input_points((p, q, r, s, t, u)))
+    for j in range(POINTS):
+        _put_six(to, j * step, POINTS * step, _input_points(_get_six(scratch, j * LANES, POINTS * LANES)))
 
 
 @inlined

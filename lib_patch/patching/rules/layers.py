@@ -93,7 +93,7 @@ def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     call = call_of(conv, x) if isinstance(conv, Conv2d) else None
     if call is None:
         return conv(x), None
-    _, x, weight, bias, stride, padding, dilation, groups, _, _ = call
+    _, x, weight, bias, stride, padding, dilation, groups, _, _, _ = call
     y = torch_compat.CONV2D(x, weight, None, stride, padding, dilation, groups)
     return y, bias if bias is None or bias.dtype is y.dtype else bias.to(y.dtype)  # as autocast would, for FP8 too
 
