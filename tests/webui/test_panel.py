@@ -227,7 +227,7 @@ def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(l
     measurement = loaded.wait_for("done", "failed")
     assert set(seen) == {None}
     assert [row["difference"] is None for row in measurement["results"][1]["rows"]] == [True, False, False]
-    assert "with FastNorm off, the VAE overflows" in measurement["recommendation"]
+    assert "FastNorm off, the VAE overflows" in measurement["recommendation"]
     assert "Turn FastNorm off" not in measurement["recommendation"]
 
 
