@@ -32,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(30_000)  # with the usual 700, a tenth of the time goes into collecting
     if config.getoption("--solid-card"):
         solid.install(checked=False)
     if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core

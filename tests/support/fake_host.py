@@ -156,7 +156,8 @@ class Host:
 @contextlib.contextmanager
 def installed(monkeypatch):
     """With a mock for gradio, unless the real one is imported."""
-    models.unet(), models.vae("Decoder")  # the host imports ldm before any script
+    for file in ("openaimodel", "model"):  # the host imports ldm before any script
+        models.library("ldm", f"diffusionmodules.{file}")
     host = Host()
     monkeypatch.setattr(torch, "layer_norm", lambda x, *rest, stock=torch.layer_norm: stock(x.float(), *rest))  # 2.1
     upscaler = SimpleNamespace(Upscaler=type("Upscaler", (), {"__init__": lambda *_: None}), UpscalerData=lambda *a: a)

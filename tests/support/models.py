@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -45,7 +46,8 @@ def unet(name="ldm", **options):
     sizes = {"in_channels": 4, "out_channels": 4, "model_channels": 64, "num_res_blocks": 1, "channel_mult": (1, 2)}
     sizes |= {"attention_resolutions": (1, 2), "use_spatial_transformer": True, "context_dim": 16, "num_heads": 2}
     sizes |= {"image_size": 8} if name == "ldm" else {}
-    model = library(name, "diffusionmodules.openaimodel").UNetModel(**sizes | options)
+    with mock.patch.object(nn.init, "kaiming_uniform_"):  # `seeded` draws them all anyway
+        model = library(name, "diffusionmodules.openaimodel").UNetModel(**sizes | options)
     return seeded(model), (torch.randn(2, 4, 8, 12), torch.tensor([10.0, 500.0]), torch.randn(2, 5, 16))
 
 
