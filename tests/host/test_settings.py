@@ -68,7 +68,7 @@ def test_a_releases_infotexts_give_their_settings(host, release):
     for made in json.loads(release.read_text()).values():
         pasted = host.call("GET", "/probe/paste", params={"infotext": made["infotext"]})
         usual = {"fastnorm_enabled": True, "fastnorm_vae": True, "fastnorm_channels_last": "auto"}
-        usual["fastnorm_attention"] = True
+        usual |= {"fastnorm_attention": True, "fastnorm_untiled": True}
         assert pasted == {key: value for key, value in made["config"].items() if usual.get(key, value) != value}
 
 

@@ -106,7 +106,7 @@ def test_what_a_release_stored_opens_whole(host, caplog, name):
 
     entries = dict(re.findall(r"(FastNorm[\w ]*): (\w+)", infotext))
     host.fire("infotext_pasted", "", pasted := dict(entries))
-    kept = {key: value for key, value in entries.items() if key in ("FastNorm", *DEFAULTS)}
+    kept = {key: value for key, value in entries.items() if key in ("FastNorm", "FastNorm untiled", *DEFAULTS)}
     assert pasted == (DEFAULTS if config["fastnorm_enabled"] else {"FastNorm half mode": "False"}) | kept
 
 
