@@ -76,8 +76,8 @@ def check_cards() -> bool:
     """Return whether the verdicts are final."""
     import torch
 
+    from lib_patch import runner
     from lib_patch.ops.registry import OPERATIONS
-    from lib_patch.patching.rules import runner
     from lib_patch.runtime.cuda import self_check
 
     say_now("building and checking the kernels for your card. This happens once.")

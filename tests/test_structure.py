@@ -14,7 +14,7 @@ from torch import nn
 from lib_patch.ops.registry import OPERATIONS
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["__version__", "runtime", "ops", "record", "patching", "measure", "webui", "comfy", "cli"]
+LAYERS = ["__version__", "runtime", "ops", "record", "runner", "patching", "measure", "webui", "comfy", "cli"]
 FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
 
 
@@ -76,7 +76,9 @@ def test_every_cuda_source_is_in_the_registry():
 HOSTS = "a1111|forge(?!t)|\\bneo\\b|comfy|diffusers|ldm|sgm|spandrel|sdnext"
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if {"rules", "known", "record"} & set(file.parts)], ids=str)
+@pytest.mark.parametrize(
+    "file", [file for file in FILES if {"rules", "known", "record", "runner"} & set(file.parts)], ids=str
+)
 def test_no_rule_names_a_host(file):
     """A comment may, to give a reason."""
     tree = ast.parse((ROOT / file).read_text(encoding="utf-8"))

@@ -8,7 +8,7 @@ from comfy import model_management
 from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
 from torch import Tensor
 
-from ..patching.rules import untiled
+from .. import runner
 from .progress import bar
 
 _ROOM = 1e9
@@ -21,9 +21,9 @@ def upscale(upscaler: Any, pictures: Tensor, wraps: bool, show: Callable[[str], 
     model_management.free_memory(model_management.module_size(upscaler.model) + _ROOM, device)
     try:
         x = pictures.movedim(-1, 1).to(device, torch.float32)
-        y = untiled.upscale(upscaler.to(device).model, upscaler, x, wraps=wraps, progress=bar())
-    except (untiled.Refusal, torch.cuda.OutOfMemoryError) as error:
-        show(f"In ComfyUI's tiles, as {error}" if type(error) is untiled.Refusal else "In ComfyUI's tiles, to fit")
+        y = runner.upscale(upscaler.to(device).model, upscaler, x, wraps=wraps, progress=bar())
+    except (runner.Refusal, torch.cuda.OutOfMemoryError) as error:
+        show(f"In ComfyUI's tiles, as {error}" if type(error) is runner.Refusal else "In ComfyUI's tiles, to fit")
     else:
         show(f"{y.shape[3]} x {y.shape[2]}, with no tiles")
         return y.movedim(1, -1)

@@ -1,5 +1,6 @@
 """A copy of ComfyUI's VAE that runs from a record. Both share one model, which is never changed."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -9,10 +10,10 @@ import torch
 from comfy import model_management
 from torch import Tensor
 
-from .. import record
+from .. import runner
+from ..ops import channels_last
 from ..patching import known
 from ..patching.edits import stock_class
-from ..patching.rules import channels_last, runner
 from ..patching.rules.vae import is_part
 from ..runtime import torch_compat
 from .progress import bar
@@ -50,30 +51,36 @@ class _Model:
 
     def estimate(self, verb: str, shape: Any, dtype: torch.dtype) -> float:
         """ComfyUI unloads other models until so much is free."""
-        ratio = self.stock.spacial_compression_decode() if verb == "decode" else 1
-        ours = runner.estimate(getattr(self, _PARTS[verb]), shape, ratio, self.stock.device, dtype, self._low_memory)
-        return min(ours, getattr(self.stock, f"memory_used_{verb}")(shape, dtype))
+        usual = getattr(self.stock, f"memory_used_{verb}")(shape, dtype)
+        return runner.estimate(getattr(self, _PARTS[verb]), shape, self.stock.device, dtype, usual)
 
     def _run(self, verb: str, method: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         part = getattr(self, _PARTS[verb])
 
-        def make_room() -> None:
+        def make_room(needed: float) -> None:
             """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""
-            usual = getattr(self.stock, f"memory_used_{verb}")(x.shape, x.dtype)
+            usual = min(needed, getattr(self.stock, f"memory_used_{verb}")(x.shape, x.dtype))
             model_management.load_models_gpu([self.stock.patcher], usual, force_full_load=self.stock.disable_offload)
 
-        def options() -> record.Options:
+        def prepare() -> contextlib.AbstractContextManager[runner.Options]:
             """ComfyUI may serve a weight from memory that it takes back after the call, where torch cannot see that."""
             lasting = frozenset(map(torch_compat.memory_of, filter(_is_plain, self.parameters())))
             is_last = channels_last.pays_on(x.device, x.dtype)
-            return record.Options("auto", self._low_memory, is_last, verb == "encode", progress=bar(), lasting=lasting)
+            options = runner.Options(
+                low_memory=self._low_memory,
+                channels_last=is_last,
+                wide_attention=verb == "encode",
+                progress=bar(),
+                make_room=make_room,
+                lasting=lasting,
+            )
+            return contextlib.nullcontext(options)
 
         call = functools.partial(method, x, *args, **kwargs)
         try:
-            y = runner.attempt(part, call, [x], options, make_room)
-            return call() if y is NotImplemented else y
+            return runner.run_vae(part, call, prepare)
         finally:
-            self._show(f"Last {verb}: {_in_words(runner.LAST_RUNS[part])}")
+            self._show(f"Last {verb}: {_in_words((runner.last_run(part) or runner.Run()).as_dict())}")
 
 
 def _is_plain(parameter: Any) -> bool:

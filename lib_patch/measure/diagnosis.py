@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from .. import __version__
+from .. import __version__, runner
 from ..ops.registry import OPERATIONS
-from ..patching.rules import channels_last, runner
+from ..patching.rules import channels_last
 from ..runtime.cuda import cache, cards, driver, nvrtc, self_check
 from ..runtime.notices import one_line
 from . import machine

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import record
+from .. import record, runner
 from ..ops.geglu import GEGLU
 from ..ops.registry import OPERATIONS
 from ..runtime.cuda import cards
@@ -18,7 +18,7 @@ from ..runtime.cuda.errors import CudaError
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
 from . import edits, walk
-from .rules import resblock, runner, upsample
+from .rules import resblock, upsample
 
 NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK)
 RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)

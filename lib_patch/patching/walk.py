@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn import Conv2d
 
+from .. import runner
 from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
@@ -15,7 +16,6 @@ from .edits import Options, known_parts
 from .report import Report
 from .rules import BLOCKS, NORMS, layers, untiled, vae
 from .rules.channels_last import is_new_to, pays_for
-from .rules.runner import PROGRESS
 
 _lock = threading.RLock()
 
@@ -106,18 +106,16 @@ def remove(model: Any) -> None:
     """Undo `apply`, so that the model gives stock bits again. A stock model is left as it is."""
     model = _as_module(model)
     with _lock:
+        _report_to(None, model)
         for module in model.modules():
             bring(module, None)
         stylegan.release(model)
-        _report_to(None, model)
 
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
     for module in model.modules():
-        if progress and any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, untiled.RULE)):
-            PROGRESS[module] = progress
-        else:
-            PROGRESS.pop(module, None)
+        if any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, untiled.RULE)):
+            runner.state_of(module).progress = progress
 
 
 def bring(module: nn.Module, options: Options | None) -> None:

@@ -47,6 +47,10 @@ class Options(NamedTuple):
     """For messages."""
     progress: Callable[[float], object] | None = None
     """Is told the share of the work that is done."""
+    make_room: Callable[[float], object] | None = None
+    """Asks the host to unload other models until so many bytes are free, or at most what it would free for stock."""
+    reclaimable: Callable[[torch.device], float] | None = None
+    """Gives the bytes that the host frees by itself as soon as somebody allocates, which therefore count as free."""
     lasting: Collection[int] | None = None
     """The `memory_of` the weights that stay as they are. Any other is copied at its call. None trusts them all."""
     streams: bool = True

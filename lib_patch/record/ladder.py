@@ -42,7 +42,7 @@ class Ladder:
     def __init__(self, kept: Collection[Node], options: Options, is_final: bool, size: str) -> None:
         self._kept, self._options, self._is_final, self._size = kept, options, is_final, size
         self._device = next(iter(kept)).device
-        self._card = shortage.room(self._device)
+        self._card, self._has_asked = self._room(), False
         self._result = sum(node.size() for node in kept)
         self._error: Exception | None = None
 
@@ -57,6 +57,11 @@ class Ladder:
             targets = passes.prepare(self._kept, self._options._replace(rung=rung), self._is_final)
             count = Count(Plan(targets.values(), rung))
             usage = count.within(for_parking) if rung.parks else count.on_the_card()
+            is_leanest = rung is [each for each in rungs if not each.parks or each is rungs[0]][-1]
+            if is_leanest and usage.card > budget and self._options.make_room and not self._has_asked:
+                self._options.make_room(MARGIN * count.on_the_card().card)
+                self._card, self._has_asked = self._room(), True
+                return self.compute()
             self._refuse_if_hopeless(count, usage, rung, rung is rungs[-1])
             if rung is not rungs[-1] and (usage.card > budget or _has_a_huge_tensor(count.plan)):
                 continue
@@ -72,6 +77,11 @@ class Ladder:
         if self._error and not shortage.has_run_out(self._error, surely=True):
             raise self._error  # stock's steps may well work
         self._refuse(usage.card, self._card)
+
+    def _room(self) -> Room:
+        room, more = shortage.room(self._device), self._options.reclaimable
+        extra = more(self._device) if more else 0
+        return room._replace(free=room.free + extra, most=room.most + extra)
 
     def _rungs(self) -> list[Rung]:
         options, is_batch = self._options, any(node.shape[:1] > (1,) for node in self._kept)

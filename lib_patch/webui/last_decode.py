@@ -5,7 +5,7 @@ from typing import Any
 
 from modules import shared
 
-from ..patching.rules import runner
+from .. import runner
 
 
 class LastDecode:
@@ -16,14 +16,15 @@ class LastDecode:
     def begin(self, vae: Any, is_on: bool) -> None:
         """Until this picture is decoded, the one before is the last."""
         self._without_runner, self._is_on, self._is_under_way = self._read(vae, False), is_on, True
-        runner.LAST_RUNS.clear()
+        if (decoder := getattr(vae, "decoder", None)) is not None:
+            runner.state_of(decoder).last_run = None
 
     def end(self, vae: Any) -> None:
         """While other extensions' changes to the decoder are still in place."""
         decoder, self._is_under_way = getattr(vae, "decoder", None), False
         if not self._is_on:
             self._without_runner = {"why_not": "FastNorm was off for the VAE"}
-        elif decoder is None or decoder in runner.LAST_RUNS:
+        elif decoder is None or runner.last_run(decoder):
             self._without_runner = None
         elif (forward := vars(decoder).get("forward")) and getattr(forward, "__self__", None) is not decoder:
             why_not = "an extension ran the decoder's layers itself"
@@ -37,8 +38,8 @@ class LastDecode:
 
     def _read(self, vae: Any, is_busy: bool) -> dict[str, Any] | None:
         decoder = getattr(vae, "decoder", None)
-        if decoder is not None and (run := runner.LAST_RUNS.get(decoder)):
-            return run
+        if decoder is not None and (run := runner.last_run(decoder)):
+            return run.as_dict()
         if self._is_under_way and not is_busy:
             return {"why_not": "the picture failed, or was stopped, before FastNorm could decode it"}
         return self._without_runner

@@ -3,6 +3,7 @@
 An error would cost the job's earlier pictures. So a stopped VAE gives a flat picture, which is then taken out.
 """
 
+import functools
 import threading
 import time
 from typing import Any
@@ -10,8 +11,7 @@ from typing import Any
 import numpy as np
 from modules import shared
 
-from .. import record
-from ..patching.rules import runner
+from .. import runner
 
 LONG, PAUSE = 1.0, 0.5
 """In seconds. Calls of the VAE with less than a pause between them count as one, as those for a batch do."""
@@ -30,7 +30,7 @@ class Progress:
         self._may_stop = not (getattr(p, "enable_hr", False) and shared.opts.data.get("save_images_before_highres_fix"))
         for name, verb in (("decoder", "Decoding"), ("encoder", "Encoding")):
             if (part := getattr(vae, name, None)) is not None:
-                runner.PROGRESS[part] = lambda done, verb=verb: self._advance(verb, done)  # type: ignore[misc]
+                runner.state_of(part).progress = functools.partial(self._advance, verb)
 
     def end_batch(self, p: Any, pictures: list[Any]) -> None:
         """The host finds each picture's prompt and seed by its place. For a grid it needs one, so none is deleted."""
@@ -55,7 +55,7 @@ class Progress:
         if is_long:
             state.textinfo = None if done == 1 or self._has_stopped else f"{verb} {done:.0%}"
         if self._has_stopped:
-            raise record.GiveUp
+            raise runner.GiveUp
 
 
 def _job() -> tuple[int, Any]:

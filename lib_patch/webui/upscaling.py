@@ -12,7 +12,7 @@ import torch
 from modules import devices, shared
 from PIL import Image
 
-from ..patching.rules import untiled
+from .. import runner
 from ..runtime import notices, shortage
 from ..runtime.undo import UndoLog
 from . import overrides, settings
@@ -116,7 +116,7 @@ class Upscaling:
             except _InterruptedError:
                 self.job().info[UNTILED] = None
                 return img  # as the host does
-            except untiled.Refusal as refusal:
+            except runner.Refusal as refusal:
                 why_not = str(refusal)
             except Exception as error:
                 why_not = "memory ran out" if shortage.has_run_out(error) else f"of {notices.one_line(error)}"
@@ -141,7 +141,7 @@ class Upscaling:
             self._host.prepare_upscaler(log)
             with torch.inference_mode(), devices.without_autocast():
                 x = self._host.upscalers_input(image, next(module.parameters()))
-                y = untiled.upscale(module, model, x, wraps=self.job().wraps, progress=advance)
+                y = runner.upscale(module, model, x, wraps=self.job().wraps, progress=advance)
                 height, width = y.shape[2:]
                 result, rows = Image.new("RGB", (width, height), None), max(1, CHUNK_PIXELS // width)
                 for top in range(0, height, rows):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import lib_patch
-from lib_patch.patching.rules import runner
+from lib_patch import runner
 
 sys.path.insert(0, ".")
 sys.path += ["packages_3rdparty", "modules_forge/packages"]
@@ -93,8 +93,8 @@ def try_fluxs_vae():
         assert all(row["taken"] == row["total"] for row in rules), rules
         for y, stock in zip((vae.decode(latent.to(dtype)), vae.encoder(picture.to(dtype))), expected, strict=True):
             assert (y - stock).norm() < tolerance * stock.norm()
-        for run in map(runner.LAST_RUNS.get, (vae.decoder, vae.encoder)):
-            assert (run["why_not"], bool(run["strips"])) == (None, low_memory)
+        for run in map(runner.last_run, (vae.decoder, vae.encoder)):
+            assert (run.why_not, bool(run.strips)) == (None, low_memory)
 
 
 def try_wans_vae():
@@ -108,8 +108,8 @@ def try_wans_vae():
             lib_patch.apply(ours := copy.deepcopy(vae).half(), low_memory=low_memory)
             for y, stock in zip((ours.encode(x.half()), ours.decode(z.half())), expected, strict=True):
                 assert (y - stock).norm() < 5e-3 * stock.norm()
-            for run in map(runner.LAST_RUNS.get, (ours.decoder, ours.encoder)):
-                assert (run["why_not"], bool(run["strips"]), "lost" in run) == (None, low_memory, False)
+            for run in map(runner.last_run, (ours.decoder, ours.encoder)):
+                assert (run.why_not, bool(run.strips), bool(run.lost)) == (None, low_memory, False)
 
 
 @torch.inference_mode()

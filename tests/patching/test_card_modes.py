@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lib_patch import apply, remove
-from lib_patch.patching.rules import runner
+from lib_patch import apply, remove, runner
 from support import ROOT, a1111_code, models, solid
 
 pytestmark = [pytest.mark.small_layers, pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -232,5 +231,5 @@ def test_a_vae_that_overflows(part, low_memory, mode):
             torch.backends.cuda.enable_mem_efficient_sdp(False)
         apply(model, low_memory=low_memory, channels_last=mode != "contiguous")
         y = model(x)
-    assert (y.dtype, y.is_contiguous(), runner.LAST_RUNS[model]["scaled"]) == (torch.float16, True, True)
+    assert (y.dtype, y.is_contiguous(), runner.last_run(model).scaled) == (torch.float16, True, True)
     assert (y.cpu() - expected).abs().mean() < 0.2 * 2 / 255

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from lib_patch import apply, record, remove
+from lib_patch import apply, record, remove, runner
 from lib_patch.cli.bench.libraries import esrgan
-from lib_patch.patching.rules import untiled
 from lib_patch.record import calls, graph, products
 from lib_patch.runtime import shortage
 from support.upscalers import BUILDERS, Upscaler
@@ -35,7 +34,7 @@ def test_every_rung_gives_the_whole_picture(name, device):
     expected = upscaler(x)
     assert expected.std() > 0.02
     upscaler.to(device)
-    assert levels(y := untiled.upscale(upscaler.model, upscaler, x.to(device)), expected) < 0.01
+    assert levels(y := runner.upscale(upscaler.model, upscaler, x.to(device)), expected) < 0.01
     assert (type(y), y.device.type) == (torch.Tensor, "cpu")
     options = record.Options(channels_last=True, rung=record.Rung(by_samples=True, parks=True, pixels=300))
     assert levels(record.run_local(upscaler, x.to(device), options), expected) < 0.01
@@ -61,7 +60,7 @@ def test_the_cpu_reads_a_dense_block_where_it_lies(monkeypatch):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_texture_still_tiles(name):
     upscaler, x = Upscaler(name), torch.rand(1, 3, 20, 16)
-    y, rolled = (untiled.upscale(upscaler.model, upscaler, each, wraps=True) for each in (x, x.roll((6, 4), (2, 3))))
+    y, rolled = (runner.upscale(upscaler.model, upscaler, each, wraps=True) for each in (x, x.roll((6, 4), (2, 3))))
     assert levels(rolled, y.roll((6 * upscaler.scale, 4 * upscaler.scale), (2, 3))) < 0.01
     options = record.Options(wraps=True, rung=record.Rung(pixels=100))
     assert levels(record.run_local(upscaler, x, options), y) < 0.01
@@ -82,15 +81,15 @@ def test_a_texture_still_tiles(name):
 def test_any_other_model_is_refused_before_any_work(step, reason, monkeypatch):
     monkeypatch.delattr(products.Conv, "compute")
     model = nn.Sequential(nn.Conv2d(3, 4, 3), step, nn.Tanh())
-    with pytest.raises(untiled.Refusal, match=reason):
-        untiled.upscale(model, model, torch.rand(1, 3, 8, 8))
+    with pytest.raises(runner.Refusal, match=reason):
+        runner.upscale(model, model, torch.rand(1, 3, 8, 8))
 
 
 def test_a_result_that_ram_cannot_hold_is_refused(monkeypatch):
     upscaler = Upscaler("Compact 3x")
     monkeypatch.setattr(shortage, "room", lambda _: shortage.Room(5e7, 5e7, "RAM"))
     with pytest.raises(torch.cuda.OutOfMemoryError, match="at least 108 MB, and RAM has 50 MB"):
-        untiled.upscale(upscaler, upscaler, torch.rand(1, 3, 1000, 1000))
+        runner.upscale(upscaler, upscaler, torch.rand(1, 3, 1000, 1000))
 
 
 def test_apply_with_low_memory():

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from lib_patch import apply
+from lib_patch import apply, runner
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
 from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
 from lib_patch.patching import on_card
-from lib_patch.patching.rules import runner
 from lib_patch.record import Rung, attention, ladder, passes, pieces, products
 from lib_patch.runtime import shortage
+from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
 from support import emulator, models, vaes
 from support.models import EDITS, assert_as_stock, pad_with
@@ -71,7 +71,7 @@ def test_strips_give_the_whole_picture(part, library, widths, sides, samples, ro
             patch.setattr(ladder.Ladder, "_rungs", lambda _, rung=rung: [rung])
             patch.setattr(shortage, "room", lambda _: shortage.Room(0, math.inf, ""))
             y = model(x)
-            assert bool(runner.LAST_RUNS[model]["strips"]) == bool(rung.rows)
+            assert bool(runner.last_run(model).strips) == bool(rung.rows)
             assert (y.shape, y.is_contiguous()) == (expected.shape, True)
             assert (y - expected).abs().max() < 0.01 * LEVEL
 
@@ -152,7 +152,7 @@ def test_an_edited_layer_is_recorded_with_its_edit(part, name, edit):
     (row,) = (row for row in apply(model, low_memory=True).rules if row["rule"] == f"VAE {part.lower()}")
     assert (row["taken"], row["why_not"]) == (1, [])
     assert_as_stock(model, [x])
-    assert runner.LAST_RUNS[model]["strips"]
+    assert runner.last_run(model).strips
 
 
 def another(name, method="forward"):
@@ -187,7 +187,7 @@ def test_code_that_we_have_never_seen_is_recorded(name, monkeypatch):
     apply(model, low_memory=True)
     UNKNOWN[name](model, monkeypatch.setattr)
     assert_as_stock(model, [x])
-    assert runner.LAST_RUNS[model]["strips"]
+    assert runner.last_run(model).strips
 
 
 @each_part
@@ -198,7 +198,7 @@ def test_weights_that_change_between_calls_are_followed(part, library):
     first = model(x)
     model.load_state_dict(models.seeded(copy.deepcopy(model)).state_dict())
     assert not torch.allclose(model(x), first)
-    assert runner.LAST_RUNS[model]["strips"]
+    assert runner.last_run(model).strips
     assert_as_stock(model, [x])
 
 
@@ -210,7 +210,7 @@ def test_gradients_and_bad_input_go_to_stock(part):
         assert model(x).requires_grad
     with pytest.raises(RuntimeError, match="channels"):
         model(x[:, :2])
-    assert "failed" in runner.LAST_RUNS[model]["why_not"]
+    assert "failed" in runner.last_run(model).why_not
     with pytest.raises(ValueError, match="low_memory"):
         apply(model, low_memory="on")
 
@@ -233,7 +233,7 @@ def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypa
         model, x = build(part, widths=(1, 2, 4, 4), height=height * factor, width=width * factor)
         apply(model, low_memory=low_memory)
         most = peak.in_tensors(lambda: model(x))  # noqa: B023
-        assert most < ladder.MARGIN * runner.LAST_RUNS[model]["bytes"] < 2 * most
+        assert most < ladder.MARGIN * runner.last_run(model).bytes < 2 * most
         found.append(most / (height * width))
     assert max(found[2:]) <= found[1] < (0.75 if part == "Encoder" else 0.6) * found[0]
 
@@ -253,9 +253,9 @@ def test_the_self_check_tries_each_rung(card, rung, monkeypatch):
 
 
 def test_a_card_that_fails_in_fp16_keeps_its_strips_in_float32(monkeypatch):
-    monkeypatch.setattr(runner.self_check, "obstacle", lambda _, name: "all NaN" if name == runner.CHECK else None)
+    monkeypatch.setattr(self_check, "obstacle", lambda _, name: "all NaN" if name == runner.CHECK else None)
     model, x = build("Decoder")
     apply(model, low_memory=True)
     model(x)
-    assert runner.LAST_RUNS[model]["rung"] == "strips"
+    assert runner.last_run(model).rung == "strips"
     assert runner.obstacle(model, x.device, torch.float16) == "all NaN"

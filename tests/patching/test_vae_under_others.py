@@ -9,10 +9,9 @@ import torch
 from diffusers import AsymmetricAutoencoderKL, AutoencoderKL, AutoencoderTiny, VQModel
 from torch.nn import functional
 
-from lib_patch import apply, remove
+from lib_patch import apply, remove, runner
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
-from lib_patch.patching.rules import runner
 from support import models, vaes
 from support.vaes import CHANGES, LEVEL
 
@@ -41,8 +40,8 @@ def test_an_overflowing_vae_gives_its_picture(change, is_applied_first, device):
         assert all(row["taken"] == row["total"] for row in rows)
         for y, wanted in zip(both_ways(vae, x.to(device).half(), z.to(device).half()), expected, strict=True):
             assert (y.cpu() - wanted).abs().mean() < 0.2 * LEVEL
-        for run in map(runner.LAST_RUNS.get, (vae.encoder, vae.decoder)):
-            assert (run["why_not"], run["scaled"], bool(run["strips"])) == (None, True, low_memory)
+        for run in map(runner.last_run, (vae.encoder, vae.decoder)):
+            assert (run.why_not, run.scaled, bool(run.strips)) == (None, True, low_memory)
     if change is not CHANGES["unseen subclasses"] or not is_applied_first:  # or they are subclasses of ours
         remove(vae)
         assert vae.decode(z.to(device).half()).sample.isnan().all()
@@ -56,7 +55,7 @@ def test_strips_still_save_the_memory(name, monkeypatch):
     for low_memory in (False, True):
         apply(vae, low_memory=low_memory)
         peaks.append(peak.in_tensors(lambda: vae.decode(z)))
-        assert "lost" not in runner.LAST_RUNS[vae.decoder]
+        assert not runner.last_run(vae.decoder).lost
     assert peaks[1] < 0.6 * peaks[0]
 
 
@@ -100,7 +99,7 @@ def test_a_hook_gets_what_fp16_can_hold_and_the_panel_learns_who_spoilt_the_pict
     assert not vae.decode(z.half()).sample.isnan().any()
     vae.decoder.mid_block.register_forward_hook(lambda _, __, y: y.flip(3))
     assert vae.decode(z.half()).sample.isnan().all()
-    assert [runner.LAST_RUNS[vae.decoder][key] for key in ("lost", "by")] == ["range", __file__]
+    assert [runner.last_run(vae.decoder).lost, runner.last_run(vae.decoder).by] == ["range", __file__]
 
 
 def keep(layer, inputs, output):
@@ -117,7 +116,7 @@ def test_what_a_hook_stores_pickles_without_fastnorm(dtype):
     expected = [layer.kept for layer in layers]
     apply(model.to(dtype))
     model(z.to(dtype))
-    assert [runner.LAST_RUNS[model][key] for key in ("lost", "by")] == ["memory", __file__]
+    assert [runner.last_run(model).lost, runner.last_run(model).by] == ["memory", __file__]
     remove(model)
     assert b"lib_patch" not in pickle.dumps(model)
     for layer, stock in zip(layers, expected, strict=True):
@@ -181,7 +180,7 @@ def test_diffusers_other_vaes(build):
     for low_memory in (False, True):
         apply(vae, low_memory=low_memory)
         models.assert_same(call(), expected)
-        assert {bool(runner.LAST_RUNS[part]["strips"]) for part in (vae.encoder, vae.decoder)} == {low_memory}
+        assert {bool(runner.last_run(part).strips) for part in (vae.encoder, vae.decoder)} == {low_memory}
 
 
 def test_two_threads_decode_at_once():

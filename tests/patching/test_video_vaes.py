@@ -7,8 +7,7 @@ import diffusers
 import pytest
 import torch
 
-from lib_patch import apply, remove
-from lib_patch.patching.rules import runner
+from lib_patch import apply, remove, runner
 from lib_patch.record import norm
 from support import models
 from support.vaes import LEVEL
@@ -51,8 +50,8 @@ def test_both_ways(vae, dtype, device, samples, frames, monkeypatch):
             assert (y.cpu() - wanted).abs().mean() < (0.2 if dtype is torch.float16 else 0.01) * LEVEL
             assert (type(y), y.dtype, y.shape) == (torch.Tensor, dtype, wanted.shape)
             assert device == "cuda" or y.stride() == wanted.stride()
-        for run in map(runner.LAST_RUNS.get, (vae.encoder, vae.decoder)):
-            assert (run["why_not"], bool(run["strips"]), "lost" in run) == (None, low_memory, False)
+        for run in map(runner.last_run, (vae.encoder, vae.decoder)):
+            assert (run.why_not, bool(run.strips), bool(run.lost)) == (None, low_memory, False)
     assert {each for each in fused if each[1]} == {(True, True, dtype)}  # attention has the other, in float32
 
 
@@ -61,7 +60,7 @@ def test_a_batch_of_videos_pickling_and_removal(vae):
     apply(vae)
     vae = pickle.loads(pickle.dumps(vae))
     models.assert_same(both_ways(vae, x, z), both_ways(stock, x, z))
-    assert not runner.LAST_RUNS[vae.decoder]["why_not"]
+    assert not runner.last_run(vae.decoder).why_not
     remove(vae)
     assert type(vae) is type(stock)
 

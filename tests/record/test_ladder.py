@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from lib_patch import apply, record, remove
-from lib_patch.patching.rules import runner
+from lib_patch import apply, record, remove, runner
 from lib_patch.record import execution, ladder
 from lib_patch.runtime import parking, shortage
 from support import device as doubles
@@ -56,7 +55,7 @@ def test_the_fastest_rung_that_fits_is_the_only_one_tried(share, rung, tried, mo
     model, x = tall(samples=2, rows=32)
     apply(model)
     expected = model(x)
-    leave(monkeypatch, share * runner.LAST_RUNS[model]["bytes"])
+    leave(monkeypatch, share * runner.last_run(model).bytes)
     models.assert_same(model(x), expected)
     assert tried == [WHOLE, rung]
 
@@ -82,7 +81,7 @@ def test_after_running_out_it_steps_down_one_rung_and_in_the_end_gives_the_cause
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"at 16 x 64, even in strips .*bad_alloc.* \d+ MB free"):
         model(x)
     assert [rung.rows for rung in tried] == [0, 32, 0, 32, 8, 0, 32, 8]
-    assert "out of memory" in runner.LAST_RUNS[model]["why_not"]
+    assert "out of memory" in runner.last_run(model).why_not
     apply(model, low_memory=False)
     with pytest.raises(RuntimeError, match=r"^std::bad_alloc"):
         model(x)
@@ -113,7 +112,7 @@ def test_the_host_makes_room_before_a_refusal(monkeypatch):
     expected = model(x)
     apply(model)
     leave(monkeypatch, 1, 1)
-    runner.MAKE_ROOM[model] = lambda: leave(monkeypatch, math.inf)
+    runner.state_of(model).make_room = lambda _: leave(monkeypatch, math.inf)
     models.assert_same(model(x), expected)
 
 
@@ -135,7 +134,7 @@ def test_progress_rises_to_one_and_its_error_stops_the_decode(low_memory):
         model(x)
     assert (seen == sorted(seen), seen[-2] <= 0.5) == (True, True)
     remove(model)
-    assert model not in runner.PROGRESS
+    assert runner.state_of(model).progress is None
     with pytest.raises(TypeError, match="progress"):
         apply(model, progress=True)
 
@@ -168,13 +167,13 @@ def test_a_card_parks_only_what_does_not_fit(part, mode, backend_name, tried, mo
         expected = model(x)
         apply(model, low_memory=True, backend=backend_name)
         model(x)
-        in_strips = runner.LAST_RUNS[model]["bytes"]
+        in_strips = runner.last_run(model).bytes
         for share in (0.9, 0.1):
             leave(monkeypatch, expected.nbytes + ladder.MARGIN * (share * in_strips - expected.nbytes), device="cuda")
             assert (model(x) - expected).abs().max() < 0.01 * vaes.LEVEL
-            run = runner.LAST_RUNS[model]
-            assert (run["rung"], run["bytes"] <= 0.9 * in_strips, doubles.pinned) == ("parked", True, {})
-            parked.append(run["parked"])
+            run = runner.last_run(model)
+            assert (run.rung, run.bytes <= 0.9 * in_strips, doubles.pinned) == ("parked", True, {})
+            parked.append(run.parked)
     assert tried == [STRIPS, PARKED, THIN]
     assert 2 * parked[0] < parked[1] < in_strips
     leave(monkeypatch, 1, ram=1000, device="cuda")
@@ -199,7 +198,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
     for bytes_a_pixel, rungs in ((250, ("strips", "parked")), (100, ("parked",))):
         solid.card.cap.value = before + bytes_a_pixel * expected[0, 0].numel()
         assert (model(x).cpu() - expected.cpu()).abs().float().mean() < 0.2 * vaes.LEVEL
-        assert runner.LAST_RUNS[model]["rung"] in rungs
+        assert runner.last_run(model).rung in rungs
     solid.card.cap.value = before + 5 * expected[0, 0].numel()
     with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
         model(x)

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import lib_patch
-from lib_patch import CLGroupNorm
-from lib_patch.patching.rules import runner
+from lib_patch import CLGroupNorm, runner
 from support import ROOT, models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -212,10 +211,8 @@ def test_the_fork_is_told_what_the_vae_needs(host, fork):
     host.model_data.sd_model.forge_objects.vae = vae
     host.generate()
     question = (1, 4, 256, 256), torch.float16
-    assert (
-        1.25 * 2277e6 < (answer := vae.memory_used_decode)(*question) < 3e9
-    )  # the hollow card's count, with the margin
-    runner.MAKE_ROOM[decoder]()
+    assert (answer := vae.memory_used_decode)(*question) < 3e8
+    runner.state_of(decoder).make_room(1e12)
     fork.manager.load_models_gpu.assert_called_once_with(["patcher"], memory_required=stock(*question))
     with mock.patch.dict(vars(decoder), forward="Tiled VAE's"):
         assert answer(*question) == stock(*question)

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import lib_patch
+from lib_patch import runner
 from lib_patch.measure import peak
 from lib_patch.ops.group_norm import cpu as cpu_kernel
-from lib_patch.patching.rules import norm, runner, widening
+from lib_patch.patching.rules import norm, widening
 from lib_patch.runtime import notices
 from lib_patch.runtime.cuda import cards
 from support import models
@@ -217,8 +218,8 @@ def test_apply_once_twice_and_after_another_checkpoint_was_chosen(loaded, monkey
 
 def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(loaded):
     def overflow_unless_scaled(decoder, _, y):
-        how = runner.LAST_RUNS.pop(decoder, None)
-        seen.append(how and how["why_not"])
+        how, runner.state_of(decoder).last_run = runner.last_run(decoder), None
+        seen.append(how and how.why_not)
         return y if how else y * torch.nan
 
     seen = []

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lib_patch.patching.rules import untiled
+from lib_patch import runner
 
 KEY, SEAMLESS = "FastNorm untiled", "FastNorm seamless"
 ANGLES = np.arange(32) * np.pi / 16
@@ -106,13 +106,13 @@ def test_unloading_gives_the_host_its_function_back(host):
 @pytest.mark.parametrize(
     ("error", "reason"),
     [
-        (untiled.Refusal("it has a softmax"), "it has a softmax"),
+        (runner.Refusal("it has a softmax"), "it has a softmax"),
         (torch.cuda.OutOfMemoryError(), "memory ran out"),
         (KeyError("planted"), "of KeyError: 'planted'"),
     ],
 )
 def test_a_failure_steps_aside_and_the_panel_says_why(host, monkeypatch, error, reason):
-    monkeypatch.setattr(untiled, "upscale", mock.Mock(side_effect=error))
+    monkeypatch.setattr(runner, "upscale", mock.Mock(side_effect=error))
     picture, infotext = generate(host, host.model)
     assert np.array_equal(picture, whole(host.descriptor, TEXTURE))
     assert (infotext, host.status()["last_upscale"]["why_not"]) == ({"FastNorm": True}, reason)
@@ -127,7 +127,7 @@ def test_progress_and_interrupt(host, monkeypatch):
 
     texts, state = [], host.shared.state
     state.textinfo = "fox.png"
-    monkeypatch.setattr(untiled, "upscale", upscale)
+    monkeypatch.setattr(runner, "upscale", upscale)
     assert np.array_equal(generate(host, host.model, scale=1)[0], TEXTURE)
     assert (texts, state.textinfo, host.tiles.called) == (["Upscaling 25%"], "fox.png", False)
 
@@ -136,7 +136,7 @@ def test_progress_and_interrupt(host, monkeypatch):
 @pytest.mark.parametrize("way", ["fir", "model", "refused"])
 def test_under_tiling_rolling_commutes_with_upscaling(host, monkeypatch, way, scale):
     if way == "refused":
-        monkeypatch.setattr(untiled, "upscale", mock.Mock(side_effect=untiled.Refusal("it has a softmax")))
+        monkeypatch.setattr(runner, "upscale", mock.Mock(side_effect=runner.Refusal("it has a softmax")))
     upscaler, rolled = host.fir if way == "fir" else host.model, Image.fromarray(np.roll(TEXTURE, 6, (0, 1)))
     for tiling in (True, False):
         (one, infotext), (other, _) = (generate(host, upscaler, each, scale, tiling) for each in (TEXTURE, rolled))

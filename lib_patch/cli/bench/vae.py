@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...measure import peak
 from ...measure.timing import race
-from ...patching.rules.runner import LAST_RUNS
 from ...patching.walk import apply
+from ...runner import last_run
 from ...runtime.notices import one_line
 from ...runtime.undo import UndoLog
 from . import workloads
@@ -33,7 +33,9 @@ def run(device: torch.device, rounds: int, tiny: bool) -> dict[str, Any]:
             del stock
             ours["FastNorm, 2 GB card"] = functools.partial(_on_a_small_card, _decoder(model, None))
             results["large"] = _measure(ours, torch.randn(1, 4, 256, 256, device=device), rounds)
-            print("On the 2 GB card:", results.setdefault("on a small card", LAST_RUNS[model]))
+            print(
+                "On the 2 GB card:", results.setdefault("on a small card", (run := last_run(model)) and run.as_dict())
+            )
     except (ImportError, torch.cuda.OutOfMemoryError) as error:
         print(f"It is skipped: {one_line(error)}")
         results["skipped"] = one_line(error)

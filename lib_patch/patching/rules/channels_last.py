@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Conv2d
 
-from ...ops.group_norm import GROUP_NORM
-from ...runtime.cuda import cards
+from ...ops.channels_last import pays_on
 from .. import edits, filters, layer_calls, visit
 
 
@@ -15,15 +14,6 @@ def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
     """Whether the model's convolutions gain, on `device` or else where they are."""
     weights = [filters.peek(layer) for layer in edits.modules_of(model) if isinstance(layer, Conv2d)]
     return all(pays_on(*place) for place in {(device or w.device, w.dtype) for w in weights if w is not None})
-
-
-def pays_on(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a GPU it takes tensor cores, half precision, and our kernel: torch's copies to NCHW and back."""
-    if device.type != "cuda":
-        return device.type == "cpu"
-    return (
-        dtype.itemsize <= 2 and not GROUP_NORM.obstacle(device, torch.float16) and cards.find(device).has_tensor_cores
-    )
 
 
 def is_spatial(module: Any) -> bool:

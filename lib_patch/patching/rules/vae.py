@@ -1,14 +1,18 @@
 """Hand a VAE's encoder and decoder to the runner. They are known by their build, whatever their code is."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import Conv2d, Conv3d, GroupNorm
 
-from .. import edits, known
-from . import layers, runner
+from ... import runner
+from ...ops.channels_last import pays_on
+from .. import edits, filters, known
+from . import channels_last, layers
 
 
 class Rule(edits.Override):
@@ -66,11 +70,41 @@ def _fusions(part: nn.Module) -> list[str]:
     return [f"{name}.conv2 + add" for name, block in others.items() if layers.has_engine(block.conv2)]
 
 
+@contextlib.contextmanager
+def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool) -> Iterator[runner.Options]:
+    """Give the options for a call of `patched`, which is that encoder or decoder, or the VAE around it.
+
+    The layers' own hooks are idle while a model is recorded, so this lends the channels-last filters in their place.
+    """
+    chosen, state = vars(patched)[edits.RECORD], runner.state_of(part)
+    modules = edits.modules_of(part) if patched is part else []
+    is_converted = bool(modules and chosen["channels_last"] and channels_last.is_new_to(part))
+    try:
+        for conv in filter(channels_last.is_spatial, modules) if is_converted else ():
+            channels_last.borrow(conv)
+        weight = next(part.parameters()) if not modules else None
+        yield runner.Options(
+            backend="naive" if chosen["backend"] == "naive" else "auto",
+            low_memory=chosen.get("low_memory"),
+            channels_last=is_converted if weight is None else pays_on(weight.device, weight.dtype),
+            wide_attention=is_encoder,
+            packers={id(filters.peek(m)): m for m in modules if vars(m).get(edits.RECORD, {}).get("pack")},
+            progress=state.progress or runner.state_of(patched).progress,
+            make_room=state.make_room,
+        )
+    finally:
+        for module in modules:
+            filters.give_back(module)
+
+
 def _rule(kind: str) -> Rule:
     def applies(module: Any, options: edits.Options) -> bool:
         return options.fuse and rule_for(module) is _BY_KIND[kind]
 
-    run = functools.partial(runner.run, kind == "Encoder")
+    def run(part: nn.Module, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(stock, part, *args, **kwargs)
+        return runner.run_vae(part, call, functools.partial(_prepared, part, part, kind == "Encoder"))
+
     return Rule(f"VAE {kind.lower()}", applies, "forward", run, lambda _: True, fusions=_fusions)
 
 
@@ -90,10 +124,10 @@ def _recorded(stock: type, name: str) -> Any:
     @functools.wraps(getattr(stock, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(getattr(stock, name), self, *args, **kwargs)
-        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        part = self.encoder if "encode" in name else self.decoder
-        y = runner.run_video(self, part, forward, inputs) if VIDEO.is_on(self) else NotImplemented
-        return forward() if y is NotImplemented else y
+        is_encoder = "encode" in name
+        part = self.encoder if is_encoder else self.decoder
+        prepare = functools.partial(_prepared, self, part, is_encoder)
+        return runner.run_vae(part, forward, prepare) if VIDEO.is_on(self) else forward()
 
     return method
 

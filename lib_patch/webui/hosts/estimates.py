@@ -3,8 +3,7 @@
 import weakref
 from typing import Any
 
-from ...patching.edits import RECORD
-from ...patching.rules import runner
+from ... import runner
 from ...patching.rules import vae as rules
 
 _QUESTIONS = {"decoder": "memory_used_decode", "encoder": "memory_used_encode"}
@@ -34,11 +33,10 @@ class _Answer:
     def __call__(self, shape: Any, dtype: Any) -> float:
         vae, usual = self._vae(), self.stock(shape, dtype)
         part: Any = vae and getattr(vae.first_stage_model, self._name)
-        if not (vae and (patched := _patched(vae, part))) or "forward" in vars(part):
+        if not (vae and _patched(vae, part)) or "forward" in vars(part):
             return usual
-        ratio = 1 if self._name == "encoder" else vae.downscale_ratio if len(shape) == 4 else vae.downscale_ratio[-1]
-        runner.MAKE_ROOM[part] = lambda: self._make_room(usual)
-        return min(usual, runner.estimate(part, shape, ratio, vae.device, dtype, vars(patched)[RECORD]["low_memory"]))
+        runner.state_of(part).make_room = lambda needed: self._make_room(min(needed, usual))
+        return runner.estimate(part, shape, vae.device, dtype, usual)
 
     def _make_room(self, needed: float) -> None:
         """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""

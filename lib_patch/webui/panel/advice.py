@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from modules import devices
 
+from ... import runner
 from ...patching import report
-from ...patching.rules import runner
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings

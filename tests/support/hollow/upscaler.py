@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from lib_patch import runner
 from lib_patch.cli.bench import libraries
-from lib_patch.patching.rules import untiled
 
 from . import traffic, vae
 
@@ -22,7 +22,7 @@ def _model(blocks):
 def count(card, mode, side, blocks=23, with_bytes=True):
     """`mode` is "tiles", "whole", or "small card", with 512 MB free besides the result. One tile stands for all."""
     model, times, free = _model(blocks), 1, 512e6 + 96 * side**2 if mode == "small card" else math.inf
-    call = functools.partial(untiled.upscale, model, model, to_ram=False)
+    call = functools.partial(runner.upscale, model, model, to_ram=False)
     if mode == "tiles":
         call, times, side = model, math.ceil((side - OVERLAP) / (TILE - OVERLAP)) ** 2, TILE
     watcher = traffic.Traffic(card.launches) if with_bytes else None

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 
 import lib_patch
+from lib_patch import runner
 from lib_patch.cli.bench import libraries, workloads
 from lib_patch.ops.registry import OPERATIONS
-from lib_patch.patching.rules import runner
 from lib_patch.runtime import shortage, torch_compat
 from lib_patch.runtime.undo import UndoLog
 
@@ -73,9 +73,9 @@ def _patch(model, mode):
 
 
 def _facts(part, mode):
-    run = {} if mode == "stock" else runner.LAST_RUNS[part]
-    assert not run.get("why_not"), run
-    return {"counted": run.get("bytes", 0), "ram": run.get("parked", 0), "moved": run.get("moved", 0)}
+    run = runner.Run() if mode == "stock" else runner.last_run(part)
+    assert not run.why_not, run
+    return {"counted": run.bytes, "ram": run.parked, "moved": run.moved}
 
 
 def measure(card, call, shape, free=math.inf, watcher=None):

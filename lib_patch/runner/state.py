@@ -1,0 +1,33 @@
+"""What the runner keeps about a model between calls. It is not stored on the model, which may be pickled or copied."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from .report import Run
+
+
+@dataclass
+class State:
+    """The state of one encoder, decoder or upscaler."""
+
+    progress: Callable[[float], object] | None = None
+    """`Options.progress` for the calls of a patched model, whose caller cannot pass options."""
+    make_room: Callable[[float], object] | None = None
+    """`Options.make_room` for the same calls."""
+    last_run: Run | None = None
+
+
+_states: "weakref.WeakKeyDictionary[nn.Module, State]" = weakref.WeakKeyDictionary()
+
+
+def state_of(model: nn.Module) -> State:
+    """Return the model's state, which lives as long as the model does."""
+    return _states.setdefault(model, State())
+
+
+def last_run(model: nn.Module) -> Run | None:
+    """Return how the last call of an encoder or a decoder went, or None if none has come to the runner."""
+    return state_of(model).last_run
