@@ -36,6 +36,15 @@ def add_nvml() -> None:
             print("FastNorm: nvidia-ml-py could not be installed, so other programs' use of the card may be missed.")
 
 
+def add_markdown() -> None:
+    """The panel's links show the manual with this package. Forge already has it."""
+    if not launch.is_installed("markdown_it"):
+        try:
+            launch.run_pip("install markdown-it-py", "markdown-it-py for FastNorm")
+        except RuntimeError:
+            print("FastNorm: markdown-it-py could not be installed, so the panel's links to the manual will not open.")
+
+
 def driver_version() -> str | None:
     """The runtime's modules go by another package's name here, as importing ours would import torch."""
     sys.modules["fastnorm_runtime"] = package = ModuleType("fastnorm_runtime")
@@ -111,4 +120,5 @@ if launch is None:
 elif not getattr(launch.args, "skip_install", False):  # SD.Next has no arguments here
     add_numba()
     add_nvml()
+    add_markdown()
     prepare_kernels()

@@ -16,12 +16,25 @@
         torch: "torch's own kernel",
     };
 
+    // Each a pattern that finds the term, what it means, and the place in the manual that says more.
+    const TERMS = [
+        ["norms", "A norm is a layer that evens out the numbers inside the model.", "panel.md#what-it-shows"],
+        ["sdp", "Scaled dot-product attention: torch's own way to relate each place in the picture to the others.", "settings.md#attention"],
+        ["channels-last", "An order of the picture's numbers in memory that suits CPUs and RTX cards.", "settings.md"],
+        ["half mode", "The model runs in half precision throughout, with no conversions between its layers.", "settings.md#half-mode"],
+        ["strips?", "The picture was computed a few rows at a time, which gives the same picture in less memory.", "vae.md#large-pictures-in-little-memory"],
+        ["parked", "Parts of the picture waited in the computer's RAM, as the card was short of memory.", "vae.md#large-pictures-in-little-memory"],
+        ["tiles", "Overlapping squares, which the WebUI upscales one by one and blends. They can leave seams.", "upscalers.md#upscaling-without-tiles"],
+        ["less exact sums", "The UNet adds up its numbers in half precision, so details of the picture change.", "settings.md#less-exact-sums"],
+    ];
+
     // Each a heading, a row's key, and what shows its value. The first row chooses a column's unit.
+    // In every column less is better, so that the bars can all be read in one way.
     function charts({ title, rows: [first] }, device) {
-        const speed = first.seconds > 1 ? (rate) => figure(1 / rate, "s/it") : (rate) => figure(rate, "it/s");
-        const time = first.seconds > 1 ? (seconds) => figure(seconds, "s") : (seconds) => figure(seconds * 1e3, "ms");
+        const time = (seconds) => (first.seconds > 1 ? figure(seconds, "s") : figure(seconds * 1e3, "ms"));
+        const hasRate = title === "UNet step" && first.seconds <= 1; // as in the WebUI's console
         return [
-            title === "UNet step" ? ["Speed", "rate", speed] : ["Time", "seconds", time],
+            ["Time", "seconds", (seconds) => (hasRate ? `${time(seconds)}, ${figure(1 / seconds, "it/s")}` : time(seconds))],
             [`Peak ${device === "cpu" ? "RAM" : "VRAM"}, besides weights`, "peak_bytes", (count) => bytes(count, first.peak_bytes)],
             ["Difference from the first row", "difference", (share) => (share === null ? "NaN" : percent(share))],
         ];
@@ -48,6 +61,18 @@
         return element;
     }
 
+    function linkToManual(text, place, title) {
+        return Object.assign(make("a", text), { href: `./fastnorm/panel/manual/docs/${place}`, target: "_blank", title });
+    }
+
+    // Splits a text into nodes, in which each of the TERMS has a tooltip and a link.
+    function explained(text) {
+        return text.split(new RegExp(`\\b(${TERMS.map(([term]) => term).join("|")})\\b`, "i")).map((part) => {
+            const [, meaning, place] = TERMS.find(([term]) => new RegExp(`^${term}$`, "i").test(part)) ?? [];
+            return meaning ? linkToManual(part, place, meaning) : part;
+        });
+    }
+
     async function ask(path, method = "GET") {
         const reply = await fetch(`./fastnorm/panel/${path}`, { method, cache: "no-store" });
         if (!reply.ok) throw new Error((await reply.json().catch(() => ({}))).detail ?? `HTTP ${reply.status}`);
@@ -63,27 +88,30 @@
             ["Backend", `${BACKENDS[status.backend] ?? "the WebUI's own"}, on ${status.device}`],
             ["Layout", status.channels_last ? "channels-last" : "the WebUI's own"],
             ["Attention", status.attention ?? "the WebUI's own"],
-            ["Half mode", status.half_mode ? "on" : "off"],
+            ["Half mode", status.half_mode_flag ? `on, by the flag ${status.half_mode_flag}` : status.half_mode ? "on" : "off"],
         ];
         if (status.last_decode) facts.push(["Last decode", describeDecode(status.last_decode)]);
         if (status.last_upscale) facts.push(["Last upscale", describeUpscale(status.last_upscale)]);
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
+        const drawFact = ([name, value]) => make("div", make("dt", ...explained(name)), make("dd", ...(name === "Model" ? [value] : explained(value))));
         return [
             make("h3.headline", make(`span.lamp.lamp-${headline.lamp}`), headline.text),
-            make("dl.facts", ...facts.map(([name, value]) => make("div", make("dt", name), make("dd", value)))),
+            make("dl.facts", ...facts.map(drawFact)),
             ...(status.rules.length ? [drawRules(status.rules, isOpen)] : []),
             ...advice.map(({ text, remedy }) => make("p.advice", make("strong", text), " ", remedy)),
         ];
     }
 
-    function describeDecode({ why_not: whyNot, width, height, dtype, scaled, strips, bytes: needed, parked }) {
+    function describeDecode({ why_not: whyNot, stopped, failed, width, height, dtype, scaled, strips, bytes: needed, parked }) {
+        if (stopped || failed) return stopped ? "stopped" : whyNot;
         if (whyNot) return `not by FastNorm, as ${whyNot}`;
         const way = `${strips ? `in ${strips} strip${strips > 1 ? "s" : ""}` : "whole"}, ${dtype}${scaled ? " without overflow" : ""}`;
         const inRam = parked ? ` on the card, with ${bytes(parked)} parked in RAM` : "";
         return `${width} × ${height}, ${way}, in about ${bytes(needed)}${inRam}`;
     }
 
-    function describeUpscale({ architecture, why_not: whyNot, wraps }) {
+    function describeUpscale({ architecture, why_not: whyNot, wraps, stopped }) {
+        if (stopped) return `${architecture}, stopped`;
         const way = whyNot ? `in the WebUI's tiles, as ${whyNot}` : "without tiles";
         return `${architecture}, ${wraps ? "seamless, " : ""}${way}`;
     }
@@ -98,8 +126,7 @@
     }
 
     function drawResult(result, device) {
-        const columns = charts(result, device);
-        const rows = result.rows.map((row) => ({ ...row, rate: 1 / row.seconds }));
+        const [columns, rows] = [charts(result, device), result.rows];
         const head = make("tr", make("th", result.title), ...columns.map(([name]) => make("th", name)));
         const body = rows.map((row) => {
             const cells = columns.map(([name, key, format]) => {
@@ -110,9 +137,10 @@
                 const text = make("span.figure", format(row[key]));
                 return make("td", make("div.cell", make("span.label", name), make("span.track", bar), text));
             });
-            return make("tr", make("th", row.name), ...cells);
+            return make("tr", make("th", ...explained(row.name)), ...cells);
         });
-        return make("div.result", make("table.chart", make("thead", head), make("tbody", ...body)));
+        const caption = make("caption", "A shorter bar is better.");
+        return make("div.result", make("table.chart", caption, make("thead", head), make("tbody", ...body)));
     }
 
     function describe({ phase, message, model, size, settings, change_since: change }) {
@@ -156,7 +184,8 @@
             const atFirst = [this.trouble, this.failure, this.stop, this.report, this.progress, this.apply];
             for (const element of atFirst) element.hidden = true;
             this.start.disabled = this.size.disabled = true; // until the sizes are known
-            const controls = make("div.controls", this.start, this.size, this.stop, this.copy);
+            const manual = linkToManual("Manual", "panel.md", "What each line of this panel means");
+            const controls = make("div.controls", this.start, this.size, this.stop, manual, this.copy);
             root.append(this.trouble, this.status, controls, this.waiting, this.failure, this.report, this.progress, this.message);
             root.append(this.results, this.verdict, this.apply);
         }

@@ -42,7 +42,8 @@ def test_install(monkeypatch, capsys, tmp_path, installed, skip):
     monkeypatch.setitem(sys.modules, "launch", launch)
     monkeypatch.setitem(sys.modules, "fastnorm_runtime.cuda.driver", SimpleNamespace(version=lambda: "551"))
     runpy.run_path(str(ROOT / "install.py"))
-    expected = [] if installed or skip else [f"install numba numpy=={np.__version__}", "install nvidia-ml-py"]
+    packages = [f"numba numpy=={np.__version__}", "nvidia-ml-py", "markdown-it-py"]
+    expected = [] if installed or skip else [f"install {package}" for package in packages]
     assert [call.args[0] for call in pip.call_args_list] == expected
     assert capsys.readouterr().out.splitlines()[len(expected) :] == ["FastNorm: the CPU's 2 kernels are built."] * (
         not skip

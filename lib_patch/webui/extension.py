@@ -48,11 +48,12 @@ class FastNormScript(scripts.Script):
         if chosen.enabled and chosen.untiled and p.extra_generation_params.get(upscaling.UNTILED):
             del entries[upscaling.UNTILED]  # a script, such as SD upscale, has upscaled already
         p.extra_generation_params.update(entries)
-        SESSION.last_decode.begin(_vae(), chosen.enabled and chosen.vae)
+        SESSION.last_decode.is_on = chosen.enabled and chosen.vae
 
     def process_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
         SESSION.upscaling.follow(p)  # an extension may have sent a request of its own since
         SESSION.progress.begin_batch(p, _vae())
+        SESSION.last_decode.begin(_vae())
 
     def postprocess_batch_list(self, p: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         SESSION.progress.end_batch(p, batch.images)
@@ -126,7 +127,7 @@ def _before_ui() -> None:
 
 def _add_settings() -> None:
     with _if_the_host_allows("settings for FastNorm"):
-        settings.register(SESSION.sync_if_idle)
+        settings.register(SESSION.sync_if_idle, SESSION.half_mode_flag())
 
 
 def _add_routes(demo: Any, app: Any) -> None:

@@ -1,52 +1,70 @@
-"""How the last picture was decoded. The runner knows that only if the picture came to it."""
+"""How the last picture was decoded.
 
+The runner knows only the decoder's last call, which may since have been a measurement's or an extension's. So the
+facts are copied when a batch ends.
+"""
+
+import dataclasses
 from pathlib import PurePath
-from typing import Any
 
-from modules import shared
+from torch import nn
 
 from .. import runner
+from . import jobs
+from .hosts.places import module_at
 
 
 class LastDecode:
     def __init__(self) -> None:
-        self._is_on = self._is_under_way = False
-        self._without_runner: dict[str, Any] | None = None
+        self.is_on = False
+        """Whether FastNorm is on for the VAE in the request that is under way."""
+        self._facts: dict[str, object] | None = None
+        self._job: object | None = None
+        self._under_way: runner.State | None = None
 
-    def begin(self, vae: Any, is_on: bool) -> None:
-        """Until this picture is decoded, the one before is the last."""
-        self._without_runner, self._is_on, self._is_under_way = self._read(vae, False), is_on, True
-        if (decoder := getattr(vae, "decoder", None)) is not None:
-            runner.state_of(decoder).last_run = None
+    def begin(self, vae: nn.Module | None) -> None:
+        """Note the start of a batch. Until that is decoded, the batch before is the last."""
+        self._note_a_failure()
+        decoder, self._job = module_at(vae, "decoder"), jobs.current()
+        self._under_way = None if decoder is None else runner.state_of(decoder)
+        if self._under_way:
+            self._under_way.last_run = None
 
-    def end(self, vae: Any) -> None:
-        """While other extensions' changes to the decoder are still in place."""
-        decoder, self._is_under_way = getattr(vae, "decoder", None), False
-        if not self._is_on:
-            self._without_runner = {"why_not": "FastNorm was off for the VAE"}
-        elif decoder is None or runner.last_run(decoder):
-            self._without_runner = None
-        elif (forward := vars(decoder).get("forward")) and getattr(forward, "__self__", None) is not decoder:
-            why_not = "an extension ran the decoder's layers itself"
-            self._without_runner = {"why_not": why_not, "lost": "both", "by": runner.file_of(forward)}
+    def end(self, vae: nn.Module | None) -> None:
+        """Note the end of a batch, while other extensions' changes to the decoder are still in place."""
+        decoder, self._under_way = module_at(vae, "decoder"), None
+        if not self.is_on:
+            self._facts = {"why_not": "FastNorm was off for the VAE"}
         else:
-            self._without_runner = {"why_not": "the WebUI used another decoder, such as TAESD"}
+            self._facts = None if decoder is None else _facts(runner.last_run(decoder) or _without_runner(decoder))
 
-    def report(self, vae: Any) -> dict[str, Any] | None:
-        found = self._read(vae, bool(shared.state.job))
-        return found | {"by": _extension(found["by"])} if found and "by" in found else found
+    def report(self) -> dict[str, object] | None:
+        """Return the status route's `last_decode`."""
+        self._note_a_failure()
+        return self._facts
 
-    def _read(self, vae: Any, is_busy: bool) -> dict[str, Any] | None:
-        decoder = getattr(vae, "decoder", None)
-        if decoder is not None and (run := runner.last_run(decoder)):
-            return run.as_dict()
-        if self._is_under_way and not is_busy:
-            return {"why_not": "the picture failed, or was stopped, before FastNorm could decode it"}
-        return self._without_runner
+    def _note_a_failure(self) -> None:
+        """The host has no callback for a batch that raises, so this looks for one that its job has left unfinished."""
+        if (state := self._under_way) and not jobs.is_running(self._job):
+            why_not = (state.last_run and state.last_run.why_not) or ""
+            why_not = why_not if "failed" in why_not else "the picture failed, or was stopped, before it was decoded"
+            self._facts, self._under_way = {"why_not": why_not, "failed": True}, None
+
+
+def _without_runner(decoder: nn.Module) -> runner.Run:
+    if (forward := vars(decoder).get("forward")) and getattr(forward, "__self__", None) is not decoder:
+        why_not = "an extension ran the decoder's layers itself"
+        return runner.Run(why_not=why_not, lost="both", by=runner.file_of(forward))
+    return runner.Run(why_not="the WebUI used another decoder, such as TAESD")
+
+
+def _facts(run: runner.Run) -> dict[str, object]:
+    facts = dataclasses.replace(run, by=_extension(run.by)).as_dict()
+    return facts | {"stopped": True} if run.stopped else facts
 
 
 def _extension(file: str | None) -> str:
-    """Its folder's name. Code from elsewhere goes by its file's, as a path is the user's own business."""
+    """Return the name of the extension's folder, or else of the file, as a path is the user's own business."""
     parts = PurePath(file or "unknown code").parts
     folders = [parts[i + 1] for i, part in enumerate(parts[:-1]) if part in ("extensions", "extensions-builtin")]
     return folders[-1] if folders else parts[-1]

@@ -9,13 +9,13 @@ from typing import Any
 
 from modules import shared
 
-from . import settings
+from . import jobs, settings
 
 
 class Overrides:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._job_began: Any = None
+        self._job: object | None = None
 
     def take_from(self, request: Any) -> None:
         """A script may send one request, or copies of it, many times. The copies share one `override_settings`."""
@@ -26,12 +26,12 @@ class Overrides:
             return
         with contextlib.suppress(settings.Refusal):  # the host only logs an error from here, so `checked_set` raises it
             ours = {field: settings.parse(field, asked[key]) for key, field in settings.FIELDS.items() if key in asked}
-            self._values, self._job_began = self.in_effect() | ours, shared.state.time_start
+            self._values, self._job = self.in_effect() | ours, jobs.current()
             request.fastnorm_overrides = {key: asked.pop(key) for key in settings.FIELDS if key in asked}
 
     def in_effect(self) -> dict[str, Any]:
         """By field. They hold until the job ends, so they also reach a picture that an extension makes within it."""
-        return self._values if shared.state.job and shared.state.time_start == self._job_began else {}
+        return self._values if jobs.is_running(self._job) else {}
 
 
 def of(request: Any) -> dict[str, Any]:

@@ -106,6 +106,14 @@ class Session:
         """The stored settings, but for those that the running job overrides."""
         return dataclasses.replace(settings.read(), **self.overrides.in_effect())
 
+    def half_mode_flag(self) -> str | None:
+        """Return the flag, if any, that keeps half mode on whatever the setting says."""
+        if not self.host.is_in_half_mode():
+            return None
+        if half_mode.flag_is_given():
+            return "--force-fp16"
+        return None if self.wants_half_mode else self.host.own_half_mode_flag()
+
     def is_behind(self) -> bool:
         """Whether changed settings are waiting for the next generation."""
         return self._wanted() != self._tried or self.host.attention_is_behind()

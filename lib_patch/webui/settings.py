@@ -84,9 +84,12 @@ _PANEL = '<span hidden>FastNorm</span><div id="fastnorm-panel"></div>'
 _SECTION = ("fastnorm", "FastNorm")
 
 
-def register(on_change: Callable[[], None]) -> None:
+def register(on_change: Callable[[], None], half_mode_flag: str | None) -> None:
+    """Add the section to Settings. `half_mode_flag` is the flag, if any, that overrules the setting Half mode."""
     shared.opts.data.update(_by_key(read()))  # so the form shows what runs. The host ends no override of a missing key.
     for field, (infotext_key, label, hint) in _TEXTS.items():
+        if field == "half_mode" and half_mode_flag:
+            hint = f"the flag {half_mode_flag} keeps it on, whatever this box says"
         component = (gr.Radio, {"choices": list(_CHOICES[field])}) if field in _CHOICES else ()
         option = shared.OptionInfo(DEFAULTS[field], label, *component, onchange=on_change, section=_SECTION)
         option.infotext = infotext_key  # makes pasting restore it

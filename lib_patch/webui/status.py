@@ -46,10 +46,11 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
         "packed_bytes": sum(
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
-        "last_decode": session.last_decode.report(parts["vae"]),
+        "last_decode": session.last_decode.report(),
         "last_upscale": session.upscaling.last,
         "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
+        "half_mode_flag": session.half_mode_flag(),
         "pending": session.is_behind(),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),

@@ -156,7 +156,7 @@ def test_a_long_decode_shows_its_progress_and_stops_at_interrupt(host):
             time.sleep(0.1)
     host.call("POST", "/probe/slow-decode", params={"seconds": 0})
     assert [decode(picture).std() > 10 for picture in job.result()["images"]] == [True]
-    assert host.status()["last_decode"] == {"why_not": "it was stopped"}
+    assert host.status()["last_decode"] == {"why_not": "it was stopped", "stopped": True}
     assert host.generate(steps=1).std() > 10
 
 

@@ -24,6 +24,7 @@ class OptionInfo(SimpleNamespace):
         super().__init__(default=default, label=label, component=component, component_args=component_args, **rest)
 
     def info(self, hint):
+        self.hint = hint
         return self
 
 
@@ -137,7 +138,7 @@ class Host:
         assert self.queue_lock.locked()
         assert self.flags.no_prompt_history
         latent = torch.randn(2, 4, request.height // 16, request.width // 16)
-        self.vae(self.unet(latent, torch.ones(2), context=torch.randn(2, 5, 16))[:1])
+        self.picture = self.vae(self.unet(latent, torch.ones(2), context=torch.randn(2, 5, 16))[:1])
 
     def status(self):
         return self.client.get(STATUS).json()

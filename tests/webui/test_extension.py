@@ -62,6 +62,7 @@ def test_status_and_infotext_follow_the_settings(host):
         "last_decode": {"why_not": "the WebUI used another decoder, such as TAESD"},
         "last_upscale": None,
         "half_mode": False,
+        "half_mode_flag": None,
         "pending": False,
         "fallback": None,
         "notices": [],

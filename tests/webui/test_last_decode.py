@@ -60,13 +60,15 @@ def test_a_picture_with_fastnorm_off(host, key):
 def test_a_picture_that_fails_or_takes_another_decoder(host):
     host.generate(Z)
     host.shared.state.begin("txt2img")
-    host.script.process(host.request())
+    host.script.process(request := host.request())
+    host.script.process_batch(request)
     assert host.status()["last_decode"]["width"] == 16
     host.shared.state.end()
     assert "failed, or was stopped" in host.status()["last_decode"]["why_not"]
     with pytest.raises(RuntimeError):
         host.generate(Z[:, :3])
     assert "failed (RuntimeError" in host.status()["last_decode"]["why_not"]
+    assert host.status()["last_decode"]["failed"]
     host.generate()
     assert "TAESD" in host.status()["last_decode"]["why_not"]
     assert host.panel()["headline"]["lamp"] == "on"
@@ -86,3 +88,10 @@ def test_the_panel_names_the_extension_that_costs_a_gain(host, neighbour, lost):
     undo()
     host.generate(Z)
     assert host.panel()["headline"]["lamp"] == "on"
+
+
+@torch.no_grad()
+def test_a_later_call_of_the_decoder_is_not_the_picture(host):
+    host.generate(Z)
+    host.vae(Z[..., :4])
+    assert host.status()["last_decode"]["width"] == 16

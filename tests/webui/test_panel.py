@@ -18,7 +18,7 @@ from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.patching.rules import norm, widening
 from lib_patch.runtime import notices
 from lib_patch.runtime.cuda import cards
-from support import models
+from support import ROOT, models
 from support.fake_host import PANEL
 from support.remedies import follow
 
@@ -155,11 +155,11 @@ OTHERS = ("On, channels-last off", "On, half mode on", "On, with less exact sums
         ([[1.9, 2.1, 2.1], [2], [2], [2], [0.1]], {}, "Keep your settings: for a whole picture, on and off are", None),
         ([[1, 3, 3], [2], [2], [2], [0.1]], {}, "Measure again: the rounds were too uneven to choose by", None),
         ([[1, 1, 3], [2], [2], [2], [0.1]], {}, "uneven to choose by. A picture with “FastNorm off” was 2.00x", None),
-        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "Measure again: a picture of 20 steps is 1.48x", None),
+        ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "measure again. A picture of 20 steps is 1.48x", None),
         ([[4], [2.7], [1, 1, 3], [2.7], [0.1]], {}, "“On, channels-last off” was 2.70x as fast", None),
         ([[1.01], [1], [1], [1], [1]], {}, "within the noise", None),
-        ([[2], [1], [1], [1], [1]], {1: 0.2}, "please report this", {"enabled": False}),
-        ([[2], [1], [1], [1], [1]], {1: None}, "please report this", {"enabled": False}),
+        ([[2], [1], [1], [1], [1]], {1: 0.2}, "Turn FastNorm off: the outputs differ", {"enabled": False}),
+        ([[2], [1], [1], [1], [1]], {1: None}, "Please report this", {"enabled": False}),
         ([[2], [1], [1], [1], [1]], {0: None}, "NaNs even with FastNorm off", None),
     ],
 )
@@ -194,6 +194,25 @@ def test_each_change_comes_with_its_own_reason(host, step_off, decode_off):
     assert verdict.endswith(f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on.")
 
 
+@pytest.mark.parametrize(
+    ("changed", "times", "opening"),
+    [
+        ({}, [1, 1], "Keep your settings: no other setting was faster. Half precision on a CPU takes hours"),
+        ({"enabled": False}, [1, 1], "Change your settings: half precision on a CPU takes hours without FastNorm."),
+        ({"vae": False}, [1, 1], "Change your settings: half precision on a CPU takes hours without FastNorm."),
+        ({}, [2, 1], "Change your settings: “On, channels-last off” is 2.00x"),
+        ({"enabled": False}, [1, 2, 2], "Leave FastNorm off: a picture is 2.00x"),
+        ({"enabled": False, "pack": False}, [2, 1, 1], "Change your settings: a picture of 20 steps is 2.00x"),
+    ],
+)
+def test_a_verdicts_reason_belongs_to_its_advice(host, changed, times, opening):
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    chosen = choice.Settings(**changed)
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=len(times) == 3)
+    steps = [choice.Entry(name, [seconds], 0, 0.0) for name, seconds in zip(tried, times, strict=True)]
+    assert choice.recommend(chosen, tried, steps, []).text.startswith(opening)
+
+
 def test_apply_once_twice_and_after_another_checkpoint_was_chosen(loaded, monkeypatch):
     choice = importlib.import_module("lib_patch.webui.panel.choice")
     monkeypatch.setattr(choice, "recommend", lambda *_: choice.Recommendation("Change.", choice.Settings()))
@@ -222,14 +241,31 @@ def test_a_vae_that_overflows_only_with_fastnorm_off_is_measured_on_its_runner(l
         seen.append(how and how.why_not)
         return y if how else y * torch.nan
 
-    seen = []
+    seen, loaded.options["fastnorm_vae"] = [], False
     loaded.vae.register_forward_hook(overflow_unless_scaled)
     loaded.client.put(f"{PANEL}/measurement", params={"size": 128})
     measurement = loaded.wait_for("done", "failed")
     assert set(seen) == {None}
     assert [row["difference"] is None for row in measurement["results"][1]["rows"]] == [True, False, False]
     assert "FastNorm off, the VAE overflows" in measurement["recommendation"]
-    assert "Turn FastNorm off" not in measurement["recommendation"]
+    assert measurement["recommendation"].endswith("turn “Use it in the VAE too” on.")
+    assert loaded.picture.isfinite().all(), "or the host would convert its VAE to float32"
+
+
+def test_the_lamp_and_the_last_decode_stay_the_pictures(loaded):
+    def overview():
+        return [loaded.panel()[key] for key in ("status", "headline", "advice")]
+
+    with loaded.vae.norm_out.register_forward_hook(lambda layer, inputs, y: y.mean() and None):
+        loaded.generate(torch.randn(1, 4, 16, 8))
+    notices.post(runner.CHECK, "the VAE runs its own steps (planted).")
+    before, meanwhile = overview(), []
+    assert (before[0]["last_decode"]["lost"], before[1]["lamp"], len(before[2])) == ("memory", "warning", 2)
+    with loaded.vae.register_forward_hook(lambda *_: meanwhile.append(overview())):
+        start(loaded)
+        assert loaded.wait_for(*OVER)["phase"] == "done"
+    after = overview()
+    assert (meanwhile[-1], after[0]["last_decode"], after[1:]) == (before, before[0]["last_decode"], before[1:])
 
 
 def test_on_a_cpu_stock_half_precision_is_not_timed(loaded, monkeypatch):
@@ -327,7 +363,7 @@ def test_a_model_to_which_nothing_applies(loaded):
     assert ["nothing to speed up" in line for line in advice(loaded)] == [True]
 
 
-@pytest.mark.parametrize("setting", [{"fastnorm_fp16_sums": True}, {}])
+@pytest.mark.parametrize("setting", [{"fastnorm_fp16_sums": True}, {"fastnorm_backend": "naive"}, {}])
 def test_a_setting_that_cannot_work_is_never_green(loaded, setting):
     loaded.options.update(setting)
     loaded.devices.dtype = torch.float32 if setting else torch.float16
@@ -358,6 +394,18 @@ def test_the_report_has_a_failed_measurements_error_and_no_path(loaded, path):
     report = loaded.client.get(f"{PANEL}/report").json()
     assert "The measurement failed (OSError: cannot read (a path), sorry)." in report
     assert re.findall(r".*[\\/].*", report) == ["<details><summary>Details</summary>", "</details>"]
+
+
+def test_each_link_to_the_manual_leads_to_its_heading_and_nothing_else_is_served(loaded):
+    places = re.findall(r'"(\w+\.md)#?([\w-]*)"', (ROOT / "javascript/fastnorm.js").read_text(encoding="utf-8"))
+    assert len(places) > 3
+    for page, anchor in places:
+        text = loaded.client.get(f"{PANEL}/manual/docs/{page}").text
+        assert "<table>" in text
+        assert f' id="{anchor}' in text
+    assert loaded.client.get(f"{PANEL}/manual/docs/panel.png").headers["content-type"] == "image/png"
+    for name in ("install.py", "docs/%2e%2e/install.py", "docs"):
+        assert loaded.client.get(f"{PANEL}/manual/{name}").status_code == 404
 
 
 @pytest.mark.parametrize(("ui_accounts", "expected"), [([], 200), ([("ann", "one")], 401)])

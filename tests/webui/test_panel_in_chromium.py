@@ -75,14 +75,25 @@ def test_it_follows_the_toggle_and_the_model(host, page):
 
 def test_it_shows_the_fast_paths_and_the_last_decode(host, page):
     host.options["fastnorm_low_memory"] = "on"
-    host.generate()
-    with torch.no_grad():
-        host.vae(torch.randn(1, 4, 16, 8))
+    host.generate(torch.randn(1, 4, 16, 8))
     expect(page.panel).to_contain_text(re.compile(r"16 \u00d7 32, in (1 strip|\d+ strips), float32, in about"))
     page.panel.get_by_text("Fast paths: all in use").click()
     expect(page.panel.get_by_text("UNet block: 8 of 8")).to_be_visible()
     host.vae.forward = lambda z: z
     expect(page.panel.get_by_text("VAE decoder: 0 of 1; another extension has hooked")).to_be_visible()
+
+    state = host.panel()
+    state["status"] |= {"attention": "sdp", "half_mode": True, "half_mode_flag": "--force-fp16"}
+    state["status"]["last_decode"] = {"why_not": "it was stopped", "stopped": True}
+    state["status"]["last_upscale"] = {"architecture": "ESRGAN", "why_not": None, "wraps": False, "stopped": True}
+    page.route("**/panel/state", lambda route: route.fulfill(json=state))
+    expect(page.panel.locator("dd")).to_contain_text(["on, by the flag --force-fp16", "stopped", "ESRGAN, stopped"])
+    expect(page.panel).not_to_contain_text("not by FastNorm")
+    for term in ("norms", "channels-last", "sdp"):
+        expect(link := page.panel.get_by_role("link", name=term).first).to_have_attribute("title", re.compile(r"\w"))
+    with page.expect_popup() as manual:
+        link.click()
+    expect(manual.value.locator("h2:target")).to_have_text("Attention")
 
 
 def test_measuring_waits_then_draws_a_chart(host, page):
@@ -94,10 +105,10 @@ def test_measuring_waits_then_draws_a_chart(host, page):
     expect(page.panel).to_contain_text("Measured on model.safetensors at 128")
     results = host.panel()["measurement"]["results"]
     expect(page.panel.locator(".fastnorm-verdict")).to_have_text(host.panel()["measurement"]["recommendation"])
-    expect(page.panel).to_contain_text(re.compile("it/s|s/it"))
+    expect(page.panel.locator("caption")).to_have_text(["A shorter bar is better."] * 2)
     widths = page.panel.locator("td:nth-child(2) .fastnorm-bar").evaluate_all("bars => bars.map(b => b.offsetWidth)")
-    rates = [1 / row["seconds"] for row in results[0]["rows"]]
-    assert widths[:3] == pytest.approx([max(widths) * rate / max(rates) for rate in rates], abs=2)
+    tables = [[row["seconds"] for row in result["rows"]] for result in results]
+    assert widths == pytest.approx([max(widths) * each / max(times) for times in tables for each in times], abs=2)
     assert (len(widths), max(widths) > 50) == (6, True)
 
     for width in (390, 600, 800):
@@ -231,10 +242,10 @@ def test_a_slow_report_shows_that_it_is_working(page):
 @pytest.mark.full
 def test_a_column_has_one_unit(host, page):
     rows = [{"name": "", "seconds": s, "peak_bytes": s * 1e9, "difference": 0} for s in (1.25, 0.8)]
-    results = [{"title": title, "rows": rows} for title in ("UNet step", "VAE decode")]
+    results = [{"title": "UNet step", "rows": rows[::-1]}, {"title": "VAE decode", "rows": rows}]
     state = host.panel() | {"measurement": {"phase": "stopped", "message": "Stopped", "results": results}}
     page.route("**/panel/state", lambda route: route.fulfill(json=state))
     figures = page.panel.locator("td:is(:nth-child(2), :nth-child(3)) .fastnorm-figure")
     expect(figures).to_have_text(
-        ["1.25 s/it", "1.25 GB", "0.800 s/it", "0.800 GB", "1.25 s", "1.25 GB", "0.800 s", "0.800 GB"]
+        ["800 ms, 1.25 it/s", "800 MB", "1250 ms, 0.800 it/s", "1250 MB", "1.25 s", "1.25 GB", "0.800 s", "0.800 GB"]
     )

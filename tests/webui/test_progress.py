@@ -42,10 +42,11 @@ def test_interrupt_keeps_the_finished_pictures_and_drops_the_others(host, texts)
     batch = SimpleNamespace(images=[first := host.vae(Z)[0]])
     host.press_at = len(texts) + 5
     batch.images += [host.vae(Z)[0], host.vae(Z)[0]]
+    host.script.postprocess_batch(request)
     host.script.postprocess_batch_list(request, batch)
     assert ([picture is first for picture in batch.images], request.seeds) == ([True], [1, 2, 3])
     assert len(texts) == host.press_at + 1
-    assert host.status()["last_decode"] == {"why_not": "it was stopped"}
+    assert host.status()["last_decode"] == {"why_not": "it was stopped", "stopped": True}
     assert torch.equal(host.vae(Z)[0], first), "an extension's own decode, after the batch"
 
 

@@ -39,6 +39,15 @@ def test_half_mode_comes_and_goes(host):
     assert (vars(host.devices), vars(host.flags), host.unet.dtype) == stock
 
 
+@pytest.mark.parametrize("flag", ["--force-fp16", "--precision half", None])
+def test_a_flag_that_overrules_the_box_for_half_mode_is_named(host, flag):
+    host.flags.force_fp16, host.devices.force_fp16 = flag == "--force-fp16", flag == "--precision half"
+    host.options["fastnorm_half_mode"] = flag is None
+    host.load_scripts()
+    assert (host.status()["half_mode"], host.status()["half_mode_flag"]) == (True, flag)
+    assert (f"the flag {flag} keeps it on" in host.labels["fastnorm_half_mode"].hint) == bool(flag)
+
+
 def test_half_mode_casts_where_the_host_counts_on_it(host, monkeypatch):
     class HypernetworkModule(nn.Linear):
         pass

@@ -65,6 +65,9 @@ class A1111(Host):
     def is_in_half_mode(self) -> bool:
         return bool(getattr(devices, "force_fp16", False))
 
+    def own_half_mode_flag(self) -> str:
+        return "--precision half"
+
     def choose_attention(self, fastest: bool, unets: Sequence[nn.Module] = ()) -> None:
         self._attention.sync(fastest, unets)
 

@@ -101,6 +101,10 @@ class Host:
     def is_in_half_mode(self) -> bool:
         return False
 
+    def own_half_mode_flag(self) -> str | None:
+        """Return the WebUI's own flag for half mode."""
+        return None
+
     def why_half_mode_is_fixed(self) -> str | None:
         """None if it can be switched under a loaded model, to compare."""
         return "this WebUI chooses its own precision"

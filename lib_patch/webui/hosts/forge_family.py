@@ -65,6 +65,9 @@ class ForgeFamily(Host):
     def is_in_half_mode(self) -> bool:
         return self._has_flag(self._half_flag)
 
+    def own_half_mode_flag(self) -> str:
+        return f"--{self._half_flag.replace('_', '-')}"
+
     def why_half_mode_is_fixed(self) -> str | None:
         return "this WebUI chooses a model's precision when it loads the model"
 

@@ -48,9 +48,9 @@ class Advice(NamedTuple):
     """Whether a setting cannot do what it says, or a gain is lost."""
 
 
-def on(status: dict[str, Any], session: Session) -> list[Advice]:
-    """`status` is the status route's report."""
-    return [
+def overview(status: dict[str, Any], session: Session) -> dict[str, Any]:
+    """Return the upper half of the panel: the status route's report, with a headline and advice on it."""
+    advice = [
         *_on_precision(status, session),
         *_on_kernels(status),
         *_on_the_model(status),
@@ -58,9 +58,10 @@ def on(status: dict[str, Any], session: Session) -> list[Advice]:
         *_on_the_card(session.host),
         *_on_notices(status),
     ]
+    return {"status": status, "headline": _headline(status, advice), "advice": [item._asdict() for item in advice]}
 
 
-def headline(status: dict[str, Any], advice: list[Advice]) -> dict[str, str]:
+def _headline(status: dict[str, Any], advice: list[Advice]) -> dict[str, str]:
     """The panel's first line, and its lamp: "on", "off" or "warning"."""
     swapped = any(status["norms"].values())
     is_on = swapped or (status["enabled"] and not status["pending"])
@@ -118,7 +119,7 @@ def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
             remedy = "Measure below, and turn FastNorm off if it is slower."
         yield Advice(f"torch's own group norm is running, as {status['fallback']}.", remedy, True)
     if status["backend"] == "naive":
-        yield Advice("The naive backend is slower than no FastNorm at all.", "Set Backend to auto.")
+        yield Advice("The naive backend is slower than no FastNorm at all.", "Set Backend to auto.", True)
 
 
 def _on_the_model(status: dict[str, Any]) -> Iterator[Advice]:

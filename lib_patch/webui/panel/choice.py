@@ -58,14 +58,16 @@ def for_the_vae(tried: dict[str, Settings]) -> dict[str, Settings]:
 
 
 def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], decodes: list[Entry]) -> Recommendation:
-    """By the time of a whole picture. Each change that beats the user's settings is taken, if it is as exact."""
+    """Choose by the time of a whole picture. Each change that beats the user's settings is taken, if it is as exact.
+
+    The verdict opens with its advice and the reason for that. What else was found follows.
+    """
     exact = [entry for entry in steps + decodes if entry.name != INEXACT]
     if exact[0].difference is None:
         return Recommendation(f"The model gives NaNs even with {exact[0].name}, so the outputs cannot be compared.")
     wrong = {entry.name for entry in exact if entry.difference is None or entry.difference > _MOST_DIFFERENCE}
     if ON in wrong:
-        text = "The outputs differ by more than rounding explains. Turn FastNorm off, and please report this."
-        return Recommendation(text, replace(chosen, enabled=False) if chosen.enabled else None)
+        return _against(chosen, "the outputs differ by more than rounding explains. Please report this.")
 
     decode = {entry.name: entry.seconds for entry in decodes}
     pictures = {
@@ -76,32 +78,32 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
     better = [name for name in pictures if name != OFF and _beats(pictures[name], pictures[ON])]
     winner = min((ON, *better), key=lambda name: median(pictures[name]))
     if OFF in pictures and _beats(pictures[OFF], pictures[winner]):
-        text = f"Turn FastNorm off: a picture is {_gain(pictures[OFF], pictures[winner])} as fast without it."
-        return Recommendation(text, replace(chosen, enabled=False) if chosen.enabled else None)
+        return _against(chosen, f"a picture is {_gain(pictures[OFF], pictures[winner])} as fast without it.")
 
     races = [("picture", pictures, name, winner) for name in pictures] + [("picture", pictures, winner, OFF)]
     vae_times = {entry.name: entry.samples for entry in decodes}
     doubt = _doubt(races + [("VAE decode", vae_times, ON, OFF)] * (not chosen.vae))
-    best, reasons = replace(_without_brakes(chosen), enabled=True), []
     if OFF in wrong:
-        finding = "with FastNorm off, the VAE overflows and gives a black picture."
+        gain = "with FastNorm off, the VAE overflows and gives a black picture."
     elif OFF not in pictures:
-        finding = "off was not timed, as half precision on a CPU takes hours without FastNorm."
+        gain = "half precision on a CPU takes hours without FastNorm."
     elif _beats(pictures[winner], pictures[OFF]):
-        finding = (
-            f"a picture of {_STEPS} steps is {_gain(pictures[winner], pictures[OFF])} as fast as with FastNorm off."
-        )
+        gain = f"a picture of {_STEPS} steps is {_gain(pictures[winner], pictures[OFF])} as fast as with FastNorm off."
     else:
-        best = _without_brakes(chosen)
-        finding = "" if doubt else "for a whole picture, on and off are within the noise."
+        gain = None
 
+    best, reasons = _without_brakes(chosen), []
+    if gain and not chosen.enabled:
+        best = replace(best, enabled=True)
+        reasons.append(gain)
     if best.backend != chosen.backend:
         reasons.append("the naive backend is slower than no FastNorm at all.")
     if best.pack != chosen.pack:
         reasons.append("packed weights are faster on a CPU.")
     if best.enabled and not chosen.vae:
-        if OFF not in pictures:
+        if gain and OFF not in pictures and (OFF in wrong or OFF not in vae_times):
             best = replace(best, vae=True)
+            reasons.append(gain)
         elif OFF in vae_times and _beats(vae_times[ON], vae_times[OFF]):
             best = replace(best, vae=True)
             reasons.append(f"a VAE decode is {_gain(vae_times[ON], vae_times[OFF])} as fast with FastNorm.")
@@ -111,10 +113,27 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
         )
         reasons.append(f"“{name}” is {_gain(pictures[name], pictures[ON])} as fast as “{ON}”.")
 
-    lead = "Change your settings" if best != chosen else "Measure again" if doubt else "Keep your settings"
-    first, *others = filter(None, (*reasons, finding, doubt))
-    text = " ".join([f"{lead}: {first}", *(sentence[0].upper() + sentence[1:] for sentence in others)])
-    return Recommendation(text, None if best == chosen else best)
+    if reasons:
+        return Recommendation(_verdict("Change your settings", *reasons, gain, doubt), best)
+    if doubt:
+        return Recommendation(_verdict("Measure again", doubt, gain))
+    if OFF not in pictures:
+        return Recommendation(_verdict("Keep your settings", "no other setting was faster.", gain))
+    return Recommendation(
+        _verdict("Keep your settings", gain or "for a whole picture, on and off are within the noise.")
+    )
+
+
+def _against(chosen: Settings, reason: str) -> Recommendation:
+    if chosen.enabled:
+        return Recommendation(_verdict("Turn FastNorm off", reason), replace(chosen, enabled=False))
+    return Recommendation(_verdict("Leave FastNorm off", reason))
+
+
+def _verdict(advice: str, *sentences: str | None) -> str:
+    """Join the advice, its reason and the other sentences, each of which is said once."""
+    reason, *others = dict.fromkeys(filter(None, sentences))
+    return " ".join([f"{advice}: {reason}", *(sentence[0].upper() + sentence[1:] for sentence in others)])
 
 
 def _doubt(races: list[tuple[str, dict[str, list[float]], str, str]]) -> str | None:

@@ -14,6 +14,7 @@ import torch
 from modules import call_queue, devices, processing, scripts, shared
 from torch import Tensor, nn
 
+from ... import runner
 from ...patching.rules import widening
 from ...runtime import notices
 from ...runtime.undo import UndoLog
@@ -21,7 +22,7 @@ from .. import settings, status
 from ..hosts.places import module_at
 from ..session import Session, uses_channels_last
 from ..settings import Settings
-from . import choice, comparison
+from . import advice, choice, comparison
 
 SIZES = (128, 256, 512, 768, 1024)
 _TITLES = ("UNet step", "VAE decode")
@@ -47,7 +48,8 @@ class Measurement:
         self._tried: dict[str, Settings] = {}
         self._entries: dict[str, list[comparison.Entry]] = {}
         self.recommendation: choice.Recommendation | None = None
-        self.status_before = status.report(session)
+        self.overview_before: dict[str, Any] = {}
+        """The upper half of the panel as it stood when the measurement's turn came."""
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -101,11 +103,13 @@ class Measurement:
 
     def _work(self) -> None:
         with call_queue.queue_lock:
-            with self._lock:
-                if self.is_over():
-                    return
-                self._phase, self._message = "running", "Getting the model ready"
             try:
+                self._session.sync()
+                self.overview_before = advice.overview(status.report(self._session), self._session)
+                with self._lock:
+                    if self.is_over():
+                        return
+                    self._phase, self._message = "running", "Getting the model ready"
                 self._generate()
                 steps, decodes = (self._entries.get(title, []) for title in _TITLES)
                 if not steps:
@@ -125,6 +129,7 @@ class Measurement:
             cleanup.callback(shared.state.end)
             if progress_bar := getattr(shared, "total_tqdm", None):
                 cleanup.callback(progress_bar.clear)
+            cleanup.callback(notices.post, runner.CHECK, notices.standing().get(runner.CHECK))  # of the user's picture
             log = UndoLog()
             cleanup.callback(log.undo)
             if hasattr(shared.cmd_opts, "no_prompt_history"):
@@ -154,10 +159,13 @@ class Measurement:
             self._check()
 
     def _watch(self, title: str, model: nn.Module, cleanup: contextlib.ExitStack) -> None:
-        def compare(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-            if threading.current_thread() is self._thread:  # a live preview decodes in another
-                hook.remove()
-                self._compare(title, model, functools.partial(self._call, title, model, args, kwargs))
+        def compare(_: nn.Module, args: Any, kwargs: Any, output: object) -> Tensor | None:
+            if threading.current_thread() is not self._thread:  # a live preview decodes in another
+                return None
+            hook.remove()
+            self._compare(title, model, functools.partial(self._call, title, model, args, kwargs))
+            # If the host saw that its VAE overflows, it would convert the VAE to float32 until the next restart.
+            return torch.zeros_like(output) if title == _TITLES[1] and isinstance(output, Tensor) else None
 
         hook = cleanup.enter_context(model.register_forward_hook(compare, with_kwargs=True))
         blocks = [layer for layer in model.modules() if type(layer).__name__ in ("ResBlock", "ResnetBlock2D")]

@@ -9,7 +9,7 @@ from modules import devices
 from ...runtime import notices
 from .. import status
 from ..session import Session
-from . import advice, report
+from . import advice, manual, report
 from .measurement import SIZES, Measurement
 
 
@@ -21,6 +21,7 @@ class Panel:
         for method, path, endpoint in (
             ("GET", "/state", self.state),
             ("GET", "/report", self.bug_report),
+            ("GET", "/manual/{name:path}", manual.page),
             ("PUT", "/measurement", self.start),  # not POST, which a page of any other site could send
             ("PUT", "/recommendation", self.apply),
             ("DELETE", "/measurement", self.stop),
@@ -28,19 +29,16 @@ class Panel:
             self.router.add_api_route(path, endpoint, methods=[method], response_model=None)
 
     def state(self) -> dict[str, Any]:
-        latest, now = self._latest, self._status()
-        items = advice.on(now, self._session)
-        return {
-            "status": now,
-            "headline": advice.headline(now, items),
-            "advice": [item._asdict() for item in items],
+        latest = self._latest
+        return self._overview() | {
             "sizes": SIZES,
             "usual_size": 256 if devices.device.type == "cpu" else 512,
             "measurement": latest and latest.report(),
         }
 
     def bug_report(self) -> str:
-        return report.markdown(self._session.host, self._status(), self._latest.report() if self._latest else None)
+        latest = self._latest
+        return report.markdown(self._session.host, self._overview()["status"], latest.report() if latest else None)
 
     def start(self, size: int) -> None:
         if size not in SIZES:
@@ -62,10 +60,12 @@ class Panel:
         self._session.sync_if_idle()
         return changed
 
-    def _status(self) -> dict[str, Any]:
+    def _overview(self) -> dict[str, Any]:
         """A measurement keeps switching the model, so meanwhile this is the state from before it."""
         latest = self._latest
-        return latest.status_before if latest and latest.is_running() else status.report(self._session)
+        if latest and latest.is_running():
+            return latest.overview_before
+        return advice.overview(status.report(self._session), self._session)
 
     def stop(self) -> None:
         if self._latest:
