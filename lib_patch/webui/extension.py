@@ -1,6 +1,7 @@
 """Connect FastNorm to the host's callbacks."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -13,9 +14,10 @@ from modules import devices, script_callbacks, scripts, shared
 from .. import __version__
 from ..runtime import notices
 from ..runtime.cuda import cards
-from . import pasting, plot, settings, upscaling
+from . import pasting, plot, settings
 from .hosts.places import locate
 from .session import UPDATE, Session, current_model
+from .upscaling.context import UNTILED
 
 
 def _last_change() -> float:
@@ -43,15 +45,13 @@ class FastNormScript(scripts.Script):
 
     def process(self, p: Any, *args: Any) -> None:
         chosen = SESSION.sync()
-        SESSION.upscaling.follow(p)
         entries = settings.infotext(chosen)
-        if chosen.enabled and chosen.untiled and p.extra_generation_params.get(upscaling.UNTILED):
-            del entries[upscaling.UNTILED]  # a script, such as SD upscale, has upscaled already
+        SESSION.upscaling.contexts.begin_request(p, entries.pop(UNTILED))
         p.extra_generation_params.update(entries)
         SESSION.last_decode.is_on = chosen.enabled and chosen.vae
 
     def process_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
-        SESSION.upscaling.follow(p)  # an extension may have sent a request of its own since
+        SESSION.upscaling.contexts.begin_batch(p)
         SESSION.progress.begin_batch(p, _vae())
         SESSION.last_decode.begin(_vae())
 
@@ -109,7 +109,7 @@ def _unload() -> None:
 def _run_script(original: Callable[..., Any], runner: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
     """A script such as SD upscale calls its upscaler before any of our callbacks."""
     SESSION.overrides.take_from(p)
-    SESSION.upscaling.follow(p)
+    SESSION.upscaling.contexts.begin_script(p)
     return original(runner, p, *args, **kwargs)
 
 
@@ -123,6 +123,8 @@ def _before_ui() -> None:
         for script in scripts.scripts_data:
             if Path(script.path).name == "xyz_grid.py":
                 plot.add_axes(script.module, SESSION.host)
+        for owner, name in locate(["modules.processing:create_infotext"]):
+            SESSION.upscaling.patches.wrap(owner, name, functools.partial(plot.create_infotext, SESSION.chosen))
 
 
 def _add_settings() -> None:

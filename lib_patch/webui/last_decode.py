@@ -19,13 +19,12 @@ class LastDecode:
         self.is_on = False
         """Whether FastNorm is on for the VAE in the request that is under way."""
         self._facts: dict[str, object] | None = None
-        self._job: object | None = None
         self._under_way: runner.State | None = None
 
     def begin(self, vae: nn.Module | None) -> None:
         """Note the start of a batch. Until that is decoded, the batch before is the last."""
         self._note_a_failure()
-        decoder, self._job = module_at(vae, "decoder"), jobs.current()
+        decoder = module_at(vae, "decoder")
         self._under_way = None if decoder is None else runner.state_of(decoder)
         if self._under_way:
             self._under_way.last_run = None
@@ -40,12 +39,13 @@ class LastDecode:
 
     def report(self) -> dict[str, object] | None:
         """Return the status route's `last_decode`."""
-        self._note_a_failure()
+        if jobs.current() is None:
+            self._note_a_failure()
         return self._facts
 
     def _note_a_failure(self) -> None:
-        """The host has no callback for a batch that raises, so this looks for one that its job has left unfinished."""
-        if (state := self._under_way) and not jobs.is_running(self._job):
+        """The host has no callback for a batch that raises, so this looks for one that was left unfinished."""
+        if state := self._under_way:
             why_not = (state.last_run and state.last_run.why_not) or ""
             why_not = why_not if "failed" in why_not else "the picture failed, or was stopped, before it was decoded"
             self._facts, self._under_way = {"why_not": why_not, "failed": True}, None

@@ -8,9 +8,9 @@ from modules import devices, shared
 
 from ..runtime import notices
 from . import settings
+from .upscaling.context import TILE_MARGIN, has_a_model
 
 _PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
-_FILTERS = ("None", "Latent", "Lanczos", "Nearest", "FIR ")  # how the names of upscalers with no model begin
 
 
 def on_paste(_: str, parameters: dict[str, Any]) -> None:
@@ -38,11 +38,15 @@ def _complete(parameters: dict[str, Any]) -> None:
     """What an infotext leaves out was at its default. The host takes every word but "False" for a yes."""
     given = {field: parameters.pop(key) for field, key in settings.NAMES.items() if key in parameters}
     is_on = settings.parse("enabled", given.get("enabled", False))
+    # A grid has its first cell's toggle. If that is off and the toggle is plotted, other cells are on.
+    is_on_later = not is_on and settings.NAMES["enabled"] in (parameters.get(f"{axis} Type") for axis in "XYZ")
     for field, key in _pasted_keys().items():
         if field == "untiled" and field not in given:
-            if _has_a_model_upscaler(parameters):  # which ran in tiles, or the key would be there
+            if is_on_later or (is_on and TILE_MARGIN in parameters):  # under Tiling, only this setting gives a margin
+                parameters[key] = "True"
+            elif _has_a_model_upscaler(parameters):  # which ran in tiles, or the key would be there
                 parameters[key] = "False"
-        elif field in given or is_on or (field == "half_mode" and "enabled" in given):
+        elif field in given or is_on or is_on_later or (field == "half_mode" and "enabled" in given):
             parameters[key] = str(settings.parse(field, given.get(field, settings.DEFAULTS[field])))
 
 
@@ -51,7 +55,7 @@ def _has_a_model_upscaler(parameters: dict[str, Any]) -> bool:
     names = [name for key, name in parameters.items() if key.lower().endswith(("upscaler", "upscaler 2"))]
     if "Denoising strength" in parameters and "Hires upscaler" not in parameters:
         names.append(shared.opts.data.get("upscaler_for_img2img"))
-    return any(name and not str(name).startswith(_FILTERS) for name in names)
+    return any(map(has_a_model, names))
 
 
 def _pasted_keys() -> dict[str, str]:

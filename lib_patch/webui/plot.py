@@ -1,12 +1,15 @@
 """An axis of the host's X/Y/Z plot for each setting. No cell may carry a label that is not true of it."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from modules import devices
+from modules import devices, shared
 
 from . import fp16_sums, overrides, settings
 from .hosts import Host
+from .upscaling.context import UNTILED, has_a_model
 
 
 def add_axes(xyz_grid: Any, host: Host) -> None:
@@ -17,14 +20,34 @@ def add_axes(xyz_grid: Any, host: Host) -> None:
         xyz_grid.axis_options.append(xyz_grid.AxisOption(name, read, apply, confirm=confirm))
 
 
+def create_infotext(
+    chosen: Callable[[], settings.Settings], original: Callable[..., str], request: Any, *args: Any, **kwargs: Any
+) -> str:
+    """Stand in for the host's function, to give a grid the settings that its other cells need when it is pasted.
+
+    The host makes a grid's infotext from a copy of the first cell's entries, to which it adds the script's name.
+    """
+    if (entries := request.extra_generation_params).get("Script") == "X/Y/Z plot":
+        toggle, on = settings.NAMES["enabled"], dataclasses.replace(chosen(), enabled=True, half_mode=False)
+        if entries.get(toggle) is False and "enabled" in getattr(request, "fastnorm_axes", {}):
+            entries |= {key: value for key, value in settings.infotext(on).items() if value is not None}
+            entries[toggle] = False
+        elif entries.get(toggle) and on.untiled and any(map(has_a_model, _plotted_upscalers())):
+            entries[UNTILED] = True
+    return original(request, *args, **kwargs)
+
+
 def _read(field: str, typed: str) -> str:
-    return settings.as_word(settings.parse(field, typed))
+    return typed.strip() and settings.as_word(settings.parse(field, typed))
 
 
 def _confirm(field: str, host: Host, request: Any, values: list[str]) -> None:
     """The host calls this for each axis before the plot's first picture."""
+    values[:] = filter(None, values)  # a stray comma makes an empty value, and the host goes on with this list
     if not values:
         _refuse(field, f"it has no values. Type some into its text box: {', '.join(settings.words(field))}")
+    if len(values) > 1 and len(set(values)) == 1:
+        _refuse(field, f"all its values mean {values[0]}")
     if reason := _obstacle(field, host):
         _refuse(field, reason)
     vars(request).setdefault("fastnorm_axes", {})[field] = values
@@ -50,7 +73,32 @@ def _apply(field: str, request: Any, word: str, _: Any) -> None:
         usual = overrides.of(request).get(f"fastnorm_{needed}", getattr(settings.read(), needed))
         if not any(settings.parse(needed, value) for value in request.fastnorm_axes.get(needed, [usual])):
             _refuse(field, f"it changes nothing while “{settings.LABELS[needed]}” is off")
+    if len(_axes(settings.NAMES[field])) > 1:
+        _refuse(field, "it is on two axes")
+    if field == "untiled" and not any(map(has_a_model, _upscalers_of(request))):
+        _refuse(field, "no upscaler with a model is chosen")
     request.override_settings[f"fastnorm_{field}"] = settings.parse(field, word)
+
+
+def _upscalers_of(request: Any) -> list[object]:
+    """Return the names of the upscalers that a cell may use: for hires fix, for img2img, or in a script's controls."""
+    listed = {upscaler.name for upscaler in shared.sd_upscalers}
+    names: list[object] = [value for value in request.script_args if isinstance(value, str) and value in listed]
+    if getattr(request, "enable_hr", False):
+        names += _plotted_upscalers() or [request.hr_upscaler]
+    if getattr(request, "init_images", None):
+        names.append(overrides.of(request).get("upscaler_for_img2img", shared.opts.data.get("upscaler_for_img2img")))
+    return names
+
+
+def _plotted_upscalers() -> list[str]:
+    return [name for values in _axes("Hires upscaler") for name in values]
+
+
+def _axes(label: str) -> list[list[str]]:
+    """Return the values of each axis of the running plot that has that label."""
+    axes = filter(None, (getattr(shared.state, f"xyz_plot_{name}", None) for name in "xyz"))
+    return [each.values for each in axes if each.axis.label == label]
 
 
 def _refuse(field: str, reason: str) -> None:

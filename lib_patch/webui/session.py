@@ -26,7 +26,7 @@ from .last_decode import LastDecode
 from .overrides import Overrides
 from .progress import Progress
 from .settings import Settings
-from .upscaling import Upscaling
+from .upscaling.models import Upscaling
 
 UPDATE = "update"  # a topic of notices
 

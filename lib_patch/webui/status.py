@@ -47,7 +47,7 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
             packs.size(layer) for part in parts.values() if part is not None for layer in part.modules()
         ),
         "last_decode": session.last_decode.report(),
-        "last_upscale": session.upscaling.last,
+        "last_upscale": session.upscaling.contexts.last(),
         "attention": host.attention(),
         "half_mode": host.is_in_half_mode(),
         "half_mode_flag": session.half_mode_flag(),

@@ -8,7 +8,8 @@ from PIL import Image
 
 from ..ops.resample import pictures
 from .extension import SESSION
-from .upscaling import Texture
+from .upscaling.context import Upscale
+from .upscaling.textures import exact_size
 
 _FILTERS = {"FIR Lanczos": "lanczos3", "FIR Mitchell": "mitchell", "FIR Kaiser": "kaiser"}
 
@@ -23,8 +24,8 @@ class UpscalerFIR(Upscaler):
     def upscale(self, img: Image.Image, scale: float, selected_model: str | None = None) -> Image.Image:
         """Straight to the size, a multiple of 8 but in Extras. The host's own `upscale` would finish with Pillow."""
         self.scale = scale
-        if SESSION.upscaling.job().is_extras:  # 392 * (512 / 392) is just under 512
-            return _resize(img, [side * scale + 1e-6 for side in img.size], selected_model)
+        if SESSION.upscaling.contexts.current().has_exact_size:
+            return _resize(img, exact_size(img, scale), selected_model)
         return _resize(img, [side * scale // 8 * 8 or side * scale for side in img.size], selected_model)
 
     def do_upscale(self, img: Image.Image, selected_model: str | None = None) -> Image.Image:
@@ -37,6 +38,6 @@ class UpscalerFIR(Upscaler):
 def _resize(image: Image.Image, sides: Any, filter_name: str | None) -> Image.Image:
     width, height = (max(1, int(side)) for side in sides)
     chosen = filter_name or "lanczos3"  # SD.Next gives the upscaler's name
-    wraps = SESSION.upscaling.job().wraps
-    result = pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device, wraps)
-    return Texture.of(result) if wraps else result
+    context = SESSION.upscaling.contexts.current()
+    result = pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device, context.wraps)
+    return context.add(Upscale(wraps=context.wraps), result)

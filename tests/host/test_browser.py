@@ -68,6 +68,7 @@ def test_measurement(host, page, tmp_path):
     expect(page.panel.locator(".fastnorm-verdict")).to_have_text(re.compile("as fast|within the noise"))
     expect(page.panel.locator(".fastnorm-bar")).to_have_count(21 if IS_SMALL else 18)
     assert ([file.read_text() for file in stored], host.inspect()["hooks"]) == (before, hooks)
+    assert host.status()["last_decode"]["width"] == 64
     assert (host.generate(steps=1) == picture).all()
 
     for theme in ("light", "dark"):
@@ -76,6 +77,13 @@ def test_measurement(host, page, tmp_path):
             page.set_viewport_size({"width": width, "height": 1000})
             page.panel.screenshot(path=tmp_path / f"{theme}-{width}.png", animations="disabled")
         assert all(browser.contrast(page.panel, name) > 7 for name in ("h3", "dd", "th", "select"))
+
+
+def test_a_term_leads_to_the_manual(page, tmp_path):
+    with page.expect_popup() as manual:
+        page.panel.get_by_role("link", name="norms").first.click()
+    expect(manual.value.locator("h2:target")).to_have_text("What it shows")
+    manual.value.screenshot(path=tmp_path / "manual.png")
 
 
 def test_copy_report(page):

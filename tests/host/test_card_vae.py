@@ -160,6 +160,15 @@ def test_a_long_decode_shows_its_progress_and_stops_at_interrupt(host):
     assert host.generate(steps=1).std() > 10
 
 
+def test_measuring_an_overflowing_vae_leaves_it_in_half_precision(host):
+    with host.options(fastnorm_vae=False):
+        host.call("PUT", "/fastnorm/panel/measurement", params={"size": 128})
+        while (measurement := host.panel()["measurement"])["phase"] in ("waiting", "running"):
+            time.sleep(1)
+        assert "the VAE overflows" in measurement["recommendation"]
+        assert (host.status()["dtypes"]["vae"], "NaNs was produced" in host.log()) == ("float16", False)
+
+
 def test_stock_does_overflow(host):
     """Last, as A1111 then keeps its VAE in float32."""
     picture = host.generate(steps=1, override_settings={"fastnorm_enabled": False})

@@ -10,11 +10,10 @@ from playwright.sync_api import expect
 
 from support import browser
 
-from .webui import only_on, running, without_a_card
+from .webui import SMALL, only_on, plot_of, running, without_a_card
 
 pytestmark = only_on("a1111")
 RELEASES = sorted((Path(__file__).parents[1] / "webui/releases").glob("*.json"))
-SMALL = {"steps": 1, "width": 64, "height": 64}
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +32,6 @@ def refusal(host, route="txt2img", **request):
     reply = host.client.post(f"/sdapi/v1/{route}", json=request)
     assert reply.status_code == 422
     return reply.json()["errors"]
-
-
-def plot_of(host, name, values):
-    arguments = [host.call("GET", "/probe/axes").index(name), values, [], *[0, "", []] * 2, False, True]
-    return SMALL | {"script_name": "x/y/z plot", "script_args": [*arguments, *[False] * 5, 0, False]}
 
 
 def test_the_api_reads_words_and_stores_what_they_mean(host):
@@ -76,6 +70,7 @@ def test_a_releases_infotexts_give_their_settings(host, release):
 def test_a_plot_of_a_setting_that_changes_nothing_is_refused(host):
     assert "--force-fp16 keeps it on" in refusal(host, **plot_of(host, "FastNorm half mode", "on, off"))
     assert "need an NVIDIA card" in refusal(host, **plot_of(host, "FastNorm fp16 sums", "on, off"))
+    assert "all its values mean on" in refusal(host, **plot_of(host, "FastNorm", "on, on"))
 
 
 def test_turning_it_off_during_a_plot_of_that_setting(host):
@@ -137,6 +132,13 @@ def test_a_plot_is_typed_refused_when_empty_and_sent_back_from_png_info(host, pa
     expect(values).to_have_value("on, off")
     generate(page, "FastNorm: True")  # the first cell's infotext
     assert host.client.get(page.locator("#txt2img_gallery img").first.get_attribute("src")).content == grid
+
+
+def test_the_flag_is_named_beside_the_box_and_in_the_panel(page):
+    page.locator("#tabs > .tab-nav > button", has_text="Settings").click()
+    page.locator("#settings > .tab-nav > button", has_text="FastNorm").click()
+    expect(page.get_by_text("the flag --force-fp16 keeps it on")).to_be_visible()
+    expect(page.locator("#fastnorm-panel")).to_contain_text("on, by the flag --force-fp16")
 
 
 def test_a_pasted_setting_stays_until_it_is_cleared_as_the_manual_says(page):

@@ -1,5 +1,6 @@
 """The FIR upscalers, model upscalers and the StyleGAN2 adapters, in a real WebUI."""
 
+import json
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -167,6 +168,7 @@ def test_sd_upscale(host, untiled):
         init_images=[webui.encode(PHOTO[:32, :32])], override_settings={"fastnorm_untiled": untiled}, **script
     )
     assert (KEY in host.infotext, host.status()["last_upscale"]["wraps"]) == (untiled, untiled)
+    assert "seamless" not in host.infotext
 
 
 @pytest.mark.parametrize("scale", [1.5, 4])
@@ -198,15 +200,102 @@ def test_a_texture_still_tiles_in_img2img(host):
     assert abs(wrapped[0] - wrapped[-1]) <= usual + 1 < abs(cut[0] - cut[-1]) / 2
 
 
-def test_progress_and_interrupt(host):
+def scale_to(host, name, width, height, pixels=PHOTO[:64, :64]):
+    size = {"resize_mode": 1, "upscaling_resize_w": width, "upscaling_resize_h": height, "upscaling_crop": True}
+    with host.options(tiling=True):
+        return extras(host, pixels, name, **size)
+
+
+@pytest.mark.parametrize("name", ["compact", "Lanczos", "dat"])
+def test_a_texture_gets_a_size_that_is_no_multiple_of_8(host, name):
+    plain, rolled = (scale_to(host, name, 300, 300, np.roll(PHOTO[:64, :64], shift, (0, 1))) for shift in (0, 16))
+    assert (plain.shape, "FastNorm seamless: True" in host.infotext) == ((300, 300, 3), True)
+    assert abs(np.roll(plain, 75, (0, 1)) - rolled).max() <= (5 if name == "dat" else 2)  # tiles wrap nearly
+    assert (KEY in host.infotext, "tile margin: 32" in host.infotext) == (name == "compact", name == "dat")
+
+
+def test_a_crop_cannot_tile(host):
+    assert scale_to(host, "compact", 303, 225).shape == (225, 303, 3)
+    assert "FastNorm seamless: No. A crop cannot tile." in host.infotext
+
+
+def test_extras_info_and_the_panel_belong_to_the_picture(host):
+    def shown(name, scale=2):
+        extras(host, TEXTURE, name, scale)
+        return KEY in host.infotext, (host.status()["last_upscale"] or {}).get("architecture")
+
+    assert [shown(name) for name in ("esrgan", "swinir", "esrgan")] == [
+        *((True, "ESRGAN"), (False, "SwinIR"), (True, "ESRGAN"))
+    ]
+    if not webui.IS_NEO:  # which runs the model for any scale
+        assert shown("esrgan", 0.5) == (False, None)
+    assert shown("Lanczos") == (False, None)
+
+
+@pytest.mark.parametrize("button", ["interrupt", "skip"])
+def test_extras_bar_and_a_stopped_upscale(host, button):
+    picture = np.tile(PHOTO, (2, 2, 1)) // (1 + (button == "skip"))
+    request = {"imageList": [{"data": webui.encode(picture), "name": "a.png"}], "upscaler_1": "compact"}
+    host.call("POST", "/probe/slow-decode", params={"seconds": 0.2})
     with ThreadPoolExecutor(1) as thread:
-        picture = thread.submit(extras, host, np.tile(PHOTO, (8, 8, 1)), "esrgan", 1.1)
-        while "Upscaling" not in str(host.call("GET", "/sdapi/v1/progress")["textinfo"]):
-            assert not picture.done()
+        reply = thread.submit(host.call, "POST", "/sdapi/v1/extra-batch-images", json=request | {"upscaling_resize": 4})
+        while not 0.1 < host.call("GET", "/sdapi/v1/progress")["progress"] < 0.9:
+            assert not reply.done()
             time.sleep(0.02)
-        host.call("POST", "/sdapi/v1/interrupt")
-        assert picture.result().shape == (880, 968, 3)
-    assert "untiled" not in host.infotext
+        host.call("POST", f"/sdapi/v1/{button}")
+        assert reply.result()["images"] == []
+    host.call("POST", "/probe/slow-decode", params={"seconds": 0})
+    assert host.status()["last_upscale"]["stopped"]
+    assert abs(extras(host, picture, "compact", 4) - extras(host, picture, "Lanczos", 4)).mean() > 5
+    extras(host, picture, "compact", 4)
+    assert KEY in host.infotext
+
+
+def plot(host, name, values, **request):
+    """Return the cells, and the infotexts of the grid and of each cell."""
+    request = {"seed": 1, "sampler_name": "Euler"} | HIRES | webui.plot_of(host, name, values) | request
+    reply = host.call("POST", "/sdapi/v1/txt2img", json=request)
+    return np.array([*map(webui.decode, reply["images"][1:])]), json.loads(reply["info"])["infotexts"]
+
+
+def test_each_cell_of_a_plot_has_its_own_label(host):
+    texts = plot(host, "Hires upscaler", "compact, Lanczos, dat")[1]
+    assert [KEY in text for text in texts] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("untiled", [True, False])
+def test_a_pasted_grid_that_begins_with_off_is_the_same_grid(host, untiled):
+    with host.options(fastnorm_untiled=untiled):
+        cells, (grid, *texts) = plot(host, "FastNorm", "off, on,", hr_upscaler="compact")
+    with host.options(fastnorm_untiled=not untiled):
+        pasted = host.call("GET", "/probe/paste", params={"infotext": grid})
+        again, (_, *texts_again) = plot(host, "FastNorm", "off, on,", hr_upscaler="compact", override_settings=pasted)
+    assert ([KEY in text for text in texts], texts_again) == ([False, untiled], texts)
+    assert np.array_equal(again, cells)
+
+
+def test_a_plot_of_untiled_needs_a_model(host):
+    request = HIRES | webui.plot_of(host, "FastNorm untiled", "on, off") | {"hr_upscaler": "Lanczos"}
+    assert "no upscaler with a model" in host.client.post("/sdapi/v1/txt2img", json=request).text
+    assert [KEY in text for text in plot(host, "FastNorm untiled", "on, off", hr_upscaler="compact")[1][1:]] == [
+        True,
+        False,
+    ]
+
+
+def test_seamless_in_txt2img(host):
+    first = host.generate(steps=1).astype(np.uint8)
+    with host.options(tiling=True):
+        expected = extras(host, first, "compact")
+    with host.options(postprocessing_enable_in_main_ui=["Upscale", "FastNorm seamless"]):
+        host.reload_ui()
+        for is_ticked in (True, False):
+            upscale = [True, 0, 2, 0, 512, 512, True, "compact", "None", 0]
+            scripts = {"Upscale": {"args": upscale}, "FastNorm seamless": {"args": [is_ticked]}}
+            picture = host.generate(steps=1, alwayson_scripts=scripts)
+            assert (abs(picture - expected).max() <= 1, "seamless: True" in host.infotext) == (is_ticked, is_ticked)
+            assert KEY in host.infotext
+    host.reload_ui()
 
 
 def test_the_checkbox_in_extras_and_the_panels_line(host, tmp_path):

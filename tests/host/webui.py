@@ -70,6 +70,7 @@ def decode(text):
 
 
 PICTURE = encode(np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1))
+SMALL = {"steps": 1, "width": 64, "height": 64}
 
 
 def differs(a, b):
@@ -144,6 +145,12 @@ class WebUI:
         with contextlib.suppress(httpx.TransportError):  # it may close before it answers
             self.client.post("/probe/reload-ui")
         self.wait_until_started(starts + 1)
+
+
+def plot_of(host, name, values):
+    """Return a request for an X/Y/Z plot with one axis, whose reply has the grid and then its cells."""
+    arguments = [host.call("GET", "/probe/axes").index(name), values, [], *[0, "", []] * 2, False, True]
+    return SMALL | {"script_name": "x/y/z plot", "script_args": [*arguments, *[False] * 5, 0, True]}
 
 
 def make_small_models(data):

@@ -35,9 +35,10 @@ class Options(SimpleNamespace):
 
 class State:
     job, interrupted, skipped, time_start, textinfo = "", False, False, None, None
+    job_no = sampling_step = sampling_steps = 0
 
     def begin(self, job):
-        self.job, self.interrupted, self.time_start = job, False, object()
+        self.job, self.interrupted, self.skipped, self.time_start = job, False, False, object()
 
     def end(self):
         self.job = ""

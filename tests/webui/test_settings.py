@@ -171,23 +171,36 @@ def test_an_override_holds_for_its_job_or_for_good(host):
 
 
 @pytest.fixture
-def plot(host):
-    """Run a plot as the host does, given each axis's name and text. Return each cell's infotext."""
+def plot(host, monkeypatch):
+    """Run a plot as the host does, given each axis's name and text. Return each cell's infotext.
 
-    def run(*axes, meanwhile=lambda: None):
+    The grid's own infotext is left in `plot.grid`.
+    """
+
+    def run(*axes, meanwhile=lambda: None, **fields):
         request, cells = host.request(), [[]]
-        for name, text in axes:
-            read, apply, confirm = dict(grid.axis_options)[name]
+        vars(request).update({"script_args": ()} | fields)
+        for letter, (name, text) in zip("xyz", axes, strict=False):
+            read, apply, confirm = dict(grid.axis_options).get(name, (str.strip, mock.Mock(), mock.Mock()))
             confirm(request, values := [read(typed) for typed in text.split(",") if text])
+            axis = SimpleNamespace(axis=SimpleNamespace(label=name), values=values)
+            setattr(host.shared.state, f"xyz_plot_{letter}", axis)
             cells = [[*cell, (apply, value)] for cell in cells for value in values]
+        run.grid = None
         with host.job():
             return [make(copy.copy(request), cell, meanwhile) for cell in cells]
 
     def make(request, cell, meanwhile):
         for apply, value in cell:
             apply(request, value, None)
-        return host.process_images(request, meanwhile=meanwhile)
+        entries = host.process_images(request, meanwhile=meanwhile)
+        request.extra_generation_params = entries | {"Script": "X/Y/Z plot"}
+        run.grid = run.grid or processing.create_infotext(request)
+        return entries
 
+    processing = SimpleNamespace(create_infotext=lambda request: request.extra_generation_params)
+    monkeypatch.setitem(sys.modules, "modules.processing", processing)
+    host.shared.sd_upscalers = [SimpleNamespace(name=name) for name in ("Lanczos", "ESRGAN_4x")]
     grid = SimpleNamespace(
         axis_options=[], AxisOption=lambda name, read, apply, confirm: (name, (read, apply, confirm))
     )
@@ -211,6 +224,10 @@ def test_a_plot(host, plot):
     ("axes", "state", "words"),
     [
         ([("FastNorm", "")], {}, "“FastNorm” cannot be plotted, as it has no values. Type some .*: on, off"),
+        ([("FastNorm", " , ")], {}, "it has no values"),
+        ([("FastNorm", "on, True")], {}, "all its values mean on"),
+        ([("FastNorm", "on, off")] * 2, {}, "it is on two axes"),
+        ([("FastNorm untiled", "on, off")], {}, "no upscaler with a model"),
         ([("FastNorm VAE", "on, perhaps")], {}, "“FastNorm VAE” .* but not ' perhaps'"),
         ([("FastNorm half mode", "on, off")], {"force_fp16": True}, "--force-fp16 keeps it on"),
         ([("FastNorm half mode", "on, off")], {"no_half": True}, "ignored under --no-half"),
@@ -227,6 +244,26 @@ def test_a_plot_that_would_mislead_is_refused_before_its_first_picture(host, plo
         place.update({key: value for key, value in state.items() if key in place})
     with pytest.raises(ValueError, match=words):
         plot(*axes, meanwhile=pytest.fail)
+
+
+def test_a_plot_of_untiled_needs_a_model_in_some_cell(host, plot):
+    axis, hires = ("FastNorm untiled", "on, off,"), {"enable_hr": True, "hr_upscaler": "ESRGAN_4x"}
+    host.options["upscaler_for_img2img"] = "ESRGAN_4x"
+    for fields in (hires, {"init_images": ["a picture"]}, {"script_args": (0, "ESRGAN_4x")}):
+        assert [cell.get("FastNorm untiled") for cell in plot(axis, **fields)] == [None, False]
+    for fields in (hires | {"enable_hr": False}, hires | {"hr_upscaler": "Latent"}, {"script_args": ("Lanczos", "x")}):
+        with pytest.raises(ValueError, match="no upscaler with a model"):
+            plot(axis, **fields)
+    assert len(plot(axis, ("Hires upscaler", "Lanczos, ESRGAN_4x"), **hires | {"hr_upscaler": "Latent"})) == 4
+
+
+def test_a_grids_infotext_holds_the_settings_of_its_later_cells(host, plot):
+    plot(("Hires upscaler", "Lanczos, ESRGAN_4x"))
+    assert plot.grid["FastNorm untiled"]
+    host.options.update(fastnorm_untiled=False, fastnorm_vae=False)
+    assert plot(("FastNorm", "off, on"))[0] == {"FastNorm": False}
+    host.fire("infotext_pasted", "", pasted := plot.grid | {"X Type": "FastNorm"})
+    assert [pasted[f"FastNorm{name}"] for name in ("", " untiled", " VAE", " attention")] == [*["False"] * 3, "True"]
 
 
 def test_a_setting_changed_during_a_plot_of_it_holds_afterwards(host, plot):

@@ -1,0 +1,1 @@
+"""Run the WebUI's upscalers without tiles and without seams, and say truly how each picture was upscaled."""
