@@ -1,6 +1,7 @@
 """The manual's Python examples run as pasted, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 
@@ -17,8 +18,9 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example(code):
-    exec(code, {"__name__": "__main__"})
+def test_an_example(code, tmp_path):
+    (file := tmp_path / "example.py").write_text(code, encoding="utf-8")
+    runpy.run_path(str(file), run_name="__main__")
 
 
 def anchors(text):
