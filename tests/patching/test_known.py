@@ -18,6 +18,7 @@ MARKS = {  # a file that tells a host, in the order in which to ask
     "Neo": "backend/nn/qwen.py",
     "Forge": "backend/nn/unet.py",
     "reForge": "ldm_patched/float.py",
+    "ComfyUI": "comfyui_version.py",
     "ControlNet": "scripts/controlnet.py",
     "FreeU": "lib_free_u/unet.py",
     "A1111": "modules/sd_hijack_unet.py",
@@ -34,7 +35,7 @@ PLACES = [
 def sources():
     """Each as its host, its version if that is diffusers, and a folder from which its modules are imported."""
     folders = [Path(metadata.distribution(name).locate_file("")) for name in ("stable-diffusion-sdkit", "diffusers")]
-    folders += [Path(webui)] if (webui := os.environ.get("SD_WEBUI_DIR")) else []
+    folders += [Path(host) for name in ("SD_WEBUI_DIR", "COMFYUI_DIR") if (host := os.environ.get(name))]
     folders += Path(more).iterdir() if (more := os.environ.get("FASTNORM_SOURCES")) else []
     folders += [path for folder in folders for path in folder.glob("extensions/*")]
     found = set()
@@ -53,7 +54,7 @@ def minor(version):
 
 def is_among(version, versions):
     if version is None:
-        return versions != "later"  # than the Neo that can be fetched
+        return versions != "later"  # than the Neo or the ComfyUI that can be fetched
     first, last = map(minor, versions.split("-"))
     return first <= version <= last
 

@@ -27,4 +27,5 @@ class WithOptions(known.Family):
     def is_patched(self, options: Any, role: str) -> bool:
         if role == "UNet block":
             return "group_norm_wrapper" in options
-        return bool(options.get("patches_replace")) or not _ON_TOKENS.isdisjoint(options.get("patches", ()))
+        is_replaced = options.get("patches_replace") or "optimized_attention_override" in options
+        return bool(is_replaced) or not _ON_TOKENS.isdisjoint(options.get("patches", ()))
