@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+WEB_DIRECTORY = "lib_patch/comfy/web"
+
 
 def __getattr__(name: str) -> Any:
     """The package must go by its own name, and this folder's other names must not come onto Python's path."""

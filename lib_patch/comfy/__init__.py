@@ -1,1 +1,1 @@
-"""The ComfyUI custom node. Only this package imports ComfyUI."""
+"""The ComfyUI custom nodes and their switch in Settings. Only this package imports ComfyUI."""

@@ -1,51 +1,67 @@
-"""The nodes that a workflow sees."""
+"""The nodes that a workflow sees. Importing this module also starts their lines and the switch."""
 
-import functools
 from typing import Any
 
-from server import PromptServer
+from torch import Tensor
 
-from . import upscaler, vae
+from . import lines, switch, upscaler
+from .lines import Line
+from .model import with_wrapper
+from .vae import Choice, marked
 
-_CHOICES = {"auto": None, "on": True, "off": False}
+_STRIPS = {"auto": None, "on": True, "off": False}
+_HIDDEN = {"node": "UNIQUE_ID"}
+
+
+class FastNormModel:
+    TITLE, CATEGORY, FUNCTION, RETURN_TYPES = "FastNorm Model", "model_patches", "patch", ("MODEL",)
+    DESCRIPTION = "Samples SD 1.5, SD 2 and SDXL sooner, with the same picture. Put it anywhere before the sampler."
+    SEARCH_ALIASES = ("speed up", "faster", "optimize", "accelerate", "unet", "cuda graph", "cpu")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}, "hidden": _HIDDEN}
+
+    def patch(self, model: Any, node: str | None = None) -> tuple[Any]:
+        return (with_wrapper(model, Line(self.TITLE, node)),)
 
 
 class FastNormVae:
-    CATEGORY, FUNCTION, RETURN_TYPES = "latent", "patch", ("VAE",)
-    DESCRIPTION = "Gives the same pictures in less memory, and in fp16 with no black pictures."
+    TITLE, CATEGORY, FUNCTION, RETURN_TYPES = "FastNorm VAE", "latent", "patch", ("VAE",)
+    DESCRIPTION = "Gives the same pictures in less memory, with no tiles, and in fp16 with no black pictures."
+    SEARCH_ALIASES = ("black image", "nan", "out of memory", "low vram", "no tiles", "tiled vae", "fp16 vae")
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         hint = "Strips give the same picture in less memory. auto takes them when memory is short."
-        return {
-            "required": {"vae": ("VAE",), "strips": ([*_CHOICES], {"default": "auto", "tooltip": hint})},
-            "hidden": {"node": "UNIQUE_ID"},
-        }
+        strips = [*_STRIPS], {"default": "auto", "tooltip": hint}
+        return {"required": {"vae": ("VAE",), "strips": strips}, "hidden": _HIDDEN}
 
-    def patch(self, strips: str, node: Any = None, **inputs: Any) -> tuple[Any]:
-        return (vae.with_runner(inputs["vae"], _CHOICES[strips], functools.partial(_show, node)),)
+    def patch(self, vae: Any, strips: str, node: str | None = None) -> tuple[Any]:
+        return (marked(vae, Choice(Line(self.TITLE, node), _STRIPS[strips])),)
 
 
 class FastNormUpscale:
-    CATEGORY, FUNCTION, RETURN_TYPES = "image/upscaling", "upscale", ("IMAGE",)
+    TITLE, CATEGORY, FUNCTION, RETURN_TYPES = "FastNorm Upscale", "image/upscaling", "upscale", ("IMAGE",)
     DESCRIPTION = "Upscales the whole picture with no tiles, and so with no seams, in little memory."
+    SEARCH_ALIASES = ("seamless", "tileable texture", "no tiles", "no seams", "esrgan", "upscaler")
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         seamless = "BOOLEAN", {"default": False, "tooltip": "For a texture that tiles: it still does afterwards."}
-        return {
-            "required": {"upscale_model": ("UPSCALE_MODEL",), "image": ("IMAGE",), "seamless": seamless},
-            "hidden": {"node": "UNIQUE_ID"},
-        }
+        required = {"upscale_model": ("UPSCALE_MODEL",), "image": ("IMAGE",), "seamless": seamless}
+        return {"required": required, "hidden": _HIDDEN}
 
-    def upscale(self, upscale_model: Any, image: Any, seamless: bool, node: Any = None) -> tuple[Any]:
-        return (upscaler.upscale(upscale_model, image, seamless, functools.partial(_show, node)),)
+    def upscale(self, upscale_model: Any, image: Tensor, seamless: bool, node: str | None = None) -> tuple[Tensor]:
+        return (upscaler.upscale(upscale_model, image, wraps=seamless, show=Line(self.TITLE, node)),)
 
 
-def _show(node: Any, text: str) -> None:
-    if node is not None:
-        PromptServer.instance.send_progress_text(text, node)
+NODE_CLASS_MAPPINGS: dict[str, Any] = {
+    "FastNormModel": FastNormModel,
+    "FastNormVAE": FastNormVae,
+    "FastNormUpscale": FastNormUpscale,
+}
+NODE_DISPLAY_NAME_MAPPINGS = {name: node.TITLE for name, node in NODE_CLASS_MAPPINGS.items()}
 
-
-NODE_CLASS_MAPPINGS = {"FastNormVAE": FastNormVae, "FastNormUpscale": FastNormUpscale}
-NODE_DISPLAY_NAME_MAPPINGS = {"FastNormVAE": "FastNorm VAE", "FastNormUpscale": "FastNorm Upscale"}
+lines.start()
+switch.start()

@@ -1,96 +1,191 @@
-"""A copy of ComfyUI's VAE that runs from a record. Both share one model, which is never changed."""
+"""Run ComfyUI's VAEs on the runner.
+
+A VAE from our node is a shallow copy with one more attribute, so to every other node it is what it was. Wrappers on
+the methods of ComfyUI's class look for that attribute. They hand the model's own method to the runner for the length
+of one call, so that ComfyUI's code still loads, batches, tiles and converts.
+"""
 
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from comfy import model_management
-from torch import Tensor
+from comfy.sd import VAE
 
 from .. import runner
 from ..ops import channels_last
-from ..patching import known
-from ..patching.edits import stock_class
-from ..patching.rules.vae import is_part
-from ..runtime import torch_compat
-from .progress import bar
+from ..runtime import notices, torch_compat
+from ..runtime.undo import UndoLog
+from . import host
+from .lines import Line
 
-_PARTS = {"decode": "decoder", "encode": "encoder"}
+_MARK = "fastnorm"
 
 
-def with_runner(vae: Any, low_memory: bool | None, show: Callable[[str], None]) -> Any:
-    """`show` puts a line on the node."""
-    if type(vae.first_stage_model) is _Model:
-        vae = vae.first_stage_model.stock
-    parts = {kind: getattr(vae.first_stage_model, kind.lower(), None) for kind in ("Decoder", "Encoder")}
-    are_known = all(isinstance(part, torch.nn.Module) and is_part(part, kind) for kind, part in parts.items())
-    if not (are_known or known.family_of(stock_class(vae.first_stage_model), "video_vaes")):
-        show("FastNorm does not know this kind of VAE, so ComfyUI's own code runs.")
+@dataclass(frozen=True)
+class Choice:
+    """How a VAE is to run."""
+
+    show: Line
+    low_memory: bool | None = None
+
+
+def marked(vae: Any, choice: Choice) -> Any:
+    """Return a copy of the VAE that runs on FastNorm. Both share one model."""
+    if not isinstance(vae, VAE):
+        choice.show("This VAE is not of ComfyUI's own class, so it is passed on as it is.")
         return vae
-    ours, model = copy.copy(vae), _Model(vae, low_memory, show)
-    ours.first_stage_model = model
-    for verb in _PARTS:
-        setattr(ours, f"memory_used_{verb}", functools.partial(model.estimate, verb))
+    choice.show("")
+    _serve_marked_vaes()
+    ours = copy.copy(vae)
+    setattr(ours, _MARK, choice)
     return ours
 
 
-class _Model:
-    """Stands for the VAE's model, to which it passes on all but a decode and an encode."""
+def wrap_methods(log: UndoLog, default: Choice | None) -> None:
+    """Until the log is undone, marked VAEs run on FastNorm. With a `default`, all others do too."""
+    for verb in ("decode", "encode"):
+        log.wrap(VAE, verb, functools.partial(_run, default, verb, False))
+        log.wrap(VAE, f"{verb}_tiled", functools.partial(_run, default, verb, True))
 
-    def __init__(self, stock: Any, low_memory: bool | None, show: Callable[[str], None]) -> None:
-        self.stock, self._low_memory, self._show = stock, low_memory, show
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "stock":  # while it is being copied
-            raise AttributeError(name)
-        found = getattr(self.stock.first_stage_model, name)
-        return functools.partial(self._run, name, found) if name in _PARTS else found
+@functools.cache
+def _serve_marked_vaes() -> None:
+    """ComfyUI's cache may keep a marked VAE for as long as it runs, so these wrappers stay."""
+    wrap_methods(log := UndoLog(), None)
+    if hasattr(VAE, "clone"):  # which copies only the attributes that it knows
+        log.wrap(VAE, "clone", _clone)
 
-    def estimate(self, verb: str, shape: Any, dtype: torch.dtype) -> float:
-        """ComfyUI unloads other models until so much is free."""
-        usual = getattr(self.stock, f"memory_used_{verb}")(shape, dtype)
-        return runner.estimate(getattr(self, _PARTS[verb]), shape, self.stock.device, dtype, usual)
 
-    def _run(self, verb: str, method: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        part = getattr(self, _PARTS[verb])
+def _clone(original: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
+    clone = original(vae, *args, **kwargs)
+    if _MARK in vars(vae):
+        setattr(clone, _MARK, getattr(vae, _MARK))
+    return clone
 
-        def make_room(needed: float) -> None:
-            """As it would have done without us. Otherwise it would go on to tiles, which give another picture."""
-            usual = min(needed, getattr(self.stock, f"memory_used_{verb}")(x.shape, x.dtype))
-            model_management.load_models_gpu([self.stock.patcher], usual, force_full_load=self.stock.disable_offload)
 
-        def prepare() -> contextlib.AbstractContextManager[runner.Options]:
-            """ComfyUI may serve a weight from memory that it takes back after the call, where torch cannot see that."""
-            lasting = frozenset(map(torch_compat.memory_of, filter(_is_plain, self.parameters())))
-            is_last = channels_last.pays_on(x.device, x.dtype)
-            options = runner.Options(
-                low_memory=self._low_memory,
-                channels_last=is_last,
-                wide_attention=verb == "encode",
-                progress=bar(),
-                make_room=make_room,
-                lasting=lasting,
-            )
-            return contextlib.nullcontext(options)
+def _run(
+    default: Choice | None, verb: str, is_tiled: bool, original: Any, vae: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    choice, model = vars(vae).get(_MARK, default), vae.first_stage_model
+    call = functools.partial(original, vae, *args, **kwargs)
+    if choice is None or not isinstance(model, nn.Module) or isinstance(vars(model).get(verb), _Job):
+        return call()  # a job is there if both the node and the switch have wrapped this method
+    x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+    if x is None or x.dim() < 4 or vae.latent_dim < 2 or vae.output_channels == 2:  # sound has two channels
+        reason = "it is not for pictures or video"
+    elif verb in vars(model) or torch_compat.is_compiled(model):
+        reason = f"another node has replaced or compiled its {verb}"
+    else:
+        return _Job(vae, verb, choice, x, is_tiled).run(call)
+    choice.show(f"Last {verb}: not by FastNorm, as {reason}")
+    return call()
 
-        call = functools.partial(method, x, *args, **kwargs)
+
+class _Job:
+    """One decode or encode, in which ComfyUI may call the model many times: for each part of a batch, or each tile.
+
+    For that long, the job stands in for the model's method of that name.
+    """
+
+    def __init__(self, vae: Any, verb: str, choice: Choice, x: Tensor, is_tiled: bool) -> None:
+        self._vae, self._verb, self._choice, self._input = vae, verb, choice, x
+        self._model = vae.first_stage_model
+        self._method, self._usual_memory = getattr(self._model, verb), getattr(vae, f"memory_used_{verb}")
+        part = getattr(self._model, f"{verb}r", None)
+        self._part = part if isinstance(part, nn.Module) else self._model
+        self._tiles = "in ComfyUI's tiles" if is_tiled else None
+        self._runs: list[runner.Run] = []
+        self._progress, self._done = host.Progress(), 0.0
+
+    def run(self, call: Callable[[], Tensor]) -> Tensor:
+        """Return `call()`, which is ComfyUI's own decode or encode, and show how it went."""
+        log, vae, verb = UndoLog(), self._vae, self._verb
         try:
-            return runner.run_vae(part, call, prepare)
+            log.replace(self._model, verb, self)
+            log.replace(vae, f"memory_used_{verb}", self._estimate)
+            for name in dir(vae):
+                if f"{verb}_tiled_" in name:
+                    log.wrap(vae, name, self._in_tiles)
+            y = call()
+        except model_management.InterruptProcessingException:
+            self._choice.show(f"Last {verb}: stopped")
+            raise
+        except Exception as error:
+            self._choice.show(f"Last {verb}: failed ({notices.one_line(error)})")
+            raise
         finally:
-            self._show(f"Last {verb}: {_in_words((runner.last_run(part) or runner.Run()).as_dict())}")
+            log.undo()
+        self._choice.show(f"Last {verb}: {self._size(y if verb == 'decode' else self._input)}, {self._way()}")
+        return y
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        channels = self._input.shape[1 if self._verb == "decode" else -1]
+        share = x.numel() / x.shape[1] / max(1, self._input.numel() / channels)
+        call = functools.partial(self._method, x, *args, **kwargs)
+        y = runner.run_vae(self._part, call, lambda: contextlib.nullcontext(self._options(x, share)))
+        self._runs.append(runner.last_run(self._part) or runner.Run())
+        self._advance(share, 1)
+        self._done += share
+        return y
+
+    def _options(self, x: Tensor, share: float) -> runner.Options:
+        return runner.Options(
+            low_memory=self._choice.low_memory,
+            channels_last=channels_last.pays_on(self._vae.device, x.dtype),
+            wide_attention=self._verb == "encode",
+            progress=functools.partial(self._advance, share),
+            make_room=functools.partial(self._make_room, x),
+            reclaimable=functools.partial(host.reclaimable, self._vae.patcher),
+            # ComfyUI may serve any other weight from memory that it takes back unseen, after the layer's call.
+            lasting=frozenset(map(torch_compat.memory_of, filter(_is_plain, self._model.parameters()))),
+        )
+
+    def _advance(self, share: float, done: float) -> None:
+        """Tiles overlap by an amount that only ComfyUI knows, so they keep ComfyUI's own bar."""
+        self._progress(0 if self._tiles else min(1, self._done + share * done))
+
+    def _estimate(self, shape: tuple[int, ...], dtype: torch.dtype) -> float:
+        """ComfyUI unloads other models until so much is free, and passes as many samples at once as then fit.
+
+        Stock's code could not take that many, so a batch gets our figure only once the runner has taken this model.
+        """
+        usual, last = self._usual_memory(shape, dtype), runner.last_run(self._part)
+        if shape[0] > 1 and (last is None or last.why_not):
+            return usual
+        return runner.estimate(self._part, shape, self._vae.device, dtype, usual)
+
+    def _make_room(self, x: Tensor, needed: float) -> None:
+        """Unload other models, but no more of them than ComfyUI would have without us."""
+        needed = min(needed, self._usual_memory(x.shape, x.dtype))
+        model_management.load_models_gpu([self._vae.patcher], needed, force_full_load=self._vae.disable_offload)
+
+    def _in_tiles(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self._tiles = self._tiles or "in ComfyUI's tiles, as memory ran out"
+        return original(*args, **kwargs)
+
+    def _size(self, pictures: Tensor) -> str:
+        *counts, height, width, _ = pictures.shape
+        is_video = self._vae.latent_dim == 3 and not self._vae.not_video
+        count = f"{math.prod(counts)} {'frames' if is_video else 'pictures'} of " if math.prod(counts) != 1 else ""
+        return f"{count}{width} x {height}"
+
+    def _way(self) -> str:
+        reasons = (run.why_not for run in self._runs if run.why_not)
+        if reason := next(reasons, None if self._runs else "ComfyUI did not call the model in the usual way"):
+            return ", ".join(filter(None, [self._tiles, f"not by FastNorm, as {reason}"]))
+        run = max(self._runs, key=lambda each: each.bytes)
+        way = self._tiles or (f"in {run.strips} strips" if run.strips > 1 else "whole")
+        parked = f" on the card, with {run.parked / 1e6:.0f} MB parked in RAM" if run.parked else ""
+        return f"{way}, {run.dtype}{' without overflow' * run.scaled}, in about {run.bytes / 1e6:.0f} MB{parked}"
 
 
-def _is_plain(parameter: Any) -> bool:
-    return type(parameter) is torch.nn.Parameter and type(parameter.data) is Tensor
-
-
-def _in_words(run: dict[str, Any]) -> str:
-    if run["why_not"]:
-        return f"not by FastNorm, as {run['why_not']}"
-    way = f"in {run['strips']} strips" if run["strips"] else "whole"
-    in_ram = f" on the card, with {run['parked'] / 1e6:.0f} MB parked in RAM" if run["parked"] else ""
-    precision = run["dtype"] + " without overflow" * run["scaled"]
-    return f"{run['width']} x {run['height']}, {way}, {precision}, in about {run['bytes'] / 1e6:.0f} MB{in_ram}"
+def _is_plain(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and type(parameter.data) is Tensor

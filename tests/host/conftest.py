@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from . import full_size, webui
+from . import comfyui, full_size, webui
 
 _differences = {}
 
@@ -22,6 +22,14 @@ def full_data(data):
     """The same folder, with the checkpoint "sd15" too."""
     full_size.write(data)
     return data
+
+
+@pytest.fixture(scope="session")
+def comfy_folder(tmp_path_factory):
+    if not comfyui.INSTALL:
+        pytest.skip("set COMFYUI_DIR to a ComfyUI to run these")
+    comfyui.fill(folder := tmp_path_factory.mktemp("comfyui"))
+    return folder
 
 
 @pytest.fixture

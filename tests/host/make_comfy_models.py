@@ -1,4 +1,4 @@
-"""Write seeded VAEs and upscalers into a folder of models. Run it with ComfyUI's Python, in ComfyUI's folder."""
+"""Write seeded models into a folder of models. Run it with ComfyUI's Python, in ComfyUI's folder."""
 
 import sys
 
@@ -10,7 +10,9 @@ sys.path.insert(0, ".")
 from comfy.cli_args import args
 
 args.cpu = True
+from comfy.cldm.cldm import ControlNet  # noqa: E402
 from comfy.ldm.models.autoencoder import AutoencoderKL  # noqa: E402
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 
 SIZES = {"double_z": True, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
@@ -50,9 +52,34 @@ upscalers = {
     "ESRGAN": ESRGAN.ESRGAN(num_blocks=1, num_filters=16),
     "Real-ESRGAN": ESRGAN.ESRGAN(in_nc=12, num_blocks=1, num_filters=16, shuffle_factor=2),
     "Compact": Compact.Compact(num_feat=16, num_conv=8),
+    "grey": Compact.Compact(num_in_ch=1, num_out_ch=1, num_feat=16, num_conv=2),
     "SPAN": SPAN.SPAN(num_in_ch=3, num_out_ch=3, feature_channels=16, norm=False),
     "RCAN": RCAN.RCAN(n_resgroups=1, n_resblocks=1, n_feats=16, reduction=4),
 }
 for name, model in upscalers.items():
     weights = {key: value * (2 if "ESRGAN" in name else 1) for key, value in seeded(model).items()}
     save_file(weights, f"{sys.argv[1]}/upscale_models/{name}.safetensors")
+
+NARROW = {"image_size": 32, "in_channels": 4, "model_channels": 64, "num_res_blocks": [1, 1], "channel_mult": [1, 2]}
+NARROW |= {"use_spatial_transformer": True, "legacy": False, "num_head_channels": 32, "transformer_depth_middle": 1}
+LINEAR = {"use_linear_in_transformer": True}
+UNETS = {  # the probe enters these narrow kinds in ComfyUI's list of models
+    "sd15": ({"context_dim": 768}, [1, 1]),
+    "sd2": ({"context_dim": 1024, **LINEAR}, [1, 1]),
+    "sdxl": ({"context_dim": 2048, "adm_in_channels": 2816, "num_classes": "sequential", **LINEAR}, [0, 2]),
+}
+for name, (sizes, depths) in UNETS.items():
+    output_depths = [depth for depth in depths for _ in range(2)]
+    unet = UNetModel(
+        **NARROW, **sizes, out_channels=4, transformer_depth=[*depths], transformer_depth_output=output_depths
+    )
+    save_file(weights := seeded(unet), f"{sys.argv[1]}/diffusion_models/{name}.safetensors")
+    control = ControlNet(**NARROW, **sizes, hint_channels=3, transformer_depth=[*depths])
+    save_file(seeded(control), f"{sys.argv[1]}/controlnet/{name}.safetensors")
+    lora = {}
+    for key, weight in weights.items():
+        if weight.dim() > 1:
+            down, up = weight[:4].roll(1, 1), torch.randn(len(weight), 4, *[1] * (weight.dim() - 2)) / 4
+            layer = f"diffusion_model.{key.removesuffix('.weight')}"
+            lora |= {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up.half()}
+    save_file(lora, f"{sys.argv[1]}/loras/{name}.safetensors")

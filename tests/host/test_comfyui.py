@@ -1,197 +1,163 @@
-"""The custom node in the real ComfyUI in COMFYUI_DIR, on the solid card, with seeded VAEs of full size."""
+"""The VAE's and the upscaler's nodes in the real ComfyUI in COMFYUI_DIR, with seeded VAEs of full size."""
 
-import contextlib
 import functools
-import json
-import os
-import shutil
-import socket
-import subprocess
 import time
-from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
-from PIL import Image
 
-from support import browser
+from .comfyui import saving, started
 
-from .webui import ENVIRONMENT, HERE, PICTURE, PROJECT, decode
-
-INSTALL = os.environ.get("COMFYUI_DIR")
-pytestmark = pytest.mark.skipif(not INSTALL, reason="set COMFYUI_DIR to a ComfyUI to run these")
-PYTHON = os.environ.get("COMFYUI_PYTHON", f"{INSTALL}/venv/bin/python")
 TILES = "retrying with tiled"
-
-
-class ComfyUI:
-    def __init__(self, client, base):
-        self.client, self.base = client, base
-
-    def log(self):
-        return (self.base / "log.txt").read_text(errors="replace")
-
-    def post(self, vae, strips=None, picture="small.png", weights="", megabytes=0, frames=0):
-        """A picture through the VAE and back. With no `strips`, the workflow lacks our node."""
-        source = ["ours" if strips else "probe", 0]
-        nodes = {
-            "picture": ("LoadImage", {"image": picture}),
-            "load": ("VAELoader", {"vae_name": f"{vae}.safetensors"}),
-            "probe": ("Probe", {"vae": ["load", 0], "weights": weights, "megabytes": megabytes}),
-            "ours": ("FastNormVAE", {"vae": ["probe", 0], "strips": strips or "auto"}),
-            "encode": ("VAEEncode", {"pixels": ["picture", 0], "vae": source}),
-            "decode": ("VAEDecode", {"samples": ["encode", 0], "vae": source}),
-            "save": ("SaveImage", {"images": ["decode", 0], "filename_prefix": "test"}),
-        }
-        if frames:
-            nodes["video"] = "Video", {"picture": ["picture", 0], "frames": frames}
-            nodes["encode"][1]["pixels"] = ["video", 0]
-        return self.queue(nodes)
-
-    def upscale(self, model, node="FastNormUpscale", **inputs):
-        nodes = {
-            "picture": ("LoadImage", {"image": "odd.png"}),
-            "load": ("UpscaleModelLoader", {"model_name": f"{model}.safetensors"}),
-            "upscale": (node, {"upscale_model": ["load", 0], "image": ["picture", 0], **inputs}),
-            "save": ("SaveImage", {"images": ["upscale", 0], "filename_prefix": "test"}),
-        }
-        return self.pictures(functools.partial(self.queue, nodes))
-
-    def queue(self, nodes):
-        prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
-        reply = self.client.post("/prompt", json={"prompt": prompt})
-        assert reply.status_code == 200, reply.text
-        return reply.json()["prompt_id"]
-
-    def result(self, job):
-        while not (history := self.client.get(f"/history/{job}").json()):
-            time.sleep(0.1)
-        return history[job]
-
-    def run(self, *args, **kwargs):
-        return self.pictures(functools.partial(self.post, *args, **kwargs))
-
-    def pictures(self, post):
-        """One below the other."""
-        before = len(self.log())
-        result = self.result(post())
-        self.news = self.log()[before:]
-        assert result["status"]["status_str"] == "success", self.news[-3000:]
-        files = (self.base / "output" / each["filename"] for each in result["outputs"]["save"]["images"])
-        return np.vstack([np.asarray(Image.open(file), float) for file in files])
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("comfyui")
-    for name in ("models/vae", "models/upscale_models", "input"):
-        (folder / name).mkdir(parents=True)
-    subprocess.run([PYTHON, HERE / "make_comfy_models.py", folder / "models"], cwd=INSTALL, check=True)
-    ours = folder / "custom_nodes/fastnorm"
-    shutil.copytree(PROJECT, ours, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "build", "node_modules"))
-    shutil.copytree(HERE / "comfy_probe", folder / "custom_nodes/probe")
-    picture = Image.fromarray(decode(PICTURE).astype(np.uint8))
-    picture.save(folder / "input/small.png")
-    picture.resize((64, 768)).save(folder / "input/tall.png")
-    picture.resize((523, 37)).save(folder / "input/odd.png")  # wider than a tile
-    return folder
-
-
-@contextlib.contextmanager
-def started(base, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    card = [] if "--cpu" in flags else [HERE.parent / "solid_card.py", "--unchecked"]
-    usual = ["--base-directory", base, "--port", str(port), "--disable-api-nodes", "--disable-cuda-malloc"]
-    usual += ["--disable-async-offload", "--disable-pinned-memory", "--disable-dynamic-vram"]  # the solid card has none
-    environment = ENVIRONMENT | {"FASTNORM_CACHE_DIR": str(base / "cache")}
-    with open(base / "log.txt", "w") as log:
-        command = [PYTHON, *card, "main.py", *usual, "--database-url", "sqlite:///:memory:", *flags]
-        process = subprocess.Popen(command, cwd=INSTALL, env=environment, stdout=log, stderr=log)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
-            comfy = ComfyUI(client, base)
-            while "To see the GUI" not in comfy.log():
-                assert process.poll() is None, comfy.log()[-3000:]
-                time.sleep(0.3)
-            yield comfy
-    finally:
-        process.kill()
-        process.wait()
-
-
 VAES = ("sd", "flux", "flux2", "wan", "overflowing")
 
 
+def there_and_back(vae, strips=None, picture="small.png", weights="", megabytes=0, frames=1):
+    """A picture through the VAE and back. With no `strips`, the workflow lacks our node."""
+    source = ["ours" if strips else "serve", 0]
+    return saving(
+        "decode",
+        picture=("LoadImage", {"image": picture}),
+        batch=("reshape", {"picture": ["picture", 0], "frames": frames, "channels": 3}),
+        load=("VAELoader", {"vae_name": f"{vae}.safetensors"}),
+        serve=("serve_vae", {"vae": ["load", 0], "weights": weights, "megabytes": megabytes}),
+        ours=("FastNormVAE", {"vae": ["serve", 0], "strips": strips or "auto"}),
+        encode=("VAEEncode", {"pixels": ["batch", 0], "vae": source}),
+        decode=("VAEDecode", {"samples": ["encode", 0], "vae": source}),
+    )
+
+
+def upscaling(model, node="FastNormUpscale", picture="odd.png", frames=1, channels=3):
+    inputs = {"upscale_model": ["load", 0], "image": ["batch", 0]} | ({"seamless": False} if "FastNorm" in node else {})
+    return saving(
+        "described",
+        picture=("LoadImage", {"image": picture}),
+        batch=("reshape", {"picture": ["picture", 0], "frames": frames, "channels": channels}),
+        load=("UpscaleModelLoader", {"model_name": f"{model}.safetensors"}),
+        upscale=(node, inputs),
+        described=("describe", {"image": ["upscale", 0]}),
+    )
+
+
 @pytest.fixture(scope="module")
-def in_fp32(base):
-    with started(base, "--fp32-vae") as comfy:
-        return {name: comfy.run(name) for name in VAES} | {"video": comfy.run("wan", frames=9)}
+def in_fp32(comfy_folder):
+    with started(comfy_folder, "--cpu") as comfy:
+        pictures = {name: comfy.run(there_and_back(name)) for name in VAES}
+        return pictures | {"video": comfy.run(there_and_back("wan", frames=9))}
 
 
 @pytest.fixture(scope="class")
-def on_a_card(base, in_fp32):
-    with started(base, "--fp16-vae") as comfy:
+def card(comfy_folder, in_fp32):
+    with started(comfy_folder, "--fp16-vae") as comfy:
         yield comfy
-        assert "FastNorm: " not in comfy.log()
+        assert "FastNorm: the" not in comfy.log()
         assert "not by FastNorm" not in comfy.log()
+
+
+@pytest.fixture(scope="class")
+def cpu(comfy_folder):
+    with started(comfy_folder, "--cpu", "--fp16-intermediates") as comfy:
+        yield comfy
 
 
 class TestOnACard:
     @pytest.mark.parametrize("strips", ["off", "on"])
     @pytest.mark.parametrize("name", VAES)
-    def test_in_fp16(self, on_a_card, in_fp32, match, name, strips):
-        match(on_a_card.run(name, strips), in_fp32[name], 0.5, 8)
+    def test_in_fp16(self, card, in_fp32, match, name, strips):
+        match(card.run(there_and_back(name, strips)), in_fp32[name], 0.5, 8)
 
     @pytest.mark.parametrize("strips", ["off", "on"])
-    def test_a_video(self, on_a_card, in_fp32, match, strips):
-        match(on_a_card.run("wan", strips, frames=9), in_fp32["video"], 0.5, 8)
-        assert "Last decode: 64 x 64" in on_a_card.news
+    def test_a_video(self, card, in_fp32, match, strips):
+        match(card.run(there_and_back("wan", strips, frames=9)), in_fp32["video"], 0.5, 8)
+        assert "Last encode: 9 frames of 64 x 64" in card.news
+        assert "Last decode: 9 frames of 64 x 64" in card.news
+        assert "in 1 strips" not in card.news
 
     @pytest.mark.parametrize("model", ["ESRGAN", "Real-ESRGAN", "Compact", "SPAN"])
-    def test_an_upscaler_is_untiled(self, on_a_card, match, model):
-        match(on_a_card.upscale(model, "Whole"), on_a_card.upscale(model, seamless=False), 0.01, 1)
-        assert "with no tiles" in on_a_card.news
+    def test_an_upscaler_is_untiled(self, card, match, model):
+        match(card.run(upscaling(model, "upscale_whole")), card.run(upscaling(model)), 0.01, 1)
+        assert "with no tiles" in card.news
 
-    def test_another_upscaler_keeps_the_tiles(self, on_a_card, match):
-        match(on_a_card.upscale("RCAN", seamless=False), on_a_card.upscale("RCAN", "ImageUpscaleWithModel"), 1e-9, 0)
+    def test_stocks_upscale_and_ours_take_turns(self, card, match):
+        nodes = ("ImageUpscaleWithModel", "FastNormUpscale", "ImageUpscaleWithModel")
+        first, ours, last = (card.run(upscaling("Compact", node, "small.png")) for node in nodes)
+        match(ours, first, 0.01, 1)
+        assert np.array_equal(first, last)
 
-    def test_the_vae_that_came_in_is_unchanged_and_overflows(self, on_a_card):
-        assert on_a_card.run("overflowing").std() == 0
+    def test_the_switch_mends_a_black_picture_and_leaves_no_trace(self, card, in_fp32, match):
+        assert card.run(there_and_back("overflowing")).std() == 0
+        with card.switched_on():
+            match(card.run(there_and_back("overflowing")), in_fp32["overflowing"], 0.5, 8)
+        assert card.run(there_and_back("overflowing")).std() == 0
 
-    def test_where_comfyui_tiles_we_give_the_untiled_picture(self, on_a_card, match):
-        run = functools.partial(on_a_card.run, "sd", picture="tall.png")
-        untiled = run()
-        match(run("auto", megabytes=45), untiled, 0.5, 8)
-        assert TILES not in on_a_card.news
-        on_a_card.result(on_a_card.post("sd", picture="tall.png", megabytes=45))
-        assert TILES in on_a_card.log()
+    def test_where_comfyui_tiles_we_give_the_untiled_picture(self, card, match):
+        workflow = functools.partial(there_and_back, "sd", picture="tall.png")
+        untiled = card.run(workflow())
+        match(card.run(workflow("auto", megabytes=45)), untiled, 0.5, 8)
+        assert TILES not in card.news
+        card.result(card.queue(workflow(megabytes=45)))
+        assert TILES in card.log()
 
     @pytest.mark.parametrize("weights", ["cast", "offloaded", "patched", "FP8"])
-    @pytest.mark.parametrize(("name", "frames"), [("flux", 0), ("wan", 5)])
-    def test_weights_as_comfyui_serves_them(self, on_a_card, match, weights, name, frames):
-        match(*(on_a_card.run(name, strips, weights=weights, frames=frames) for strips in ("on", None)), 0.5, 8)
+    @pytest.mark.parametrize(("name", "frames"), [("flux", 1), ("wan", 5)])
+    def test_weights_as_comfyui_serves_them(self, card, match, weights, name, frames):
+        workflows = (there_and_back(name, strips, weights=weights, frames=frames) for strips in ("on", None))
+        match(*map(card.run, workflows), 0.5, 8)
 
 
-def test_on_the_cpu_in_a_browser(base, in_fp32, match, tmp_path):
-    """It runs the example workflow, and leaves a screenshot."""
-    example = json.loads(Path(PROJECT, "example_workflows/FastNorm VAE.json").read_text())
-    with started(base, "--cpu") as comfy:
-        match(comfy.run("sd", "auto"), in_fp32["sd"], 0.05, 1)
-        job = comfy.post("sd", "on", picture="tall.png")
-        time.sleep(1)
-        comfy.client.post("/interrupt")
-        assert "execution_interrupted" in str(comfy.result(job)["status"]["messages"])
+def test_a_vae_under_dynamic_vram(comfy_folder, in_fp32, match):
+    with started(comfy_folder, "--fp16-vae", pages=True) as comfy:
+        match(comfy.run(there_and_back("overflowing", "auto")), in_fp32["overflowing"], 0.5, 8)
+        assert "prepared for dynamic VRAM" in comfy.news
 
-        comfy.client.post("/settings", json={"Comfy.TutorialCompleted": True})
-        shutil.copy(base / "input/small.png", base / "input/example.png")
-        shutil.copy(base / "models/vae/sd.safetensors", base / "models/vae/sdxl_vae.safetensors")
-        with browser.page_at(str(comfy.client.base_url), viewport={"width": 1400, "height": 620}) as page:
-            page.wait_for_function("window.app?.graph && window.app.vueAppReady")
-            page.evaluate("example => app.loadGraphData(example)", example)
-            page.evaluate("app.queuePrompt(0)")
-            page.get_by_text("Last decode: 64 x 64, whole, float32").wait_for()
-            page.wait_for_timeout(1500)
-            page.screenshot(path=tmp_path / "comfyui.png")
-            assert browser.errors_of_ours(page) == []
+
+class TestBesideOtherNodes:
+    @pytest.mark.parametrize("how", ["copied", "circular", "assigned", "compiled", "output"])
+    @pytest.mark.parametrize("is_ours_again", [False, True])
+    def test_a_later_node_changes_our_vae(self, cpu, match, how, is_ours_again):
+        def changed(strips):
+            nodes = there_and_back("sd", strips)
+            nodes["changed"] = "change_vae", {"vae": nodes["decode"][1]["vae"], "how": how}
+            nodes["again"] = "FastNormVAE", {"vae": ["changed", 0], "strips": "on"}
+            nodes["decode"][1]["vae"] = ["again" if strips and is_ours_again else "changed", 0]
+            return cpu.run(nodes)
+
+        match(changed(None), changed("auto"), 0.1, 2)
+        assert ("Last decode: 64 x 64, not by FastNorm" in cpu.news) == (how == "compiled")
+        assert "Last decode: 64 x 64" in cpu.news
+
+    def test_tiles_that_were_asked_for_stay_tiles(self, cpu, match):
+        nodes = there_and_back("sd", picture="odd.png")
+        sizes = {"tile_size": 256, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
+        nodes["decode"] = "VAEDecodeTiled", nodes["decode"][1] | sizes
+        stock = cpu.run(nodes)
+        with cpu.switched_on():
+            match(cpu.run(nodes), stock, 0.1, 2)
+        assert "Last decode: 520 x 32, in ComfyUI's tiles, float32" in cpu.news
+
+    def test_a_cancelled_run_says_that_it_was_stopped(self, cpu):
+        before, job = len(cpu.log()), cpu.queue(there_and_back("sd", "on", picture="tall.png"))
+        while "Last encode" not in cpu.log()[before:]:
+            time.sleep(0.05)
+        time.sleep(0.3)
+        cpu.client.post("/interrupt")
+        assert "execution_interrupted" in str(cpu.result(job)["status"]["messages"])
+        assert "Last decode: stopped" in cpu.log()[before:]
+
+    @pytest.mark.parametrize("node", ["ImageUpscaleWithModel", "upscale_by_import"])
+    def test_the_switch_reaches_the_stock_upscaler(self, cpu, match, node):
+        with cpu.switched_on():
+            match(cpu.run(upscaling("Compact", node)), cpu.run(upscaling("Compact")), 1e-9, 0)
+            cpu.run(upscaling("Compact", node))
+            assert "with no tiles" in cpu.news
+        cpu.run(upscaling("Compact", node))
+        assert "FastNorm" not in cpu.news
+
+    @pytest.mark.parametrize(("model", "frames", "channels"), [("grey", 1, 1), ("Compact", 0, 3), ("RCAN", 2, 3)])
+    def test_an_upscale_has_stocks_form(self, cpu, match, model, frames, channels):
+        results = []
+        for node in ("ImageUpscaleWithModel", "FastNormUpscale"):
+            results.append(cpu.run(upscaling(model, node, "small.png", frames, channels)))
+            assert f"Got torch.float16 [{frames}, 256, 256, 3]" in cpu.news
+        if frames:
+            match(*results, 0.05, 1)

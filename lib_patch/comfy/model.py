@@ -1,0 +1,136 @@
+"""Patch a UNet and its ControlNets for the length of one sampling.
+
+All copies of a MODEL share one set of modules. So nothing of ours stays on those between samplings, and a workflow
+that does not ask for FastNorm gets stock's bits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from comfy import model_management, sampler_helpers
+from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_wrappers_with_key
+
+from ..ops import channels_last
+from ..ops.group_norm import GROUP_NORM
+from ..patching import edits, known, report, walk
+from ..runtime import notices, torch_compat
+from ..runtime.undo import UndoLog
+from . import paging
+from .lines import Line
+
+_KEY = "fastnorm"
+"""Of our wrapper and our callback, among those of other nodes."""
+
+
+def with_wrapper(patcher: Any, show: Line) -> Any:
+    """Return a copy of the MODEL that samples on FastNorm, or the MODEL itself if FastNorm does not know it."""
+    if not _is_known(getattr(patcher.model, "diffusion_model", None)):
+        show(f"FastNorm speeds up SD 1.5, SD 2 and SDXL. This model, {type(patcher.model).__name__}, is passed on.")
+        return patcher
+    show("")
+    ours = patcher.clone()
+    ours.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
+    ours.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, functools.partial(_sample, show))
+    return ours
+
+
+def wrap_samplers(log: UndoLog, show: Line) -> None:
+    """Until the log is undone, every sampling of a known model gets the wrapper, in options that it alone uses."""
+
+    def prepare(original: Any, model: Any, conds: Any, model_options: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, conds, model_options, *args, **kwargs)
+        options, is_known = model_options["transformer_options"], _is_known(getattr(model.model, "diffusion_model", 0))
+        if is_known and not get_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, options):
+            add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, functools.partial(_sample, show), options)
+        return result
+
+    log.wrap(sampler_helpers, "prepare_model_patcher", prepare)
+
+
+def _is_known(model: Any) -> bool:
+    """Stable Video Diffusion has the same class of UNet, with blocks for time."""
+    is_known = isinstance(model, nn.Module) and known.family_of(edits.stock_class(model), "models")
+    return bool(is_known) and not getattr(model, "use_temporal_resblocks", False)
+
+
+def _sample(show: Line, executor: Callable[..., Tensor], guider: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """ComfyUI calls this around the sampler, when it has loaded the weights."""
+    log, (_, _, _, noise, *_) = UndoLog(), args
+    try:
+        try:
+            reason = patch_for_sampling(guider, noise, log)
+        except model_management.InterruptProcessingException:
+            raise
+        except Exception as error:
+            reason = f"patching failed ({notices.one_line(error)})"
+        if reason:
+            log.undo()
+        y = executor(guider, *args, **kwargs)
+        show(f"Last sampling: {f'not by FastNorm, as {reason}' if reason else _in_words(guider)}")
+        return y
+    except model_management.InterruptProcessingException:
+        show("Last sampling: stopped")
+        raise
+    except Exception as error:
+        show(f"Last sampling: failed ({notices.one_line(error)})")
+        raise
+    finally:
+        log.undo()
+
+
+def _obstacle(patcher: Any) -> str | None:
+    """Return why this sampling cannot gain, in words that can follow "as", or None."""
+    unet, device = patcher.model.diffusion_model, patcher.load_device
+    is_compiled = patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile")
+    if is_compiled or any(map(torch_compat.is_compiled, edits.modules_of(unet))):
+        return "the model is compiled"
+    if not _is_known(unet):
+        return "another node has replaced the UNet"
+    if model_management.in_training:
+        return "the model is being trained"
+    if _is_streamed(patcher):
+        return "some of its weights are offloaded, and the card waits for those"
+    return None if device.type == "cpu" else GROUP_NORM.obstacle(device, patcher.model.get_dtype_inference())
+
+
+def _is_streamed(patcher: Any) -> bool:
+    """Only a layer's own forward can have ComfyUI's other streams bring its weights while the card computes."""
+    return patcher.load_device.type != "cpu" and patcher.model.model_lowvram and model_management.NUM_STREAMS > 0
+
+
+def patch_for_sampling(guider: Any, noise: Tensor, log: UndoLog) -> str | None:
+    """Patch the guider's models until the log is undone. Return why not, if they cannot gain."""
+    main = guider.model_patcher
+    if reason := _obstacle(main):
+        return reason
+    device, dtype = main.load_device, main.model.get_dtype_inference()
+    models = {main: main.model.diffusion_model}
+    models |= {each: each.model for each in guider.loaded_models if _is_known(each.model)}
+    if main.is_dynamic():
+        sizes = sum(each.model_size() for each in {main, *guider.loaded_models})
+        if main.get_free_memory(device) < sizes + main.memory_required([2 * len(noise), *noise.shape[1:]]):
+            return "ComfyUI pages its weights, which do not all fit on the card"
+    for patcher, model in models.items():
+        if edits.RECORD in vars(model) or patcher.load_device != device or _is_streamed(patcher):
+            continue  # a sampling inside another finds its model patched
+        if patcher.is_dynamic():
+            if model.dtype != dtype or not paging.pin(model, device, dtype, log):
+                return "ComfyUI pages its weights, and cannot keep them on the card as they are used"
+            # Loading another copy of the MODEL, as a node may in the middle of a sampling, changes the pages.
+            patcher.add_callback_with_key(CallbacksMP.ON_DETACH, _KEY, lambda *_: log.undo())
+            log.record(functools.partial(patcher.remove_callbacks_with_key, CallbacksMP.ON_DETACH, _KEY))
+        on_cpu = device.type == "cpu"
+        options = edits.Options(fuse=True, pack=on_cpu, on_cpu=on_cpu, any_size=True)
+        walk.patch(model, options, [model] if channels_last.pays_on(device, dtype) else [])
+        log.record(functools.partial(walk.remove, model))
+    return None
+
+
+def _in_words(guider: Any) -> str:
+    rows = report.coverage(guider.model_patcher.model.diffusion_model)
+    report.tell(rows)
+    counts = {row["rule"]: f"{row['taken']} of {row['total']}" for row in rows}
+    return f"fused {counts.get('group norm')} norms and {counts.get('UNet block')} blocks"

@@ -1,0 +1,79 @@
+"""The switch "Use FastNorm in every workflow", which gives ComfyUI's own nodes the code of ours.
+
+ComfyUI stores the switch with its other settings. The server reads it from there, so it also holds for API clients.
+"""
+
+import contextlib
+import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import nodes
+from aiohttp import web
+from comfy_api.latest import io
+from server import PromptServer
+
+from ..runtime import notices
+from ..runtime.undo import UndoLog
+from . import model, upscaler, vae
+from .lines import Line
+
+SETTING = "FastNorm.EveryWorkflow"
+_log: UndoLog | None = None
+"""Our changes to ComfyUI, while the switch is on."""
+
+
+def start() -> None:
+    _follow_the_setting()
+    PromptServer.instance.app.middlewares.append(_watch_settings)
+
+
+@web.middleware
+async def _watch_settings(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+    response = await handler(request)
+    is_setting = request.method == "POST" and request.path.removeprefix("/api").startswith("/settings")
+    if is_setting and _follow_the_setting():  # or ComfyUI would answer the next run with the black picture it has kept
+        PromptServer.instance.prompt_queue.set_flag("free_memory", True)
+    return response
+
+
+def _follow_the_setting() -> bool:
+    """Return whether the switch has moved."""
+    global _log
+    if _is_on() == (_log is not None):
+        return False
+    if _log is None:
+        _log = UndoLog()
+        model.wrap_samplers(_log, Line("FastNorm Model"))
+        vae.wrap_methods(_log, vae.Choice(Line("FastNorm VAE")))
+        _wrap_upscalers(_log)
+    else:
+        _log.undo()
+        _log = None
+    notices.say("it runs in every workflow." if _log else "it runs only where a workflow has its nodes.")
+    return True
+
+
+def _is_on() -> bool:
+    """Under --multi-user each user has settings, but all share the models. Then any of them can turn it on."""
+    for file in Path(folder_paths.get_user_directory()).glob("*/comfy.settings.json"):
+        with contextlib.suppress(OSError, ValueError):  # ComfyUI too takes a damaged file for an empty one
+            if json.loads(file.read_bytes()).get(SETTING) is True:
+                return True
+    return False
+
+
+def _wrap_upscalers(log: UndoLog) -> None:
+    """ComfyUI loads the node's file under one name, and nodes such as Ultimate SD Upscale import it under another."""
+    stock = upscaler.ImageUpscaleWithModel.execute
+
+    def execute(_: type, upscale_model: Any, image: Any) -> Any:
+        if not hasattr(upscale_model, "input_channels"):  # another node's own kind of upscaler
+            return stock(upscale_model, image)
+        return io.NodeOutput(upscaler.upscale(upscale_model, image, wraps=False, show=Line("FastNorm Upscale")))
+
+    for node in {upscaler.ImageUpscaleWithModel, nodes.NODE_CLASS_MAPPINGS["ImageUpscaleWithModel"]}:
+        for name in {"execute", "upscale"} & vars(node).keys():
+            log.replace(node, name, classmethod(execute))
