@@ -19,7 +19,7 @@ from support import models
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture(scope="module", params=["878cd2d", "46f32cb", "3a498ff"])
+@pytest.fixture(scope="module", params=["878cd2d", "46f32cb", "3a498ff", "8844fa9"])
 def stored(request):
     models.unet(), models.vae("Decoder")  # makes ldm importable
     return pickle.loads(lzma.decompress((Path(__file__).parent / f"releases/{request.param}.pickle.xz").read_bytes()))
