@@ -96,6 +96,21 @@ def test_a_refusal_falls_back_with_one_line(card, caplog, function, code, name):
         check_norm(backend="cpu")
 
 
+@pytest.mark.parametrize("missing", ["cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId"])
+def test_the_kernels_run_without_an_optional_function(card, monkeypatch, caplog, missing):
+    class Older(ctypes.CDLL):
+        def __getitem__(self, name):
+            return super().__getitem__("no such function" if name == missing else name)
+
+    monkeypatch.setattr(ctypes, "CDLL", Older)
+    check_norm()
+    assert (len(card.launches()), caplog.messages) == (1, [])
+    assert "CUDA" in driver.version()
+    card.driver.plant_error(b"cuDeviceGetPCIBusId", 2)
+    with pytest.raises(CudaError, match="cuDeviceGetPCIBusId"):
+        driver.bus_id(0)
+
+
 def test_too_many_blocks_are_refused_not_wrapped(card):
     check_norm()
     with pytest.raises(CudaError, match="blocks"):

@@ -26,6 +26,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
+_OPTIONAL = ("cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId")
+"""The kernels run without these."""
 _MAX_BLOCKS = 2**31 - 1
 
 Launches = Sequence[tuple[str, int]]
@@ -37,27 +39,32 @@ def _library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(LIBRARY)
         for function, argtypes in SIGNATURES.items():
-            getattr(library, function).argtypes = argtypes
+            if function not in _OPTIONAL or hasattr(library, function):
+                getattr(library, function).argtypes = argtypes
     except (OSError, AttributeError) as error:
         raise CudaError(f"NVIDIA's driver could not be loaded: {error}") from error
     return library
 
 
 def _call(function: str, *arguments: Any) -> None:
+    if not hasattr(_library(), function):
+        raise CudaError(f"NVIDIA's driver has no {function}")
     if status := getattr(_library(), function)(*arguments):
         raise _error(function, status)
 
 
 def _error(function: str, status: int) -> CudaError:
     name = c_char_p()
-    _library().cuGetErrorName(status, byref(name))
+    if hasattr(_library(), "cuGetErrorName"):
+        _library().cuGetErrorName(status, byref(name))
     return CudaError(f"{function} gave {name.value.decode() if name.value else f'error {status}'}")
 
 
 def version() -> str:
     """Such as "551.23 (CUDA 12.4)". Many releases share a CUDA version, and only NVML tells them apart."""
     cuda = c_int()
-    _call("cuDriverGetVersion", byref(cuda))
+    if hasattr(_library(), "cuDriverGetVersion"):
+        _call("cuDriverGetVersion", byref(cuda))
     release = ctypes.create_string_buffer(b"unknown", 96)
     try:
         nvml = ctypes.CDLL(MANAGEMENT_LIBRARY)
