@@ -182,6 +182,17 @@ def test_verdict_is_kept_for_the_card_driver_and_source(unchecked, card, checks,
     assert (checks_after_restart(), checks_after_restart()) == (4, 4)
 
 
+def test_the_digest_covers_all_that_the_self_check_runs(monkeypatch):
+    code = "import sys, lib_patch.patching.on_card; print(*(name for name in sys.modules if 'lib_patch.' in name))"
+    root = Path(cache.__file__).parents[3]
+    used = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read.append(file.relative_to(root).parts[1]) or b"")
+    cache.source_digest()
+    assert "record" in read
+    assert set(read) == {name.split(".")[1] for name in used.split()}
+
+
 WRONG_SILU = "import torch; torch.nn.functional.silu = torch.sigmoid"
 FAILURES = {  # what happens in the subprocess, what the user is told, and whether that is kept
     "crash": ("import os; os._exit(139)", "its process ended with status 139", True),

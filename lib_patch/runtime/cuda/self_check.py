@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ PASSED = "passed"
 REPORT = "FastNorm's self-check: "  # starts the subprocess's last line
 TIME_LIMIT = 300
 
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the subprocess inherits them
 _KILLED = (-2, -9, -15, 0xC000013A)  # Ctrl+C, the out-of-memory killer, a shutdown; Ctrl+C on Windows
 # Verdicts that are not kept: a machine that is full or busy may be free at the next start.
 # Windows words its errors in the user's language, so those go by number: out of memory, or the paging file too small.
@@ -32,11 +34,11 @@ _MAIN = "from lib_patch.patching.on_card import main; main(int(sys.argv[2]), sys
 
 
 def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
-    """The verdict is kept for this kind of card, this driver, this compiler and this source."""
+    """The verdict is kept for this kind of card, this driver, this compiler, this torch and this source."""
     compiler = nvrtc.load()
     compiler.arch_for(card.arch)
     setting = (card.name, card.arch, driver.version(), compiler.version, cache.source_digest())
-    name = cache.name("verdict", operation, *setting)
+    name = cache.name("verdict", operation, *setting, str(torch.__version__), *map(os.environ.get, _ALLOCATOR_SETTINGS))
     kept = None if afresh else cache.read(name)
     verdict = _try_in_subprocess(card, operation) if kept is None else kept.decode()
     if kept is None and not may_pass_later(verdict):
