@@ -101,7 +101,9 @@ def around(name: str, applies: Any, before: Any, after: Any, with_keywords: bool
 
 @dataclass(eq=False)
 class Subclass(Rule):
-    """The instance and its parameters stay. So does the class's name, by which LoRA extensions find their layers."""
+    """The instance and its parameters stay. So do the class's name, by which LoRA extensions find their layers, and its
+    module, which a saved pipeline names.
+    """
 
     _classes: dict[type, type] = field(default_factory=dict, init=False)
 
@@ -119,7 +121,7 @@ class Subclass(Rule):
 
         if stock not in self._classes:
             bases, members = self.parts(stock)
-            members |= {"__module__": __name__, "__reduce_ex__": __reduce_ex__, STOCK: stock}
+            members |= {"__module__": stock.__module__, "__reduce_ex__": __reduce_ex__, STOCK: stock}
             self._classes[stock] = type(stock.__name__, bases, members)
         return self._classes[stock]
 

@@ -1,6 +1,7 @@
 """Qwen-Image's and Wan's VAE. tests/host/test_comfyui.py has ComfyUI's spelling of it."""
 
 import copy
+import json
 import pickle
 
 import diffusers
@@ -76,3 +77,9 @@ def test_a_hook_that_reads_and_edits_a_video(vae):
     apply(vae, low_memory=True)
     models.assert_same(vae.decode(z).sample, expected)
     assert [(pytest.approx(spread, rel=1e-4), strides) for spread, strides in seen[:3]] == seen[3:]
+
+
+def test_a_pipeline_that_is_built_from_a_patched_vae_loads(vae, tmp_path):
+    apply(vae)
+    diffusers.WanPipeline(None, None, vae=vae, scheduler=None, transformer=None).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "model_index.json").read_text())["vae"] == ["diffusers", type(vae).__name__]
