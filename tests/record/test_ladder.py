@@ -208,7 +208,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
 @pytest.mark.gpu
 def test_a_strip_is_not_read_or_overwritten_while_its_copy_is_queued():
     if vars(solid.card):
-        pytest.skip("the solid card has one stream")
+        pytest.skip("tests/runtime/test_parking.py has this for the solid card")
     lot, strips = parking.StreamedLot(torch.device("cuda", 0), 2**25, 2**40), []
     for key in range(8):
         torch.cuda._sleep(10**7)

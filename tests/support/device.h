@@ -1,4 +1,4 @@
-// What the hollow card and the solid one share: a "cuda" device that needs no driver, with one stream.
+// What the hollow card and the solid one share: a "cuda" device that needs no driver. streams.py drives its streams.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -10,6 +10,20 @@ using Ints = IntArrayRef;
 static const Device CARD(kCUDA, 0);
 constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
 extern c10::Allocator* const memory;
+
+static thread_local long stream;
+extern "C" {
+long captured_stream = -1, is_broken, generator_is_captured;
+long current_stream(long) { return stream; }
+void set_stream(long chosen) { stream = chosen; }
+}
+static bool is_capturing() { return stream == captured_stream; }
+
+// For a call that makes the host wait, or that copies between the host and the card.
+static void forbid_in_capture() {
+    is_broken |= is_capturing();
+    TORCH_CHECK(!is_capturing(), "CUDA error: operation not permitted when stream is capturing");
+}
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
     DeviceType type() const override { return kCUDA; }

@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 KERNELS = {name: operation.kernels["cuda"] for name, operation in OPERATIONS.items()}
 ENTRY_POINTS = """
 extern "C" void call_with_job(void (*kernel)(Job), const Job* job) { kernel(*job); }
+extern "C" int job_size() { return sizeof(Job); }
 extern "C" void* touch_shared_memory() { __shared__ char byte; return &byte; }
 """
 CHECKS = ["-fsanitize=bounds,alignment,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"]

@@ -30,7 +30,7 @@ constexpr int CARDS = 2;
 CUctx_st contexts[CARDS] = {{0}, {1}};
 thread_local std::vector<CUcontext> context_stack;
 bool initialised;
-std::mutex launching;
+std::recursive_mutex launching;
 std::vector<void*> host_builds;  // the last that has a kernel runs it
 std::string launch_log;
 std::map<std::string, CUresult> planted;
@@ -79,6 +79,7 @@ extern "C" {
 
 // What the tests set and read.
 int card_arch, driver_version, backwards;
+bool (*put_off_kernel_hook)(const std::function<void()>& kernel, const std::string& job);  // the solid card's streams
 void use_host_build(const char* path) { host_builds.push_back(dlopen(path, RTLD_NOW)); }
 void plant_error(const char* function, CUresult error) { planted[function] = error; }
 const char* launches() { return launch_log.c_str(); }
@@ -191,7 +192,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                         unsigned threads_y, unsigned threads_z, unsigned shared_bytes, CUstream stream,
                         void** arguments, void** extra) {
-    std::lock_guard<std::mutex> lock(launching);
+    std::lock_guard<std::recursive_mutex> lock(launching);
     ENTER;
     REQUIRE(current(), INVALID_CONTEXT);
     REQUIRE(function && function->module->context == current(), INVALID_HANDLE);
@@ -205,7 +206,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
     void* library = function->host_build;
     auto call = (void (*)(void*, void*))dlsym(library, "call_with_job");
     void* kernel = dlsym(library, function->name.c_str());
-    grid::kernel = [=] { call(kernel, arguments[0]); };
-    return grid::run(blocks, threads, shared_memory_of(library), backwards);
+    std::string job((char*)arguments[0], ((int (*)())dlsym(library, "job_size"))());
+    auto run = [=] {
+        std::lock_guard<std::recursive_mutex> lock(launching);
+        grid::kernel = [&] { call(kernel, (void*)job.data()); };
+        return grid::run(blocks, threads, shared_memory_of(library), backwards);
+    };
+    return put_off_kernel_hook && put_off_kernel_hook(run, job) ? CUDA_SUCCESS : run();
 }
 }

@@ -6,7 +6,7 @@
 extern "C" {
 long launches, used, peak;
 }
-static void launch(int n = 1) { launches += n; }
+static void launch(int n = 1) { launches += is_capturing() ? 0 : n; }
 
 struct Hollow : c10::Allocator {
     size_t next = 1ull << 48;
@@ -46,6 +46,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
     });
     m.impl("copy_", [](Tensor& y, const Tensor& x, bool in_background) -> Tensor& {
         TORCH_CHECK(y.is_cuda() || in_background, "a download");
+        if (x.is_cuda() != y.is_cuda()) forbid_in_capture();
         if (x.is_cuda() && y.is_cuda())
             TensorIteratorConfig()
                 .add_output(y)
@@ -143,6 +144,15 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
         return 0;         \
     }
 extern "C" {
+// For streams.py. All work is over at once, a graph is one launch, and its pool takes no memory.
+long mark() { return 0; }
+long has_reached() { return 1; }
+long end_graph() { return 1; }
+long replay_graph() { return ++launches; }
+long idle_blocks() { return 0; }
+long empty_pool() { return 0; }
+NOTHING(finish) NOTHING(wait_for) NOTHING(begin_graph) NOTHING(destroy_graph)
+
 NOTHING(cuInit)
 NOTHING(cuDeviceGetPCIBusId)
 NOTHING(cuGetErrorName) NOTHING(cuDeviceGet) NOTHING(cuDriverGetVersion) NOTHING(cuCtxPushCurrent_v2)

@@ -1,45 +1,15 @@
-// A "cuda" device whose memory is the host's. Each CUDA kernel of torch's is replaced by one function, `on_the_host`,
-// which shows the call's tensors to the CPU's kernel as CPU tensors, and labels the results as the card's.
+// A "cuda" device whose memory is the host's. Each CUDA kernel of torch's is replaced by `launch`, and ends in
+// `on_the_host`, which shows the call's tensors to the CPU's kernel, and labels the results as the card's.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <malloc.h>
 
-#include <atomic>
 #include <set>
 
 extern "C" {
-std::atomic<long> used, peak, cap, convolutions, group_norms;
+std::atomic<long> convolutions, group_norms;
 }
-
-// Host memory that counts as the card's for as long as it lives.
-struct Charge {
-    DataPtr host;
-    long bytes;
-    ~Charge() { used -= bytes; }
-};
-
-static void require_room(long bytes) {
-    TORCH_CHECK_WITH(OutOfMemoryError, !bytes || used + bytes <= cap, "CUDA out of memory. Tried to allocate ", bytes,
-                     " bytes.");
-}
-
-static DataPtr charge(DataPtr host, long bytes) {
-    require_room(bytes);
-    peak = std::max<long>(peak, used += bytes);
-    void* start = host.get();
-    return DataPtr(start, new Charge{std::move(host), bytes}, [](void* p) { delete (Charge*)p; }, CARD);
-}
-
-struct Solid : c10::Allocator {
-    DataPtr allocate(size_t n) override {
-        require_room(n);
-        return charge(c10::GetCPUAllocator()->allocate(n), n);
-    }
-    void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
-} solid;
-c10::Allocator* const memory = &solid;
 
 static void shape_like(const Tensor& y, const Tensor& x) {
     y.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), x.strides(), x.storage_offset());
@@ -116,7 +86,6 @@ static void on_the_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     const std::string& name = schema.name();
     bool is_copy = name == "aten::copy_", sums = SUMS.count(name) && !schema.is_mutable();
     bool takes_host_tensors = is_copy || name.find("index") != std::string::npos;
-    convolutions += name == "aten::convolution", group_norms += name == "aten::native_group_norm";
 
     Twins twins;
     optional<ScalarType> dtype;
@@ -145,6 +114,103 @@ static void on_the_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     for (size_t i = first; i < stack->size(); i++) stack->at(i) = is_copy ? target : map_tensors(stack->at(i), result);
 }
 
+static void count(const std::string& name) {
+    convolutions += name == "aten::convolution", group_norms += name == "aten::native_group_norm";
+}
+
+// Queued work knows a tensor by its address, and does not keep it alive.
+static Tensor by_address(const Tensor& x, Work& work) {
+    if (!x.is_cuda()) return is_capturing() ? x.clone() : x;
+    if (BlockPtr block = block_at(x.storage().data())) work.blocks.push_back(block);
+    return view_like(Storage({}, x.storage().nbytes(), DataPtr(x.storage().mutable_data(), CARD), memory, false), x);
+}
+
+static std::vector<Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
+    std::vector<Tensor> found;
+    for (auto& value : values) map_tensors(value, [&](const Tensor& x) { return found.emplace_back(x); });
+    return found;
+}
+
+// The call's results, poisoned, with its arguments left as they were. Only a trial run can tell their shapes.
+static torch::jit::Stack blank_results(const c10::OperatorHandle& op, const torch::jit::Stack& arguments) {
+    auto& schema = op.schema();
+    if (schema.name().ends_with("_")) return torch::jit::Stack(schema.returns().size(), arguments[0]);
+    torch::jit::Stack results = arguments;
+    std::vector<Tensor> outs, stand_ins;
+    {
+        Scratch scratch;
+        auto stand_in = [&](const Tensor& out) {
+            outs.push_back(out);
+            return stand_ins.emplace_back(make(out.sizes(), out.scalar_type()).zero_());
+        };
+        for (size_t i = 0; i < results.size(); i++)
+            if (auto alias = schema.arguments()[i].alias_info(); alias && alias->isWrite())
+                results[i] = map_tensors(results[i], stand_in);
+        on_the_host(op, &results);
+    }
+    auto blank = [&](const Tensor& y) {
+        for (size_t i = 0; i < outs.size(); i++)
+            if (stand_ins[i].is_same(y)) return outs[i].sizes() == y.sizes() ? outs[i] : outs[i].resize_(y.sizes());
+        size_t bytes = y.storage().nbytes();
+        return view_like(Storage({}, bytes, memory->allocate(bytes), memory, true), y);
+    };
+    for (auto& result : results) result = map_tensors(result, blank);
+    return results;
+}
+
+static void put_off(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    size_t size = op.schema().arguments().size();
+    torch::jit::Stack arguments = torch::jit::pop(*stack, size), results = blank_results(op, arguments);
+    stack->insert(stack->end(), results.begin(), results.end());
+    Work work;
+    for (auto* values : {&arguments, &results})
+        for (auto& value : *values) value = map_tensors(value, [&](const Tensor& x) { return by_address(x, work); });
+    work.run = [op, arguments, places = tensors_in(results)] {
+        Scratch scratch;
+        c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+        torch::jit::Stack computed = arguments;
+        count(op.schema().name()), on_the_host(op, &computed);
+        for (size_t i = 0; auto& y : tensors_in(computed))
+            if (auto& place = places[i++].storage(); place.data() != y.storage().data())
+                memcpy(place.mutable_data(), y.storage().data(), place.nbytes());
+    };
+    submit(stream, std::move(work));
+}
+
+// Whether the host needs the call's result, or copies to or from the card and waits for that.
+static bool makes_the_host_wait(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+    static const std::set<std::string> SIZED_BY_VALUES = {"aten::nonzero", "aten::masked_select", "aten::_unique2"};
+    if (schema.name() == "aten::copy_" && arguments[0].toTensor().device() != arguments[1].toTensor().device())
+        return is_capturing() || !arguments[2].toBool();
+    for (auto& result : schema.returns())
+        if (result.type()->str().find("Tensor") == std::string::npos) return true;
+    for (auto& x : tensors_in(arguments))
+        if (!x.is_cuda() && x.dim() && schema.name() != "aten::copy_") return true;
+    return SIZED_BY_VALUES.count(schema.name());
+}
+
+static bool only_makes_a_view(const c10::FunctionSchema& schema) {
+    auto alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+    return (alias && !alias->isWrite()) || schema.name() == "aten::resize_";
+}
+
+static void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    auto& schema = op.schema();
+    auto arguments = torch::jit::last(*stack, schema.arguments().size());
+    if (schema.name() == "aten::record_stream") {
+        if (BlockPtr block = block_at(arguments[0].toTensor().storage().data())) block->is_on_many_streams = true;
+        return torch::jit::drop(*stack, 2);
+    }
+    TORCH_CHECK(!generator_is_captured || is_capturing() || !schema.argumentIndexWithName("generator"),
+                "Offset increment outside graph capture encountered unexpectedly.");
+    if (is_put_off() && !only_makes_a_view(schema)) {
+        TORCH_CHECK(!is_capturing() || !is_broken, "CUDA error: operation failed due to a previous error during capture");
+        if (!makes_the_host_wait(schema, arguments)) return put_off(op, stack);
+        forbid_in_capture(), run_until(stream, mark(stream));
+    }
+    count(schema.name()), on_the_host(op, stack);
+}
+
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
     plug_in(m);
     mallopt(M_ARENA_MAX, 1), mallopt(M_MMAP_MAX, 0), mallopt(M_TRIM_THRESHOLD, 1 << 30);  // against page faults
@@ -156,6 +222,6 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
         bool has_kernel = dispatcher.findOp(op)->hasKernelForDispatchKey(DispatchKey::CUDA);
         bool computes = has_kernel || SUMS.count(op.name) || op.name == "aten::copy_";
         if (computes && op.name.starts_with("aten::") && !need_no_card.count(op.name))
-            m.impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<on_the_host>());
+            m.impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<launch>());
     }
 }
