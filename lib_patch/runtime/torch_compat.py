@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import operator
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
@@ -18,6 +20,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 __all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only"]
 
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+"""Such as (2, 11). The WebUIs may replace `torch.__version__` with a plain string, which would sort before "2.4"."""
 NATIVE_LIBRARY = torch._C.__file__
 # Torch's own, whatever others have put in their public places.
 LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
@@ -26,6 +30,7 @@ NEAREST: Callable[..., Tensor] = torch._C._nn.upsample_nearest2d
 SILU = torch._C._nn.silu
 CONV2D, GROUP_NORM = torch._C._VariableFunctions.conv2d, torch._C._VariableFunctions.group_norm
 _CONVOLUTIONS = vars(nn.modules.conv)
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
 
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
@@ -85,11 +90,11 @@ def is_recording() -> bool:
 
 
 cpu_is_autocasting: Callable[[], bool] = (
-    torch.is_autocast_cpu_enabled if torch.__version__ < "2.4" else functools.partial(torch.is_autocast_enabled, "cpu")
+    torch.is_autocast_cpu_enabled if RELEASE < (2, 4) else functools.partial(torch.is_autocast_enabled, "cpu")
 )
 
 _card_autocast_dtype: Callable[[], torch.dtype] = (
-    torch.get_autocast_gpu_dtype if torch.__version__ < "2.4" else functools.partial(torch.get_autocast_dtype, "cuda")
+    torch.get_autocast_gpu_dtype if RELEASE < (2, 4) else functools.partial(torch.get_autocast_dtype, "cuda")
 )
 
 
@@ -102,7 +107,7 @@ def autocast_on(device: torch.device) -> torch.dtype | None:
     """The same for any device."""
     if not torch._C._is_any_autocast_enabled():
         return None
-    if torch.__version__ < "2.4":
+    if RELEASE < (2, 4):
         on_cpu = torch.get_autocast_cpu_dtype() if cpu_is_autocasting() else None
         return {"cpu": on_cpu, "cuda": autocast_dtype()}.get(device.type)
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
@@ -219,13 +224,14 @@ class EditsWhatItLoads(nn.Module):
 
 
 def shares_memory(tensor: Tensor) -> bool:
-    """Whether another tensor is alive on this one's storage. A torch 2.1 built without CUDA cannot tell, so yes."""
+    """Whether anything else holds this tensor's storage. A torch 2.1 built without CUDA cannot tell, so yes."""
     return not hasattr(torch._C, "_storage_Use_Count") or _users(tensor) > _users(torch.empty(1, device="cpu"))
 
 
 def _users(tensor: Tensor) -> int:
+    """Since torch 2.2 a storage has one Python object, which counts as one user however many hold it."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)
+    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage) + weakref.getweakrefcount(storage)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -238,6 +244,23 @@ def stream_reader(card: int) -> Callable[[], int]:
     if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
         return functools.partial(raw, card)
     return lambda: torch.cuda.current_stream(card).cuda_stream
+
+
+def stop_allocating_to(card: int, pool: tuple[int, int]) -> None:
+    """Undo what the start of a capture on the current stream has told torch's allocator."""
+    native = vars(torch._C)
+    stop = native.get("_cuda_endAllocateToPool") or native["_cuda_endAllocateCurrentStreamToPool"]
+    stop(*((card,) if RELEASE < (2, 3) else (card, pool)))
+
+
+def has_idle_memory(pool: tuple[int, int]) -> bool:
+    """Whether torch keeps a segment for that pool of graphs with no tensor in it. CUDA's own allocator keeps none."""
+    segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+    return any(tuple(each["segment_pool_id"]) == pool and not each["active_size"] for each in segments)
+
+
+def release_pool(card: int, pool: tuple[int, int]) -> None:
+    torch._C._cuda_releasePool(card, pool)
 
 
 ONEDNN_OPERATORS = {  # made for torch's compiler: for each kind of layer, the one that packs and the one that runs
