@@ -6,59 +6,93 @@ weight, their writes reach it, and while they hold it, it is left alone.
 """
 
 import contextlib
+import functools
+import itertools
 import sys
-from threading import RLock, get_ident
+import weakref
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..runtime import torch_compat
+from ..runtime.cuda.graphs import LOCK
 
-_LAST, _lock = torch.channels_last, RLock()
+MOST_MOVES, CALM_CALLS = 2, 8
+"""A weight that has been put back so many times stays where it is, until so many calls have passed with no look."""
 
 
 class _Table(dict[str, Any]):
     filters: Tensor | None = None
     """An alias of the weight while that is converted. Putting the weight back does not disturb a call that has this."""
-    borrower: int | None = None
-    """The thread that is running known code on this layer."""
+    borrower: FrameType | None = None
+    """The call that is running known code on this layer. The loan ends with that call, even if Ctrl+C ends it."""
+    moves = calm_calls = 0
 
     def __getitem__(self, name: str) -> Any:
         if name != "weight" or torch_compat.is_compiling():  # which reads either layout, and cannot follow a lock
             return dict.__getitem__(self, name)
-        if (filters := self.filters) is not None and self.borrower == get_ident():
-            return filters
-        return self.put_back()[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        with _lock:
-            self.filters = None if name == "weight" else self.filters
-            super().__setitem__(name, value)
+        if not _is_running(self.borrower):
+            return self.put_back()[name]
+        return dict.__getitem__(self, name) if (filters := self.filters) is None else filters
 
     def put_back(self) -> dict[str, Any]:
         """Return a plain copy of the table. While that lives, it counts as holding the weight."""
-        with _lock:
-            plain, was_converted, self.filters = dict(super().items()), self.filters is not None, None
-            if was_converted and "weight" in plain:
-                with torch.inference_mode(plain["weight"].is_inference()), torch_compat.without_function_modes():
-                    _make_contiguous(plain["weight"])
+        with LOCK:
+            plain, self.calm_calls, self.borrower = dict(super().items()), 0, None
+            if self.filters is not None:
+                self.moves += 1
+                _move(self, torch.contiguous_format)
             return plain
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         return dict, (self.put_back(),)
 
 
-for _name in ("get", "items", "values", "copy", "__iter__"):
-    setattr(_Table, _name, lambda self, *args, name=_name: getattr(self.put_back(), name)(*args))
+def _on_a_copy(name: str) -> Callable[..., Any]:
+    return lambda table, *args: getattr(table.put_back(), name)(*args)
 
 
-def _make_contiguous(weight: Tensor) -> None:
-    try:
-        weight.data = weight.data.contiguous()
-    except torch.cuda.OutOfMemoryError:  # a host looks at the weights in order to unload them from a full card
-        moved = weight.data.cpu().contiguous()
-        weight.data = weight.data.as_strided(moved.shape, moved.stride()).copy_(moved)
+def _after_putting_back(name: str) -> Callable[..., Any]:
+    def method(table: _Table, *args: Any, **kwargs: Any) -> Any:
+        with LOCK:
+            table.put_back()
+            return getattr(dict, name)(table, *args, **kwargs)
+
+    return method
+
+
+for _name in ("get", "items", "values", "copy", "__iter__", "__or__", "__ror__"):
+    setattr(_Table, _name, _on_a_copy(_name))
+for _name in ("__setitem__", "__delitem__", "__ior__", "update", "setdefault", "pop", "popitem", "clear"):
+    setattr(_Table, _name, _after_putting_back(_name))
+
+
+def _move(table: _Table, layout: torch.memory_format) -> None:
+    """Any stream may be using the weight, and none of them knows that it has to wait for this copy."""
+    weight = dict.__getitem__(table, "weight")
+    wait = functools.partial(torch.cuda.synchronize, weight.device) if weight.is_cuda else lambda: None
+    # Outside its own inference mode, the weight could no longer be trained.
+    with torch.inference_mode(weight.is_inference()), torch_compat.without_function_modes():
+        wait()
+        try:
+            moved = weight.data.contiguous(memory_format=layout)
+        except torch.cuda.OutOfMemoryError:
+            if layout is torch.channels_last:
+                raise
+            in_ram = weight.data.cpu().contiguous()  # a host looks at the weights in order to unload a full card
+            _assign(table, map(Tensor.copy_, [weight.data.as_strided(in_ram.shape, in_ram.stride())], [in_ram]), None)
+        else:
+            wait()
+            _assign(table, [moved], moved if layout is torch.channels_last else None)
+
+
+def _assign(table: _Table, data: Iterable[Tensor], filters: Tensor | None) -> None:
+    """Draw the weight's new data, and set that and the filters. No Python runs in between, so Ctrl+C cannot either."""
+    owners = dict.__getitem__(table, "weight"), table
+    list(map(setattr, owners, ("data", "filters"), itertools.chain(data, [filters])))
 
 
 def peek(layer: nn.Module) -> Any:
@@ -71,21 +105,20 @@ def is_contiguous_in_stock(conv: nn.Module) -> bool:
     return is_converted or peek(conv) is None or peek(conv).is_contiguous()
 
 
-def borrow(conv: nn.Module) -> bool:
-    """Until `give_back`, this thread gets channels-last filters, if that can be. Return whether it does."""
+def borrow(conv: nn.Module, during: FrameType) -> bool:
+    """Until `give_back`, code inside that running call gets channels-last filters. Return whether that can be."""
+    if type(torch_compat.parameters(conv)) is not _Table and not _replace_table(conv):
+        return False
     table: Any = torch_compat.parameters(conv)
-    if type(table) is not _Table or table.filters is None:
-        with _lock, contextlib.suppress(torch.cuda.OutOfMemoryError):
-            if _may_convert(table := torch_compat.parameters(conv)):
-                weight, table = peek(conv), table if type(table) is _Table else _Table(table)
-                torch_compat.set_parameters(conv, table)
-                with torch.inference_mode(weight.is_inference()):  # or the weight could no longer be trained
-                    weight.data = weight.data.contiguous(memory_format=_LAST)
-                    table.filters = weight.detach()
-        if getattr(table, "filters", None) is None:
-            return False
-    table.borrower = get_ident()
-    return True
+    table.calm_calls += 1
+    if table.calm_calls > CALM_CALLS:
+        table.moves = 0
+    if table.filters is None:
+        with LOCK, contextlib.suppress(torch.cuda.OutOfMemoryError):
+            if table.filters is None and table.moves < MOST_MOVES and _may_convert(table):
+                _move(table, torch.channels_last)
+    table.borrower = during
+    return table.filters is not None
 
 
 def give_back(conv: nn.Module) -> None:
@@ -94,18 +127,45 @@ def give_back(conv: nn.Module) -> None:
 
 
 def restore(conv: nn.Module) -> None:
-    with _lock:
+    with LOCK:
         if type(table := torch_compat.parameters(conv)) is _Table:
             torch_compat.set_parameters(conv, table.put_back())
 
 
+def _is_running(call: FrameType | None) -> bool:
+    """Whether this thread is inside that call."""
+    frame = call and sys._getframe().f_back
+    while frame is not None and frame is not call:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _replace_table(conv: nn.Module) -> bool:
+    """Whoever holds the plain table could reach the weight unnoticed, so then it stays."""
+    with LOCK:
+        if type(torch_compat.parameters(conv)) is _Table:
+            return True
+        is_free = not _is_held(vars(conv), torch_compat.PARAMETERS) and _may_convert(torch_compat.parameters(conv))
+        if is_free:
+            torch_compat.set_parameters(conv, _Table(torch_compat.parameters(conv)))
+        return is_free
+
+
 def _may_convert(table: dict[str, Any]) -> bool:
     """A CPU's engines read either layout, and a weight that waits in RAM may be pinned to its place."""
-    is_held = _holders(table) > _holders({"weight": object()})
+    is_held = _is_held(table, "weight")
     weight: Any = dict.get(table, "weight")
-    is_usual = type(weight) is nn.Parameter and weight.is_cuda and weight.is_contiguous()
-    return is_usual and not (is_held or torch.is_grad_enabled() or torch_compat.shares_memory(weight))
+    if is_held or not (type(weight) is nn.Parameter and weight.is_cuda and weight.is_contiguous()):
+        return False
+    return not (
+        torch.is_grad_enabled() or torch_compat.shares_memory(weight) or torch.cuda.is_current_stream_capturing()
+    )
 
 
-def _holders(table: dict[str, Any]) -> int:
-    return sys.getrefcount(dict.get(table, "weight"))
+def _is_held(table: dict[str, Any], name: str) -> bool:
+    """Whether anything but the table refers to that entry, even weakly."""
+    return _references(table, name) > _references({name: object()}, name)
+
+
+def _references(table: dict[str, Any], name: str) -> int:
+    return sys.getrefcount(dict.get(table, name)) + weakref.getweakrefcount(dict.get(table, name))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -205,7 +206,7 @@ def test_converted_filters_are_compiled(monkeypatch):
     model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh()), torch.randn(1, 4, 6, 6)
     expected = model(x)
     monkeypatch.setattr(filters, "_may_convert", lambda _: True)  # as on a card
-    assert filters.borrow(model[0])
+    assert filters.borrow(model[0], sys._getframe())
     filters.give_back(model[0])
     assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), expected)
     assert_same(torch.jit.trace(model, x)(x), expected)

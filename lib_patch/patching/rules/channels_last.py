@@ -1,5 +1,6 @@
 """Where the channels-last layout pays, and how a convolution leads into it."""
 
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,13 +27,14 @@ def is_new_to(model: nn.Module) -> bool:
     return any(map(filters.is_contiguous_in_stock, filter(is_spatial, edits.modules_of(model))))
 
 
-def borrow(conv: Any) -> bool:
+def borrow(conv: Any, during: FrameType) -> bool:
     """Only code that we know may get the channels-last filters."""
-    return layer_calls.is_known(conv, Conv2d) and not visit.has_stranger() and filters.borrow(conv)
+    return layer_calls.is_known(conv, Conv2d) and not visit.has_stranger() and filters.borrow(conv, during)
 
 
-def enter(conv: Any, x: Tensor, is_known: bool = False) -> Tensor:
+def enter(conv: Any, x: Tensor, during: FrameType, is_known: bool = False) -> Tensor:
     """Before a call, which `filters.give_back` follows. Where the filters cannot lead the way, the input does."""
-    if not visit.is_last(conv) or (x.is_cuda and (filters.borrow if is_known else borrow)(conv)) or x.dim() != 4:
+    lend = filters.borrow if is_known else borrow
+    if not visit.is_last(conv) or (x.is_cuda and lend(conv, during)) or x.dim() != 4:
         return x
     return x.contiguous(memory_format=torch.channels_last)

@@ -4,6 +4,7 @@ A fused block gets a layer's `Call` from `call_of`. Any other call passes our ho
 """
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ def _convolution_of(conv: Any, x: Tensor) -> Call | None:
         found = read(conv, x)
     else:
         try:
-            found = read(conv, x := channels_last.enter(conv, x, is_known=True))
+            found = read(conv, x := channels_last.enter(conv, x, sys._getframe(), is_known=True))
         finally:
             filters.give_back(conv)
     if found and mode == "circular":
@@ -123,7 +124,7 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if not (record and args and type(x := args[0]) is Tensor):
         return None
     if record["channels_last"] and channels_last.is_spatial(layer):
-        x = channels_last.enter(layer, x)
+        x = channels_last.enter(layer, x, sys._getframe(2))  # torch's call of the layer, which is running this hook
     elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
         return None
     if _suits_engines(layer, x) or (layer.__dict__.get("padding_mode") == "circular" and visit.is_last(layer)):

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
 from torch import nn
@@ -71,7 +72,7 @@ def _fusions(part: nn.Module) -> list[str]:
 
 
 @contextlib.contextmanager
-def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool) -> Iterator[runner.Options]:
+def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool, during: FrameType) -> Iterator[runner.Options]:
     """Give the options for a call of `patched`, which is that encoder or decoder, or the VAE around it.
 
     The layers' own hooks are idle while a model is recorded, so this lends the channels-last filters in their place.
@@ -81,7 +82,7 @@ def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool) -> Iterator
     is_converted = bool(modules and chosen["channels_last"] and channels_last.is_new_to(part))
     try:
         for conv in filter(channels_last.is_spatial, modules) if is_converted else ():
-            channels_last.borrow(conv)
+            channels_last.borrow(conv, during)
         weight = next(part.parameters()) if not modules else None
         yield runner.Options(
             backend="naive" if chosen["backend"] == "naive" else "auto",
@@ -103,7 +104,7 @@ def _rule(kind: str) -> Rule:
 
     def run(part: nn.Module, stock: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(stock, part, *args, **kwargs)
-        return runner.run_vae(part, call, functools.partial(_prepared, part, part, kind == "Encoder"))
+        return runner.run_vae(part, call, functools.partial(_prepared, part, part, kind == "Encoder", sys._getframe(1)))
 
     return Rule(f"VAE {kind.lower()}", applies, "forward", run, lambda _: True, fusions=_fusions)
 
@@ -126,7 +127,7 @@ def _recorded(stock: type, name: str) -> Any:
         forward = functools.partial(getattr(stock, name), self, *args, **kwargs)
         is_encoder = "encode" in name
         part = self.encoder if is_encoder else self.decoder
-        prepare = functools.partial(_prepared, self, part, is_encoder)
+        prepare = functools.partial(_prepared, self, part, is_encoder, sys._getframe(1))
         return runner.run_vae(part, forward, prepare) if VIDEO.is_on(self) else forward()
 
     return method
