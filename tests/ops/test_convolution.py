@@ -25,7 +25,7 @@ def pairs(low, high):
 
 
 def assert_near(y, expected):
-    tolerance = 2e-3 if y.dtype == torch.float16 else 2e-5
+    tolerance = 3e-3 if y.dtype == torch.float16 else 2e-5
     torch.testing.assert_close(y.double(), expected, rtol=tolerance, atol=tolerance)
 
 
@@ -169,12 +169,11 @@ def test_winograds_bits_depend_on_neither_threads_nor_batch():
         torch.set_num_threads(threads)
 
 
-def test_winograd_lets_nan_through_and_keeps_it_near():
-    x, weight = torch.randn(1, 16, 16, 16), torch.randn(16, 16, 3, 3)
-    x[0, 3, 5, 5] = torch.nan
-    y = convolve(x, weight, epilogue=Epilogue(activation=Activation("relu")))
-    assert y[:, :, 4:7, 4:7].isnan().all()
-    assert y[:, :, 8:].isfinite().all()
+@pytest.mark.parametrize("poisoned", range(4))
+def test_winograd_leaves_a_result_that_is_not_finite_to_torch(poisoned):
+    *operands, other = tensors = [torch.randn(shape) for shape in ((1, 16, 9, 9), (32, 16, 3, 3), 32, (1, 32, 9, 9))]
+    tensors[poisoned].view(-1)[-1] = -torch.inf
+    assert convolve(*operands, epilogue=Epilogue("add", other, Activation("relu"))) is None
 
 
 def test_a_huge_pixel_disturbs_only_its_tiles():

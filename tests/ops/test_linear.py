@@ -10,6 +10,7 @@ from lib_patch.ops.convolution import engines, linear
 from lib_patch.ops.convolution.call import Call, Epilogue
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+ERRORS = {torch.float32: 2e-5, torch.float16: 5e-3}  # test_rounding.py has tighter bounds for fp16
 
 
 def run(call, epilogue=None):
@@ -41,7 +42,7 @@ def test_against_float64(rows, inputs, halves, follower, biased, strided, dtype)
         expected, epilogue = getattr(torch, follower)(expected, other), Epilogue(follower, other)
     y = run(Call("linear", x, weight, bias), epilogue)
     assert y.dtype == dtype
-    torch.testing.assert_close(y.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=2e-5)
+    torch.testing.assert_close(y.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=ERRORS[dtype])
 
 
 def test_a_1x1_convolution():
@@ -61,7 +62,7 @@ def test_a_convolution_of_few_pixels(data, channels_last, dtype):
     expected = functional.conv2d(x.double(), weight.double(), bias.double(), *geometry)
     other = torch.randn(expected.shape).to(dtype)
     y = run(Call("conv2d", x, weight, bias, *geometry), Epilogue("add", other))
-    torch.testing.assert_close(y.double(), expected + other, rtol=4 * torch.finfo(dtype).eps, atol=2e-5)
+    torch.testing.assert_close(y.double(), expected + other, rtol=4 * torch.finfo(dtype).eps, atol=ERRORS[dtype])
 
 
 def test_an_infinite_weight_beside_the_padding_is_left_to_torch():

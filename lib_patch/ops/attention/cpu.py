@@ -1,27 +1,24 @@
 """Lay out attention's operands for the CPU kernel, and launch it."""
 
-import ctypes
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ...runtime.cpu import jit, threads
-from .cpu_job import BLOCK, SCRATCH, STEP, Job
+from ...runtime.cpu import identity, instructions, jit, memory
+from .cpu_job import ATTEND, BLOCK, CHUNK, HEADER, LAY_OUT, STATE, STEP, Job
 from .reference import with_torchs_kernel
 
-FEW_KEYS, FEW_QUERIES, LARGEST_HEAD = 1024, 256, 80
-"""Beyond these, laying out the operands costs what the kernel saves, or torch's is as fast."""
-_LARGEST = 1e15
-"""With larger numbers a score or a sum may overflow, and only torch knows where its own would give NaN."""
+FEW_QUERIES, FEW_KEYS, LARGEST_HEAD = 256, 64, 512
+"""Beyond these, laying out the operands costs what the kernel saves."""
+_MANY_KEYS, _SMALL_HEAD = 1024, 80
+"""Beyond these, torch's kernel is as fast wherever it runs well."""
+_KEYS_TO_ROUND = 256
+"""A prompt has fewer. Its first token can take nearly all the weight, beside which the others' would round coarsely."""
 
 KERNEL = jit.Kernel(__package__, "cpu_kernel")
-
-
-def prepare(device: torch.device, dtype: torch.dtype) -> str | None:
-    """The operands are widened as they are laid out, so one kernel serves every dtype."""
-    return KERNEL.prepare(device, torch.float32)
+prepare = KERNEL.prepare
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -30,7 +27,12 @@ def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def pays(q: Tensor, k: Tensor) -> bool:
-    return k.shape[2] >= FEW_KEYS and q.shape[2] >= FEW_QUERIES and q.shape[3] <= LARGEST_HEAD
+    """Torch's kernel needs wider copies of fp16 operands, and its products leave out AVX-512 on AMD's processors."""
+    (queries, size), keys = q.shape[2:], k.shape[2]
+    if queries < FEW_QUERIES or keys < FEW_KEYS or size > LARGEST_HEAD:
+        return False
+    is_slow = q.dtype is torch.float16 or (identity.is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    return is_slow or (keys >= _MANY_KEYS and size <= _SMALL_HEAD)
 
 
 def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
@@ -39,23 +41,38 @@ def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
 
 def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
-    (samples, heads, queries, size), keys = q.shape, k.shape[2]
-    given = q, k, v = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()  # torch 2.1 can lose a lazy sign when it widens
-    wide, k, v = q.float(), _padded(k), _padded(v)
-    if not all(-_LARGEST < float(low) <= float(high) < _LARGEST for low, high in map(torch.aminmax, (wide, k, v))):
-        return with_torchs_kernel(*given)
-    y = wide.new_empty((samples, queries, heads, size))
+    samples, heads, queries, size = q.shape
+    given = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()
+    operands = [x if x.stride(3) == 1 else x.contiguous() for x in given]
+    y, refused = q.new_empty((samples, queries, heads, size)), q.new_zeros(samples * heads, dtype=torch.bool)
+    fits = q.dtype is torch.float16 and k.shape[2] >= _KEYS_TO_ROUND and 32 <= size <= LARGEST_HEAD
+    if fits and instructions.integers_pay():
+        if not _launch(operands, y, refused, rounds=True).refuses_heads:
+            return y.transpose(1, 2)
+        refused.logical_not_()
+    if _launch(operands, y, refused, rounds=False).is_extreme:  # only torch knows where its own would give NaN
+        wide = with_torchs_kernel(*(x.float() for x in given))
+        return wide.to(q.dtype)
+    return y.transpose(1, 2)
+
+
+def _launch(operands: list[Tensor], y: Tensor, skipped: Tensor, *, rounds: bool) -> Job:
+    """Compute all heads but those marked in `skipped`, where the kernel also marks the heads that it refuses."""
+    (samples, queries, heads, size), keys = y.shape, operands[1].shape[2]
+    job = Job(rounds=rounds, samples=samples, heads=heads, queries=queries, keys=keys, size=size)
+    for name, x in zip("qkv", operands, strict=True):
+        setattr(job, name, x.data_ptr())
+        for axis, step in zip(("sample", "head", "token"), x.stride(), strict=False):
+            setattr(job, f"{name}_{axis}_step", step)
+    job.width, job.chunks = size + -size % 16, math.ceil(keys / CHUNK)
+    job.values = HEADER + (CHUNK >> rounds) * job.width
+    job.record_step = job.values + ((CHUNK >> rounds) + 1) * job.width
+    job.scratch_bytes = 4 * (STATE + (2 * CHUNK + 2 * job.width) * BLOCK + CHUNK * job.width)
     workers = min(torch.get_num_threads(), samples * heads * math.ceil(queries / BLOCK))
-    scratch, counters = y.new_empty(workers * (SCRATCH + 2 * size * BLOCK)), (ctypes.c_int64 * 2)()
-    addresses = *map(Tensor.data_ptr, (wide, k, v, y, scratch)), ctypes.addressof(counters)
-    job = Job(*addresses, samples, heads, queries, keys, k.shape[2], size, *wide.stride())
-    threads.run(KERNEL.compiled[torch.float32].address, ctypes.addressof(job), workers)
-    return y.to(q.dtype).transpose(1, 2)
-
-
-def _padded(x: Tensor) -> Tensor:
-    """Dense and in float32, with zeros up to a whole step of keys."""
-    tokens = x.shape[2]
-    y = x.new_empty((*x.shape[:2], tokens + -tokens % STEP, x.shape[3]), dtype=torch.float32)
-    y[:, :, :tokens], y[:, :, tokens:] = x, 0
-    return y
+    scratch = y.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
+    records = y.new_empty(samples * heads * job.chunks * job.record_step, dtype=torch.float32)
+    memory.prefer_huge_pages(records)
+    job.y, job.scratch, job.records, job.refused = map(Tensor.data_ptr, (y, scratch, records, skipped))
+    for job.stage in (LAY_OUT, ATTEND):
+        KERNEL.launch(y.dtype, job, workers)
+    return job

@@ -8,14 +8,24 @@ CHUNK = 96
 """The keys that a task scores at a time. With the queries and the sums, their scores stay in the first-level cache."""
 STEP = 8
 """The kernel takes keys, and the numbers of a head, so many at a time."""
-SCRATCH = (CHUNK + 3) * BLOCK
-"""A thread's floats: the scores, then each query's highest score, its total, and what its sums shrink by.
-
-A block's queries and its sums follow."""
+HEADER = CHUNK + 16
+"""The floats that a record starts with: its keys' scales, and the largest of them."""
+STATE = 3 * BLOCK
+"""The floats that a thread's scratch starts with: each query's highest score, total, and factor for its sums."""
+LAY_OUT, ATTEND = range(2)
+"""The stages."""
 
 _FIELDS = (
-    *("q", "k", "v", "y", "scratch", "counters", "samples", "heads", "queries", "keys", "padded_keys", "size"),
-    *("sample_step", "head_step", "query_step", "number_step"),  # q's strides
+    *("q", "k", "v", "y", "scratch", "counters", "stage", "rounds", "samples", "heads", "queries", "keys", "size"),
+    *(f"{name}_{axis}_step" for name in "qkv" for axis in ("sample", "head", "token")),
+    *("width", "scratch_bytes"),  # the size in whole vectors; a thread's
+    *(
+        "records",
+        "chunks",
+        "record_step",
+        "values",
+    ),  # the last two are in words: a record's size, and where its values start
+    *("refused", "refuses_heads", "is_extreme"),  # a byte for each head, and what the kernel reports
 )
 
 

@@ -50,8 +50,8 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     if not matches:
         return None
     if winograd.suits(call, epilogue):
-        if not _is_finite(y := winograd.run(call, epilogue)):
-            return None  # it has spread over whole tiles
+        if (y := winograd.run(call, epilogue)) is None:
+            return None
     elif call.doubled or call.beside:
         return None
     elif linear.suits(call, epilogue):

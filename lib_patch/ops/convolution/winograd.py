@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cpu import jit, memory, threads
+from ...runtime.cpu import instructions, jit, memory
+from ...runtime.operands import address
 from .call import Call, Epilogue, pieces
-from .winograd_job import BAND, FILTER_STEP, LINE, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
+from .winograd_job import BAND, CONVOLVE, LINE, MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job
 
 _BLOCK = 48
+_MOST_STORED = 24 << 20  # bytes of transformed filters; more would not stay in the last-level cache
 _MIN_TILES = 8  # with fewer, transforming the filters costs what the products save
 _MIN_WORK = 1 << 22  # pixels x channels in x channels out; a smaller layer does not repay a compile
 
@@ -30,45 +32,71 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
     )
 
 
-def run(call: Call, epilogue: Epilogue) -> Tensor:
-    """The result is channels-last."""
+def run(call: Call, epilogue: Epilogue) -> Tensor | None:
+    """The channels-last result, or None if it has a NaN or an infinity, which would have spread over whole tiles."""
     shape: Any = call.output_shape()
-    x, *_ = sources = [part.contiguous(memory_format=torch.channels_last) for part in (call.x, *call.beside)]
+    x, *beside = (part.contiguous(memory_format=torch.channels_last) for part in (call.x, *call.beside))
+    call = call._replace(x=x, beside=tuple(beside), bias=None if call.bias is None else call.bias.contiguous())
+    if epilogue.other is not None:
+        epilogue = epilogue._replace(other=epilogue.other.contiguous(memory_format=torch.channels_last))
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     memory.prefer_huge_pages(y)
-    job, workers = _plan(call.input_shape(), y.shape, torch.get_num_threads())
+    rounds = x.dtype == torch.float16 and call.weight.shape[1] >= 32 and instructions.integers_pay()
+    return y if _fill(y, call, epilogue, rounds=rounds) else None
+
+
+def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Tensor | None = None) -> bool:
+    """Make all tiles or the chosen ones, and return whether they are finite. Refused ones are made again in float32."""
+    job, workers = _plan(call.input_shape(), y.shape, chosen, rounds, torch.get_num_threads())
     (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
     job.runs = 1 if call.weight.is_contiguous() else 9
+    job.leaky, job.slope = epilogue.activation.name != "none", sum(epilogue.activation.scalars)
+    job.sign = 1 if epilogue.join == "add" else -1
 
-    zeros = x.new_zeros(max(job.channels, y.shape[1]))
-    bias = zeros if call.bias is None else call.bias.contiguous()
-    scratch = x.new_empty(workers * job.scratch_bytes, dtype=torch.uint8)
+    zeros, refused = y.new_zeros(max(job.channels, y.shape[1])), y.new_zeros(job.tiles, dtype=torch.bool)
+    stored_bytes = _stored_bytes(job)
+    scratch = y.new_empty(workers * job.scratch_bytes + stored_bytes, dtype=torch.uint8)
     memory.prefer_huge_pages(scratch)
-    job.y, job.weights, job.bias, job.zeros, job.scratch = map(Tensor.data_ptr, (y, call.weight, bias, zeros, scratch))
+    job.y, job.weights, job.other, job.zeros = map(address, (y, call.weight, epilogue.other, zeros))
+    job.bias, job.chosen, job.refused, job.scratch = (
+        address(call.bias) or job.zeros,
+        *map(address, (chosen, refused, scratch)),
+    )
+    sources = call.x, *call.beside
     table = (ctypes.c_int64 * (2 * len(sources)))(*(n for part in sources for n in (part.data_ptr(), part.shape[1])))
     job.sources, job.source_count = ctypes.addressof(table), len(sources)
-    if epilogue.other is not None:
-        other = epilogue.other.contiguous(memory_format=torch.channels_last)
-        job.other, job.sign = other.data_ptr(), 1 if epilogue.join == "add" else -1
-    job.leaky, job.slope = epilogue.activation.name != "none", sum(epilogue.activation.scalars)
-    counters = (ctypes.c_int64 * 2)()
-    job.counters = ctypes.addressof(counters)
-    threads.run(KERNEL.compiled[x.dtype].address, ctypes.addressof(job), workers)
-    return y
+    if stored_bytes:
+        job.stored, job.stage = job.scratch + workers * job.scratch_bytes, STORE_FILTERS
+        KERNEL.launch(y.dtype, job, workers)
+    job.stage = CONVOLVE
+    KERNEL.launch(y.dtype, job, workers)
+    if (job.refuses_all or job.refuses_tiles) and not job.is_not_finite:
+        del scratch
+        return _fill(y, call, epilogue, rounds=False, chosen=None if job.refuses_all else refused.nonzero())
+    return not job.is_not_finite
 
 
-def _plan(x: tuple[int, ...], y: torch.Size, max_threads: int) -> tuple[Job, int]:
+def _stored_bytes(job: Job) -> int:
+    """The room for all the transformed filters, or 0 if each block should transform them for itself."""
+    size = pieces(job.panels, job.group) * job.slices * POINTS**2 * job.filter_step * 4
+    return size if job.blocks > 2 and size <= _MOST_STORED else 0
+
+
+def _plan(x: tuple[int, ...], y: torch.Size, chosen: Tensor | None, rounds: bool, max_threads: int) -> tuple[Job, int]:
     job = Job(channels=x[1], height=x[2], width=x[3], panels=y[1] // PANEL, out_height=y[2], out_width=y[3])
+    job.rounds, job.slices = rounds, pieces(job.channels, SLICE)
+    job.group = min(job.panels, MOST_PANELS if instructions.has("avx512dq") else 1)
     job.tiles_y, job.tiles_x = pieces(y[2], TILE), pieces(y[3], TILE)
-    job.tiles = y[0] * job.tiles_y * job.tiles_x
+    job.tiles = y[0] * job.tiles_y * job.tiles_x if chosen is None else len(chosen)
     job.block = pieces(pieces(job.tiles, pieces(job.tiles, _BLOCK)), BAND) * BAND  # even shares, in whole bands
     job.blocks = pieces(job.tiles, job.block)
     job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
 
-    job.input_step, job.product_step = job.block * SLICE + LINE, job.block * MOST_PANELS * PANEL + LINE
-    job.inputs = POINTS**2 * 2 * LINE * 4  # after room for one tile's vectors, and its pixels' places
-    job.taps = job.inputs + pieces(job.channels, SLICE) * POINTS**2 * job.input_step * 4
-    job.filters = job.taps + MOST_PANELS * SLICE * 9 * PANEL * 4
-    job.products = job.filters + POINTS * FILTER_STEP * 4
-    job.scratch_bytes = job.products + POINTS**2 * job.product_step * 4
+    words, width = SLICE >> rounds, job.group * PANEL
+    job.input_step, job.filter_step = POINTS**2 * words + SCALES, (words + 1) * width
+    job.product_step = POINTS**2 * width + LINE
+    job.taps = job.slices * job.block * job.input_step * 4
+    job.filters = job.taps + SLICE * 9 * width * 4
+    job.products = job.filters + POINTS * job.filter_step * 4
+    job.scratch_bytes = job.products + job.block * job.product_step * 4
     return job, min(max_threads, job.blocks * job.parts)

@@ -9,15 +9,18 @@ BAND = 6  # tiles at a time
 SLICE = 64  # input channels at a time
 MOST_PANELS = 4  # at a time
 LINE = 16  # floats. Steps get one to spare, or they would all fall on the same cache sets.
-FILTER_STEP = SLICE * MOST_PANELS * PANEL + LINE
+SCALES = 48  # floats, for the scales of a tile's 36 points in whole vectors
+STORE_FILTERS, CONVOLVE = range(2)  # the stages
 
 _FIELDS = (
     *("sources", "source_count"),  # an address and a number of channels, for each part of the input
-    *("y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled", "runs"),
-    *("channels", "panels", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
+    *("y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled", "runs", "stage", "rounds"),
+    *("channels", "slices", "panels", "group", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
     *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
-    *("scratch_bytes", "inputs", "taps", "filters", "products"),  # a thread's, and offsets into it
-    *("input_step", "product_step"),  # in floats
+    *("chosen", "stored"),  # the numbers of the tiles to make, or 0 for all; the stored filters, or 0
+    *("refused", "refuses_tiles", "refuses_all", "is_not_finite"),  # a byte for each tile, and what the kernel reports
+    *("scratch_bytes", "taps", "filters", "products"),  # a thread's, and offsets into it after the inputs
+    *("input_step", "filter_step", "product_step"),  # in words: between tiles, points and tiles
 )
 
 

@@ -4,15 +4,18 @@ Layout. Images are channels-last. A *tile* is 4 x 4 output pixels and the 6 x 6 
 16 output channels. The weights are the layer's own, in either layout.
 
 One thread takes a *block* of tiles, and all the panels or one of their `parts`:
-1. It transforms each tile's input to 36 *points*.
-2. It takes up to four panels, and the input channels a *slice* of 64 at a time. It gathers those weights as *taps*, in
-   the order (panel, input channel, 3, 3, 16). It transforms the taps likewise, one row of points at a time, so that
-   they stay in the cache and are never stored. At each point it multiplies (tiles x slice) by (slice x panels), a
-   *band* of 6 tiles at a time, and adds that to the products so far.
+1. It transforms each tile's input to 36 *points*, in *slices* of 64 channels.
+2. It takes a *group* of up to four panels. It gathers a slice of their weights as *taps*, in the order (panel, input
+   channel, 3, 3, 16), and transforms those likewise, one row of points at a time, so that they stay in the cache. At
+   each point it multiplies (tiles x slice) by (slice x group), a *band* of 6 tiles at a time, and adds that to the
+   products so far.
 3. It transforms each tile's 36 products back to 16 pixels, and finishes them with bias, `other` and activation.
 
+Where there are many blocks, a first stage transforms all the filters once, and they are `stored` until the call ends.
+If the job `rounds`, both operands are rounded after their transforms, a slice at a time.
+
 The transforms interpolate at 0, +-A, +-B and infinity. These A and B lose fewer digits than 1 and 2, and their powers
-are exact. All arithmetic is float32, and a pixel's does not depend on how the work is shared.
+are exact. The transforms and the sums are float32, and a pixel's do not depend on how the work is shared.
 """
 
 from collections.abc import Callable
@@ -21,38 +24,48 @@ from typing import Any
 import numpy as np
 from numba import carray, from_dtype, types
 
-from ...runtime.cpu import matrices, simd
-from ...runtime.cpu.simd import FP32, LANES, inlined, int64s, load, multiply_add, size_of, splat, store
-from .winograd_job import BAND, FILTER_STEP, MOST_PANELS, PANEL, POINTS, SLICE, TILE, Job
+from ...runtime.cpu import matrices, rounding, simd
+from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, int64s, load, multiply_add, put, size_of, splat
+from .winograd_job import BAND, MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
+MARGIN = 400.0
+"""A tile is refused if a pixel's results are not so many times as large as the error that rounding gives them."""
 
-AT_ONCE = MOST_PANELS if simd.HAS_AVX512 else 1  # a band's sums then take three quarters of the registers
 A, B = 0.625, 1.5
 AA, BB = A * A, B * B
 # The filter's value at each point, over the product of that point's distances from the other finite ones.
 _AT_0, _AT_A, _AT_B = 1 / (AA * BB), 1 / (2 * AA * (AA - BB)), 1 / (2 * BB * (BB - AA))
+_FILTER_ROWS = (
+    (_AT_0, 0.0, 0.0),
+    *((scale, scale * point, scale * point**2) for scale, point in ((_AT_A, A), (_AT_A, -A), (_AT_B, B), (_AT_B, -B))),
+    (0.0, 0.0, 1.0),
+)
+# For each point: by how much the transform multiplies a filter's squares, and how much of an error reaches a pixel.
+_filter_gains = np.square(_FILTER_ROWS).sum(1)
+_error_gains = [1 / TILE, *(np.mean(point ** (2 * np.arange(TILE))) for point in (A, A, B, B)), 1 / TILE]
+_TO_TAP_SQUARES = (1 / POINTS**2 / np.kron(_filter_gains, _filter_gains)).astype(np.float32)
+_TO_ERROR_SQUARES = np.kron(_filter_gains * _error_gains, _filter_gains * _error_gains).astype(np.float32)
 
-
-@inlined
-def _get(address: int, index: int) -> Any:
-    return load(address, FP32, index, LANES)
+_room_for_a_tile, _room_for_a_slice = (simd.on_the_stack(POINTS**2 * vectors) for vectors in (1, SLICE // LANES))
+_room_for_a_row = simd.on_the_stack(POINTS * (SLICE + 1))
+_by_one, _by_two, _by_four = (matrices.product(BAND, panels * PANEL) for panels in (1, 2, 4))
 
 
 @inlined
 def _get_six(address: int, index: int, step: int) -> Any:
-    a, b, c = _get(address, index), _get(address, index + step), _get(address, index + 2 * step)
-    return a, b, c, _get(address, index + 3 * step), _get(address, index + 4 * step), _get(address, index + 5 * step)
+    a, b, c = get(address, index), get(address, index + step), get(address, index + 2 * step)
+    return a, b, c, get(address, index + 3 * step), get(address, index + 4 * step), get(address, index + 5 * step)
 
 
 @inlined
 def _put_six(address: int, index: int, step: int, values: Any) -> None:
-    store(address, FP32, index, LANES, values[0])
-    store(address, FP32, index + step, LANES, values[1])
-    store(address, FP32, index + 2 * step, LANES, values[2])
-    store(address, FP32, index + 3 * step, LANES, values[3])
-    store(address, FP32, index + 4 * step, LANES, values[4])
-    store(address, FP32, index + 5 * step, LANES, values[5])
+    put(address, index, values[0])
+    put(address, index + step, values[1])
+    put(address, index + 2 * step, values[2])
+    put(address, index + 3 * step, values[3])
+    put(address, index + 4 * step, values[4])
+    put(address, index + 5 * step, values[5])
 
 
 @inlined
@@ -87,55 +100,69 @@ def _pixels(m: Any) -> Any:
 @inlined
 def _corner(job: Any, tile: int) -> tuple[int, int, int]:
     """The sample, and the first output row and column."""
-    rows, column = divmod(tile, job.tiles_x)
+    rows, column = divmod(int64s(job.chosen)[tile] if job.chosen else tile, job.tiles_x)
     sample, row = divmod(rows, job.tiles_y)
     return sample, row * TILE, column * TILE
 
 
 @inlined
-def _transform_input(job: Any, kind: int, scratch: int, tile: int, slot: int) -> None:
-    """To (slice, point, slot, channel). A tile past the last is zeros, to fill its band."""
-    sample, top, left = _corner(job, tile)
-    pixels, sources = int64s(scratch + POINTS * POINTS * (LANES * 4 + 8)), int64s(job.sources)
+def _transform_channels(to: int, kind: int, pixels: Any, c: int) -> None:
+    """One vector of a tile, from channel `c` of the pixels at these addresses."""
+    rows = _room_for_a_tile()
+    for i in range(0, POINTS * POINTS, POINTS):
+        p, q = load(pixels[i], kind, c, LANES), load(pixels[i + 1], kind, c, LANES)
+        r, s = load(pixels[i + 2], kind, c, LANES), load(pixels[i + 3], kind, c, LANES)
+        t, u = load(pixels[i + 4], kind, c, LANES), load(pixels[i + 5], kind, c, LANES)
+        _put_six(rows, i * LANES, LANES, _input_points((p, q, r, s, t, u)))
+    for j in range(POINTS):
+        _put_six(to, j * SLICE, POINTS * SLICE, _input_points(_get_six(rows, j * LANES, POINTS * LANES)))
+
+
+@inlined
+def _round_points(to: int, points: int, depth: int) -> None:
+    for first in range(0, POINTS * POINTS, LANES):
+        words, source = (to + first * SLICE * 2, SLICE // 2), (points + first * SLICE * 4, SLICE)
+        scales = rounding.round_rows(words, source, FP32, min(LANES, POINTS * POINTS - first), depth)
+        put(to, POINTS * POINTS * SLICE // 2 + first, scales)
+
+
+@simd.pasted
+def _transform_input(job: Any, kind: int, rounds: bool, inputs: int, tile: int) -> None:
+    """To (slice, tile, point, channel), with a tile's scales after its points. A tile past the last is zeros."""
+    sample, top, left = _corner(job, min(tile, job.tiles - 1))
+    pixels, addresses, sources = int64s(_room_for_a_tile()), int64s(_room_for_a_tile()), int64s(job.sources)
     for i in range(POINTS * POINTS):
         y, x = top - job.pad_y + i // POINTS, left - job.pad_x + i % POINTS
         inside = tile < job.tiles and 0 <= y < job.height and 0 <= x < job.width
         pixel = ((sample * job.height + y) >> job.doubled) * (job.width >> job.doubled) + (x >> job.doubled)
         pixels[i] = pixel if inside else -1
-    addresses, first = int64s(scratch + POINTS * POINTS * LANES * 4), 0
+    unrounded, done = _room_for_a_slice(), 0
     for source in range(0, 2 * job.source_count, 2):
         start, channels = sources[source], sources[source + 1]
         for i in range(POINTS * POINTS):
             addresses[i] = start + pixels[i] * channels * size_of(kind) if pixels[i] >= 0 else job.zeros
         for c in range(0, channels, LANES):
-            _transform_channels(job, kind, scratch, addresses, c, first + c, slot)
-        first += channels
+            to, depth = inputs + done // SLICE * job.block * job.input_step * 4, done % SLICE + LANES
+            _transform_channels((unrounded if rounds else to) + done % SLICE * 4, kind, addresses, c)
+            done += LANES
+            if rounds and (depth == SLICE or done == job.channels):
+                _round_points(to, unrounded, depth)
 
 
 @inlined
-def _transform_channels(job: Any, kind: int, scratch: int, pixels: Any, c: int, channel: int, slot: int) -> None:
-    """One vector of a tile, from `c` in its source, which is `channel` of the whole input."""
-    step = job.input_step
-    to = scratch + job.inputs + (channel // SLICE * POINTS * POINTS * step + slot * SLICE + channel % SLICE) * 4
-    for i in range(0, POINTS * POINTS, POINTS):
-        p, q = load(pixels[i], kind, c, LANES), load(pixels[i + 1], kind, c, LANES)
-        r, s = load(pixels[i + 2], kind, c, LANES), load(pixels[i + 3], kind, c, LANES)
-        t, u = load(pixels[i + 4], kind, c, LANES), load(pixels[i + 5], kind, c, LANES)
-        _put_six(scratch, i * LANES, LANES, _input_points((p, q, r, s, t, u)))
-    for j in range(POINTS):
-        _put_six(to, j * step, POINTS * step, _input_points(_get_six(scratch, j * LANES, POINTS * LANES)))
-
-
-@inlined
-def _gather_taps(job: Any, kind: int, to: int, panel: int, count: int, first: int, depth: int) -> None:
+def _gather_taps(job: Any, kind: int, rounds: bool, to: int, panel: int, count: int, first: int) -> None:
     """An output's weights for the slice lie in nine runs if they are channels-last, and else in one."""
-    runs, width = job.runs, 9 * job.channels
+    runs, width, length = job.runs, 9 * job.channels, 9 * min(SLICE, job.channels - first) // job.runs
     for n in range(count):
+        start = job.weights + ((panel + n) * PANEL * width + first * 9 // runs) * size_of(kind)
+        for output in range(PANEL if rounds else 0):
+            if rounding.is_lopsided((start + output * width * 2, job.channels), runs, length):
+                job.refuses_all = 1
         for run in range(runs):
-            start = (panel + n) * PANEL * width + run * job.channels + first * 9 // runs
-            for i in range(0, 9 * depth // runs, 4):
+            source = start + run * job.channels * size_of(kind)
+            for i in range(0, length, 4):
                 place = to + (n * SLICE * 9 + i * runs + run) * PANEL * 4
-                matrices.transpose(place, runs * PANEL, job.weights + (start + i) * size_of(kind), kind, width)
+                matrices.transpose(place, runs * PANEL, source + i * size_of(kind), kind, width)
 
 
 @inlined
@@ -146,86 +173,158 @@ def _fetch_weights(job: Any, kind: int, panel: int, count: int, first: int, poin
     ninth, quarter = divmod(point, 4)
     start = ninth * job.channels + first if job.runs > 1 else first * 9 + ninth * SLICE
     for output in range(panel * PANEL + quarter, (panel + count) * PANEL, 4):
-        for i in range(0, SLICE, LANES):
-            simd.prefetch(job.weights, kind, output * 9 * job.channels + start + i)
+        fetch(job.weights, (output * 9 * job.channels + start) * size_of(kind), SLICE * size_of(kind))
 
 
 @inlined
 def _down_a_filter(taps: int, index: int, factors: Any) -> Any:
-    top, middle, bottom = _get(taps, index), _get(taps, index + 3 * PANEL), _get(taps, index + 6 * PANEL)
+    top, middle, bottom = get(taps, index), get(taps, index + 3 * PANEL), get(taps, index + 6 * PANEL)
     return _plus(_plus(top * splat(factors[0]), factors[1], middle), factors[2], bottom)
 
 
-_FILTER_ROWS = (
-    (_AT_0, 0.0, 0.0),
-    *((scale, scale * point, scale * point**2) for scale, point in ((_AT_A, A), (_AT_A, -A), (_AT_B, B), (_AT_B, -B))),
-    (0.0, 0.0, 1.0),
-)
-
-
 @inlined
-def _transform_filters(to: int, taps: int, count: int, depth: int, row: int) -> None:
-    """One row of points, for `count` panels."""
-    factors = _FILTER_ROWS[row]
+def _transform_filters(job: Any, rounds: bool, to: Any, taps: int, count: int, depth: int, row: int) -> None:
+    """One row of points, for `count` panels. `to` is an address, and the words from one point to the next."""
+    factors, width, unrounded = _FILTER_ROWS[row], job.group * PANEL, _room_for_a_row()
     for n in range(count):
+        start = to[0] + n * PANEL * 4
+        place, step, point_step = (unrounded, PANEL, (SLICE + 1) * PANEL) if rounds else (start, width, to[1])
         for c in range(depth):
             at = (n * SLICE + c) * 9 * PANEL
             left, middle = _down_a_filter(taps, at, factors), _down_a_filter(taps, at + PANEL, factors)
             right = _down_a_filter(taps, at + 2 * PANEL, factors)
-            _put_six(to, (c * count + n) * PANEL, FILTER_STEP, _filter_points(left, middle, right))
-
-
-_by_one, _by_two, _by_four = (matrices.matrix_product(BAND, panels, SLICE) for panels in (1, 2, 4))
-
-
-@inlined
-def _multiply_band(sums: int, inputs: int, filters: int, count: int, depth: int, adds: bool) -> None:
-    if AT_ONCE == 1 or count == 1:
-        _by_one(sums, inputs, filters, depth, adds)
-    elif count == 2:
-        _by_two(sums, inputs, filters, depth, adds)
-    else:
-        _by_four(sums, inputs, filters, depth, adds)
+            _put_six(place, c * step, point_step, _filter_points(left, middle, right))
+        for j in range(POINTS if rounds else 0):
+            rounding.round_columns((start + j * to[1] * 4, width), (place + j * point_step * 4, PANEL), depth)
 
 
 @inlined
-def _write_tile(job: Any, kind: int, scratch: int, products: int, tile: int, panel: int) -> None:
-    sample, top, left = _corner(job, tile)
-    step, bias = job.product_step, load(job.bias, kind, panel * PANEL, LANES)
+def _stored(job: Any, panel: int, point: int, index: int) -> int:
+    """Where a panel's filters are stored for the slice of this index. The order is (group, point, slice)."""
+    matrix = (panel // job.group * POINTS * POINTS + point) * job.slices + index
+    return job.stored + (matrix * job.filter_step + panel % job.group * PANEL) * 4
+
+
+@simd.pasted
+def _store_filters(job: Any, kind: int, rounds: bool, taps: int) -> None:
+    """The first stage."""
+    while True:
+        panel, index = divmod(simd.take_ticket(job.counters + 8), job.slices)
+        if panel >= job.panels:
+            return
+        _gather_taps(job, kind, rounds, taps, panel, 1, index * SLICE)
+        for row in range(POINTS):
+            to = _stored(job, panel, row * POINTS, index), job.slices * job.filter_step
+            _transform_filters(job, rounds, to, taps, 1, min(SLICE, job.channels - index * SLICE), row)
+
+
+@inlined
+def _turn(job: Any, turn: int) -> tuple[int, int]:
+    """A point and a slice. With stored filters the slices come first, so that a point's sums stay in the cache."""
+    return divmod(turn, job.slices) if job.stored else divmod(turn, POINTS * POINTS)[::-1]
+
+
+@simd.pasted
+def _multiply(job: Any, kind: int, rounds: bool, scratch: int, tiles: int, panel: int, count: int) -> Any:
+    """Step 2, for `count` panels from `panel` on. If it rounds, it returns the first panel's squared scales."""
+    words, width, step, sums_step = SLICE >> rounds, job.group * PANEL, job.input_step, job.product_step
+    weight_squares, share = splat(0.0), (job.filter_step * 4 * BAND // job.block + 64) // 64 * 64
+    point = index = 0
+    for turn in range(1, 1 + job.slices * POINTS * POINTS):
+        depth = min(SLICE, job.channels - index * SLICE)
+        if job.stored:
+            filters = _stored(job, panel, point, index)
+        else:
+            if point == 0:
+                _gather_taps(job, kind, rounds, scratch + job.taps, panel, count, index * SLICE)
+            filters = scratch + job.filters + point % POINTS * job.filter_step * 4
+            if point % POINTS == 0:
+                to = filters, job.filter_step
+                _transform_filters(job, rounds, to, scratch + job.taps, count, depth, point // POINTS)
+            _fetch_weights(job, kind, panel, count, (index + 1) * SLICE, point)
+        if rounds:
+            scales = get(filters, depth // 2 * width)
+            weight_squares = _plus(weight_squares, _TO_TAP_SQUARES[point], scales * scales)
+        next_point, next_index = _turn(job, turn)
+        inputs, ahead = scratch + index * job.block * step * 4, scratch + next_index * job.block * step * 4
+        next_filters = filters + job.filter_step * 4 if job.stored else 0
+        for slot in range(0, tiles, BAND):
+            sums = scratch + job.products + (slot * sums_step + point * width) * 4, sums_step
+            left = inputs + (slot * step + point * words) * 4, step
+            scales_at = inputs + (slot * step + POINTS * POINTS * words + point) * 4, step
+            for row in range(BAND):
+                fetch(ahead, ((slot + row) * step + next_point * words) * 4, words * 4)
+            if next_filters:
+                fetch(next_filters, slot // BAND * share, share)
+            if count == 1 or not simd.HAS_AVX512:
+                _by_one(rounds, sums, left, scales_at, (filters, width), depth, index)
+            elif count == 2:
+                _by_two(rounds, sums, left, scales_at, (filters, width), depth, index)
+            else:
+                _by_four(rounds, sums, left, scales_at, (filters, width), depth, index)
+        point, index = next_point, next_index
+    return weight_squares
+
+
+@inlined
+def _error_squares(job: Any, inputs: int) -> Any:
+    """For the tile with these inputs, the variance that rounding gives a pixel if all filters' scales are 1."""
+    total = np.float32(0)
+    for index in range(job.slices):
+        scales = simd.float32s(inputs + ((index * job.block + 1) * job.input_step - SCALES) * 4)
+        for point in range(POINTS * POINTS):
+            total += scales[point] ** 2 * _TO_ERROR_SQUARES[point]
+    return total * rounding.NOISE
+
+
+@inlined
+def _write_tile(
+    job: Any, kind: int, products: int, tile: int, corner: Any, panel: int, least: Any, checks: bool
+) -> Any:
+    """Return zeros, or NaN where a result is not finite. If it `checks`, results' squares should reach `least`."""
+    (sample, top, left), columns, spoilt = corner, _room_for_a_tile(), splat(0.0)
+    y, other, sign, slope, leaky, panels = job.y, job.other, job.sign, splat(job.slope), job.leaky, job.panels
+    step, bias, width = job.group * PANEL, load(job.bias, kind, panel * PANEL, LANES), min(TILE, job.out_width - left)
     for j in range(POINTS):
         column = _pixels(_get_six(products, j * step, POINTS * step))
         for i in range(TILE):
-            store(scratch, FP32, (i * POINTS + j) * LANES, LANES, column[i])
+            put(columns, (i * POINTS + j) * LANES, column[i])
     for i in range(min(TILE, job.out_height - top)):
-        row = _pixels(_get_six(scratch, i * POINTS * LANES, LANES))
+        row = _pixels(_get_six(columns, i * POINTS * LANES, LANES))
         first = (sample * job.out_height + top + i) * job.out_width + left
         for j in range(TILE):
-            if left + j < job.out_width:
-                at, value = ((first + j) * job.panels + panel) * PANEL, row[j] + bias
-                if job.other:
-                    value = _plus(value, job.sign, load(job.other, kind, at, LANES))
-                store(job.y, kind, at, LANES, simd.leak(value, splat(job.slope)) if job.leaky else value)
+            if j < width:
+                at, value = ((first + j) * panels + panel) * PANEL, row[j] + bias
+                if checks and rounding.is_drowned(value, least):
+                    simd.bytes_at(job.refused)[tile] = job.refuses_tiles = 1
+                if other:
+                    value = _plus(value, sign, load(other, kind, at, LANES))
+                spoilt = _plus(spoilt, 0.0, value)
+                simd.store(y, kind, at, LANES, simd.leak(value, slope) if leaky else value)
+    return spoilt
 
 
-@inlined
-def _run_panels(job: Any, kind: int, scratch: int, first: int, tiles: int, panel: int, count: int) -> None:
-    """Steps 2 and 3, for `count` panels from `panel` on."""
-    inputs, filters, products = scratch + job.inputs, scratch + job.filters, scratch + job.products
-    for channel in range(0, job.channels, SLICE):
-        depth = min(SLICE, job.channels - channel)
-        _gather_taps(job, kind, scratch + job.taps, panel, count, channel, depth)
-        for point in range(POINTS * POINTS):
-            if point % POINTS == 0:
-                _transform_filters(filters, scratch + job.taps, count, depth, point // POINTS)
-            _fetch_weights(job, kind, panel, count, channel + SLICE, point)
-            at_point = filters + point % POINTS * FILTER_STEP * 4
-            for slot in range(0, tiles, BAND):
-                sums = products + (point * job.product_step + slot * count * PANEL) * 4
-                _multiply_band(sums, inputs + slot * SLICE * 4, at_point, count, depth, channel > 0)
-            inputs += job.input_step * 4
-    for slot in range(tiles):
-        for n in range(count):
-            _write_tile(job, kind, scratch, products + (slot * count + n) * PANEL * 4, first + slot, panel + n)
+@simd.pasted
+def _run_task(job: Any, kind: int, rounds: bool, scratch: int, first: int, part: int) -> None:
+    tiles, errors, spoilt = min(job.block, job.tiles - first), simd.float32s(_room_for_a_tile()), splat(0.0)
+    for slot in range((tiles + BAND - 1) // BAND * BAND):
+        _transform_input(job, kind, rounds, scratch + slot * job.input_step * 4, first + slot)
+        errors[slot] = _error_squares(job, scratch + slot * job.input_step * 4) if rounds else 0
+    panel, end = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
+    while panel < end and not job.refuses_all:
+        count = min(job.group - panel % job.group, end - panel)
+        count = 2 if count == 3 else count
+        least = _multiply(job, kind, rounds, scratch, tiles, panel, count) * splat(MARGIN**2 / job.slices)
+        for slot in range(tiles):
+            corner, products = _corner(job, first + slot), scratch + job.products + slot * job.product_step * 4
+            for n in range(count):
+                checks, at = rounds and (panel + n) % MOST_PANELS == 0, products + n * PANEL * 4
+                spoilt = spoilt + _write_tile(
+                    job, kind, at, first + slot, corner, panel + n, least * splat(errors[slot]), checks
+                )
+        panel += count
+    if np.isnan(simd.total(spoilt)):
+        job.is_not_finite = 1
 
 
 def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
@@ -234,19 +333,16 @@ def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
     def worker(jobs: Any) -> None:
         _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
         job = carray(jobs, 1)[0]
-        scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
-        while True:
+        scratch, rounds = (
+            job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes,
+            kind == FP16 and job.rounds != 0,
+        )
+        if job.stage == STORE_FILTERS:
+            return _store_filters(job, kind, rounds, scratch + job.taps)
+        while not job.refuses_all:
             block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
             if block >= job.blocks:
                 return
-            first = block * job.block
-            tiles = min(job.block, job.tiles - first)
-            for slot in range((tiles + BAND - 1) // BAND * BAND):
-                _transform_input(job, kind, scratch, first + slot, slot)
-            panel, end = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
-            while panel < end:
-                count = min(AT_ONCE, 2 if end - panel == 3 else end - panel)
-                _run_panels(job, kind, scratch, first, tiles, panel, count)
-                panel += count
+            _run_task(job, kind, rounds, scratch, block * job.block, part)
 
     return worker

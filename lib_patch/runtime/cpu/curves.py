@@ -89,12 +89,12 @@ def power_of_two(t: Any, kind: int) -> Any:
 
 
 @inlined
-def moderate_power_of_two(t: Any) -> Any:
-    """2^t in float32, for a t within 126 of zero, or NaN, which it keeps. AVX2 saves a third on the limits."""
+def moderate_power_of_two(t: Any, kind: int) -> Any:
+    """2^t for a t within 126 of zero, or NaN, which it keeps. AVX2 saves a third on the limits."""
     if HAS_AVX512:
-        return power_of_two(t, FP32)
+        return power_of_two(t, kind)
     n = _rounded_down(t)
-    return _power_of_fraction(t - n, FP32) * _whole_power(n)
+    return _power_of_fraction(t - n, kind) * _whole_power(n)
 
 
 @inlined

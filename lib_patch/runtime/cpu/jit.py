@@ -1,5 +1,6 @@
 """Compile Numba kernels through its disk cache, or without it when it cannot be used."""
 
+import ctypes
 import functools
 import hashlib
 import importlib
@@ -12,6 +13,7 @@ import torch
 
 from .. import notices, shortage
 from ..operands import ALL_KINDS
+from . import threads
 
 _compiling = threading.Lock()
 
@@ -39,6 +41,12 @@ class Kernel:
                     self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
 
+    def launch(self, dtype: torch.dtype, job: ctypes.Structure, workers: int) -> None:
+        """Run a job whose two `counters` count the threads that have started and the tasks that they have taken."""
+        counters = (ctypes.c_int64 * 2)()
+        job.counters = ctypes.addressof(counters)
+        threads.run(self.compiled[dtype].address, ctypes.addressof(job), workers)
+
 
 @functools.cache
 def _require_room() -> None:
@@ -49,7 +57,7 @@ def _require_room() -> None:
 
 def _source_digest(kernel: Path) -> str:
     """Changes with any source that the kernel is built from, so that an update never runs a stale cache."""
-    shared = map(Path(__file__).with_name, ("simd.py", "curves.py", "matrices.py"))
+    shared = map(Path(__file__).with_name, ("simd.py", "curves.py", "matrices.py", "rounding.py", "instructions.py"))
     sources = [kernel, *sorted(kernel.parent.glob("*_job.py")), *shared]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 

@@ -6,10 +6,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from . import instructions
 from .simd import (
-    FLOATS,
     FP32,
     HAS_AVX512,
+    I16,
     I32,
     I64,
     LANES,
@@ -18,81 +19,123 @@ from .simd import (
     broadcast,
     call_llvm,
     element_pointer,
-    emit_multiply_add,
-    emit_prefetch,
     for_kind,
     instruction,
     widen,
 )
 
-_REGISTER = ir.VectorType(ir.FloatType(), LANES if HAS_AVX512 else LANES // 2)
+_COUNT = LANES if HAS_AVX512 else LANES // 2
+_FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), _COUNT), ir.VectorType(I32, _COUNT)  # one register of each
+_MATRIX = types.UniTuple(types.int64, 2)
 
 
-def matrix_product(rows: int, vectors: int, row_step: int) -> Any:
-    """A function (sums, left, right, depth, adds) that multiplies float32 matrices, with every sum in a register.
+def _add_floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{_COUNT}f32", _FLOATS, a, b, sums)
 
-    `left` has `rows` rows of `depth` numbers, `row_step` apart. `right` has `depth` dense rows of `vectors` vectors.
-    The product goes to the dense `sums`, or with `adds` onto them. The `left` after the next is fetched meanwhile.
+
+def _add_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """In each lane, add the products of the two 16-bit integers in `a` with the two in `b`."""
+    if HAS_AVX512 or instructions.has("avxvnni"):
+        return call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _COUNT}", _INTEGERS, sums, a, b)
+    shorts = (builder.bitcast(x, ir.VectorType(I16, 2 * _COUNT)) for x in (a, b))
+    return builder.add(sums, call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _INTEGERS, *shorts))
+
+
+class _Matrix:
+    """Emits reads and writes of a matrix of 32-bit words, which is given as an address and the step between rows."""
+
+    def __init__(self, builder: Any, pair: Any) -> None:
+        self._builder = builder
+        self._address, self._step = cgutils.unpack_tuple(builder, pair)
+
+    def at(self, row: Any, column: Any, kind: Any) -> Any:
+        builder = self._builder
+        row, column = (I64(index) if isinstance(index, int) else index for index in (row, column))
+        index = builder.add(builder.mul(row, self._step), column)
+        return builder.bitcast(
+            builder.gep(builder.inttoptr(self._address, I32.as_pointer()), [index]), kind.as_pointer()
+        )
+
+    def vector(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
+        return self._builder.load(self.at(row, column, kind), align=4)
+
+    def repeated(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
+        return broadcast(self._builder, self.vector(row, column, kind.element), _COUNT)
+
+
+def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool = False) -> Any:
+    """A function (rounds, sums, left, scales, right, depth, adds) that multiplies `left` by `right`.
+
+    `left` has `rows` rows of `depth` numbers, stored by column if it is `transposed`, and `right` has the `columns`.
+    Each matrix is given as an address and the step between its rows, in 32-bit words. The product replaces the float32
+    `sums` if `adds` is 0, and is otherwise added to them. If the function `shrinks`, then `adds` is the address of a
+    row of factors, by which the sums are first multiplied.
+
+    The operands are float32, or with `rounds` the words of `rounding`. The one column of `scales` then has the scales
+    of `left`'s rows, and the scales of `right`'s columns follow its last row.
     """
+    starts = range(0, columns, _COUNT)
+    places = [(row, column) for row in range(rows) for column in starts]
 
-    def emit(builder: Any, sums: Any, left: Any, right: Any, depth: Any, adds: Any) -> None:
-        sums, right = (builder.inttoptr(address, FLOATS.as_pointer()) for address in (sums, right))
-        left = builder.inttoptr(left, ir.FloatType().as_pointer())
+    def emit(builder: Any, rounds: Any, *operands: Any) -> None:
+        sums, left, scales, right = (_Matrix(builder, pair) for pair in operands[:4])
+        depth, adds = operands[4:]
+        is_added = builder.icmp_signed("!=", adds, I64(0))
 
-        def at(start: Any, offset: int, index: Any = I64(0), step: int = 0) -> Any:  # noqa: B008
-            return builder.gep(start, [builder.add(builder.mul(index, I64(step)), I64(offset))])
+        def before(row: int, column: int) -> Any:
+            if not shrinks:
+                return sums.vector(row, column)
+            factors = builder.inttoptr(builder.add(adds, I64(4 * column)), _FLOATS.as_pointer())
+            return builder.fmul(sums.vector(row, column), builder.load(factors, align=4))
 
-        held = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows * vectors)]
-        with builder.if_then(adds):
-            for i, register in enumerate(held):
-                builder.store(builder.load(at(sums, i), align=4), register)
-        with cgutils.for_range(builder, depth) as loop:
-            emit_prefetch(builder, at(left, 2 * rows * row_step, loop.index, rows))
-            factors = [builder.load(at(right, i, loop.index, vectors), align=4) for i in range(vectors)]
-            for row in range(rows):
-                number = broadcast(builder, builder.load(at(left, row * row_step, loop.index, 1)))
-                for factor, register in zip(factors, held[row * vectors :], strict=False):
-                    builder.store(emit_multiply_add(builder, number, factor, builder.load(register)), register)
-        for i, register in enumerate(held):
-            builder.store(builder.load(register), at(sums, i), align=4)
-
-    return instruction(types.none(*[types.int64] * 4, types.boolean))(emit)
-
-
-def strided_product(rows: int, columns: int, width: int, transposed: bool) -> Any:
-    """As `matrix_product`, for a `left` that is read in place: a function (sums, left, step, right, depth, factors).
-
-    `left`'s rows lie `step` numbers apart, or if it is `transposed`, its columns. The rows of `right` and `sums` lie
-    `width` apart. The product is added to the sums times the row at `factors`, or replaces them if that is 0.
-    """
-    starts, name = range(0, columns, _REGISTER.count), f"llvm.fmuladd.v{_REGISTER.count}f32"
-
-    def emit(builder: Any, sums: Any, left: Any, step: Any, right: Any, depth: Any, factors: Any) -> None:
-        def at(address: Any, index: Any, kind: Any = _REGISTER) -> Any:
-            return builder.inttoptr(builder.add(address, builder.mul(index, I64(4))), kind.as_pointer())
-
-        places = [(row, column) for row in range(rows) for column in starts]
-        held = {place: cgutils.alloca_once_value(builder, _REGISTER(None)) for place in places}
-        with builder.if_then(builder.icmp_signed("!=", factors, I64(0))):
-            for (row, column), register in held.items():
-                before = builder.load(at(sums, I64(row * width + column)), align=4)
-                builder.store(builder.fmul(before, builder.load(at(factors, I64(column)), align=4)), register)
-        with cgutils.for_range(builder, depth) as loop:
-            start = builder.mul(loop.index, I64(width))
-            operands = {column: builder.load(at(right, builder.add(start, I64(column))), align=4) for column in starts}
-            for row in range(rows):
-                far, near = (loop.index, I64(row)) if transposed else (I64(row), loop.index)
-                number = builder.load(at(left, builder.add(builder.mul(far, step), near), ir.FloatType()))
-                numbers = broadcast(builder, number, _REGISTER.count)
-                for column, operand in operands.items():
-                    register = held[row, column]
-                    builder.store(
-                        call_llvm(builder, name, _REGISTER, numbers, operand, builder.load(register)), register
+        def accumulate(held: dict[tuple[int, int], Any], kind: Any, add: Any, count: Any) -> None:
+            with cgutils.for_range(builder, count) as loop:
+                factors = {column: right.vector(loop.index, column, kind) for column in starts}
+                for row in range(rows):
+                    number = (
+                        left.repeated(loop.index, row, kind) if transposed else left.repeated(row, loop.index, kind)
                     )
-        for (row, column), register in held.items():
-            builder.store(builder.load(register), at(sums, I64(row * width + column)), align=4)
+                    for column, factor in factors.items():
+                        builder.store(add(builder, builder.load(held[row, column]), number, factor), held[row, column])
 
-    return instruction(types.none(*[types.int64] * 6))(emit)
+        def in_floats() -> None:
+            held = {place: cgutils.alloca_once_value(builder, _FLOATS(None)) for place in places}
+            with builder.if_then(is_added):
+                for place, register in held.items():
+                    builder.store(before(*place), register)
+            accumulate(held, _FLOATS, _add_floats, depth)
+            for place, register in held.items():
+                builder.store(builder.load(register), sums.at(*place, _FLOATS), align=4)
+
+        def in_integers() -> None:
+            held = {place: cgutils.alloca_once_value(builder, _INTEGERS(None)) for place in places}
+            accumulate(held, _INTEGERS, _add_pairs, pairs := builder.lshr(depth, I64(1)))
+            with builder.if_else(is_added) as branches:
+                for branch, has_sums in zip(branches, (True, False), strict=True):
+                    with branch:
+                        scale_and_store(held, pairs, has_sums)
+
+        def scale_and_store(held: dict[tuple[int, int], Any], pairs: Any, has_sums: bool) -> None:
+            of_columns = {column: right.vector(pairs, column) for column in starts}
+            for row in range(rows):
+                of_row = scales.repeated(row, 0)
+                for column in starts:
+                    value = builder.fmul(builder.sitofp(builder.load(held[row, column]), _FLOATS), of_columns[column])
+                    if has_sums:
+                        value = _add_floats(builder, before(row, column), value, of_row)
+                    else:
+                        value = builder.fmul(value, of_row)
+                    builder.store(value, sums.at(row, column, _FLOATS), align=4)
+
+        if not instructions.has_integer_product():
+            return in_floats()
+        with builder.if_else(rounds) as (rounded, plain):
+            with rounded:
+                in_integers()
+            with plain:
+                in_floats()
+
+    return instruction(types.none(types.boolean, *[_MATRIX] * 4, types.int64, types.int64))(emit)
 
 
 @instruction(types.none(*[types.int64] * 5))

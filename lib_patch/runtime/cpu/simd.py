@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, njit, types
+from numba import njit, types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from . import instructions
 
 LANES = 16
 FP32, FP16, BF16, FP64 = range(4)  # the vectors take only the first three
@@ -26,10 +27,11 @@ OPTIONS: Any = {
     "no_cfunc_wrapper": True,
 }
 inlined = njit(**OPTIONS)
+pasted = njit(inline="always", **OPTIONS)
+"""For a large function with one caller. LLVM would compile it by itself, and again in each function above it."""
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-HAS_AVX512 = "+avx512dq" in _FEATURES
-if platform.machine().lower() in ("x86_64", "amd64") and "+f16c" not in _FEATURES:
+HAS_AVX512 = instructions.has("avx512dq")
+if platform.machine().lower() in ("x86_64", "amd64") and not instructions.has("f16c"):
     # LLVM would call conversion helpers that the process may lack, and abort.
     raise ImportError("this CPU has no F16C instructions")
 
@@ -64,6 +66,9 @@ def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
     def define(emit: Callable[..., Any]) -> Any:
         def typer(context: Any, *operands: Any) -> Any:
             def lower(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                # Numba optimises a function again after LLVM has prepared it for machine code. That may have made
+                # `null + address` of an address, and LLVM would then assume that nothing is read or written there.
+                builder.function.attributes.update(["null_pointer_is_valid"])  # `add` knows few attributes
                 result = emit(builder, *cgutils.unpack_tuple(builder, packed[0]))
                 return context.get_dummy_value() if result is None else result
 
@@ -176,12 +181,38 @@ def store(builder: Any, address: Any, kind: Any, index: Any, count: Any, value: 
     for_kind(builder, kind, emit)
 
 
+@instruction(VECTOR(types.int64, types.int64))
+def get(builder: Any, address: Any, index: Any) -> Any:
+    """`load` for a whole vector of float32, which compiles faster."""
+    return builder.load(builder.bitcast(element_pointer(builder, address, index, WORDS), FLOATS.as_pointer()), align=4)
+
+
+@instruction(types.none(types.int64, types.int64, VECTOR))
+def put(builder: Any, address: Any, index: Any, value: Any) -> None:
+    """`store` for a whole vector of float32."""
+    builder.store(builder.bitcast(value, WORDS), element_pointer(builder, address, index, WORDS), align=4)
+
+
+def on_the_stack(vectors: int) -> Any:
+    """A function that returns the address of room for so many vectors, which lasts as long as its caller runs."""
+    return instruction(types.int64())(
+        lambda builder: builder.ptrtoint(cgutils.alloca_once(builder, FLOATS, vectors), I64)
+    )
+
+
 @instruction(types.none(types.int64, types.int64, types.int64))
 def prefetch(builder: Any, address: Any, kind: Any, index: Any) -> None:
     """Start fetching the vector at `address[index]` into the cache. Any address is safe."""
     for_kind(
         builder, kind, lambda case: emit_prefetch(builder, element_pointer(builder, address, index, bits_of(case)))
     )
+
+
+@inlined
+def fetch(address: int, start: int, size: int) -> None:
+    """`prefetch` for `size` bytes, which begin `start` bytes after the address."""
+    for line in range(address + start, address + start + size, 64):
+        prefetch(line, FP32, 0)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
@@ -217,6 +248,11 @@ def leak(builder: Any, value: Any, slope: Any) -> Any:
 def larger(builder: Any, a: Any, b: Any) -> Any:
     """Where either is NaN, `b`."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(VECTOR(VECTOR))
+def square_root(builder: Any, value: Any) -> Any:
+    return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, value)
 
 
 @instruction(types.float32(VECTOR))
@@ -258,6 +294,7 @@ def _pointer_to(element: Any, emitted: Any) -> Any:
     return instruction(signature)(lambda builder, address: builder.inttoptr(address, emitted.as_pointer()))
 
 
+bytes_at = _pointer_to(types.uint8, ir.IntType(8))
 int64s = _pointer_to(types.int64, I64)
 float32s = _pointer_to(types.float32, ir.FloatType())
 float64s = _pointer_to(types.float64, ir.DoubleType())

@@ -32,7 +32,7 @@ def layer(request, monkeypatch):
     return cls(32, heads=2, dim_head=16).eval()
 
 
-@pytest.mark.parametrize(("queries", "keys", "taken"), [(1024, None, True), (1024, 77, False), (64, None, False)])
+@pytest.mark.parametrize(("queries", "keys", "taken"), [(1024, None, True), (1024, 40, False), (64, None, False)])
 def test_by_size(layer, runs, queries, keys, taken):
     inputs = [torch.randn(1, count, 32) for count in (queries, keys) if count]
     apply(layer)
