@@ -21,20 +21,21 @@ def add_axes(xyz_grid: Any, host: Host) -> None:
 
 
 def create_infotext(
-    chosen: Callable[[], settings.Settings], original: Callable[..., str], request: Any, *args: Any, **kwargs: Any
+    chosen: Callable[[], settings.Settings], original: Callable[..., str], p: Any, *args: Any, **kwargs: Any
 ) -> str:
     """Stand in for the host's function, to give a grid the settings that its other cells need when it is pasted.
 
     The host makes a grid's infotext from a copy of the first cell's entries, to which it adds the script's name.
     """
-    if (entries := request.extra_generation_params).get("Script") == "X/Y/Z plot":
+    entries = getattr(p, "extra_generation_params", None) or {}
+    if entries.get("Script") == "X/Y/Z plot":
         toggle, on = settings.NAMES["enabled"], dataclasses.replace(chosen(), enabled=True, half_mode=False)
-        if entries.get(toggle) is False and "enabled" in getattr(request, "fastnorm_axes", {}):
+        if entries.get(toggle) is False and "enabled" in getattr(p, "fastnorm_axes", {}):
             entries |= {key: value for key, value in settings.infotext(on).items() if value is not None}
             entries[toggle] = False
         elif entries.get(toggle) and on.untiled and any(map(has_a_model, _plotted_upscalers())):
             entries[UNTILED] = True
-    return original(request, *args, **kwargs)
+    return original(p, *args, **kwargs)
 
 
 def _read(field: str, typed: str) -> str:

@@ -276,11 +276,10 @@ def test_a_pasted_grid_that_begins_with_off_is_the_same_grid(host, untiled):
 
 def test_a_plot_of_untiled_needs_a_model(host):
     request = HIRES | webui.plot_of(host, "FastNorm untiled", "on, off") | {"hr_upscaler": "Lanczos"}
-    assert "no upscaler with a model" in host.client.post("/sdapi/v1/txt2img", json=request).text
-    assert [KEY in text for text in plot(host, "FastNorm untiled", "on, off", hr_upscaler="compact")[1][1:]] == [
-        True,
-        False,
-    ]
+    reply = host.client.post("/sdapi/v1/txt2img", json=request, headers={"Connection": "close"})
+    assert "no upscaler with a model" in reply.text
+    texts = plot(host, "FastNorm untiled", "on, off", hr_upscaler="compact")[1]
+    assert [KEY in text for text in texts[1:]] == [True, False]
 
 
 def test_seamless_in_txt2img(host):

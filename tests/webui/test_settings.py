@@ -195,10 +195,10 @@ def plot(host, monkeypatch):
             apply(request, value, None)
         entries = host.process_images(request, meanwhile=meanwhile)
         request.extra_generation_params = entries | {"Script": "X/Y/Z plot"}
-        run.grid = run.grid or processing.create_infotext(request)
+        run.grid = run.grid or processing.create_infotext(p=request)
         return entries
 
-    processing = SimpleNamespace(create_infotext=lambda request: request.extra_generation_params)
+    processing = SimpleNamespace(create_infotext=lambda p: p.extra_generation_params)
     monkeypatch.setitem(sys.modules, "modules.processing", processing)
     host.shared.sd_upscalers = [SimpleNamespace(name=name) for name in ("Lanczos", "ESRGAN_4x")]
     grid = SimpleNamespace(
