@@ -7,7 +7,7 @@ export default [
     { ignores: [".venv*/", "build/"] },
     js.configs.recommended,
     {
-        files: ["javascript/*.js"],
+        files: ["javascript/*.js", "lib_patch/comfy/web/*.js"],
         languageOptions: { sourceType: "script", globals: globals.browser },
         rules: {
             eqeqeq: "error",
@@ -16,4 +16,5 @@ export default [
             "prefer-const": "error",
         },
     },
+    { files: ["lib_patch/comfy/web/*.js"], languageOptions: { sourceType: "module" } },
 ];

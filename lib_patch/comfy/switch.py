@@ -3,6 +3,7 @@
 ComfyUI stores the switch with its other settings. The server reads it from there, so it also holds for API clients.
 """
 
+import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable
@@ -34,9 +35,22 @@ def start() -> None:
 async def _watch_settings(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
     response = await handler(request)
     is_setting = request.method == "POST" and request.path.removeprefix("/api").startswith("/settings")
-    if is_setting and _follow_the_setting():  # or ComfyUI would answer the next run with the black picture it has kept
-        PromptServer.instance.prompt_queue.set_flag("free_memory", True)
+    if is_setting and _follow_the_setting():
+        await _clear_cache()
     return response
+
+
+async def _clear_cache() -> None:
+    """Otherwise ComfyUI would answer the next run with the black picture that it has kept.
+
+    The worker reads flags after each run, and when it is woken. It misses a waking while it collects garbage.
+    """
+    queue = PromptServer.instance.prompt_queue
+    for _ in range(50):
+        queue.set_flag("free_memory", True)
+        await asyncio.sleep(0.1)
+        if queue.currently_running or not queue.get_flags(reset=False).get("free_memory"):
+            return
 
 
 def _follow_the_setting() -> bool:

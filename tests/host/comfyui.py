@@ -20,14 +20,19 @@ SWITCH = "FastNorm.EveryWorkflow"
 
 def fill(folder):
     """Write the models, the pictures and the custom nodes."""
-    for kind in ("vae", "upscale_models", "diffusion_models", "controlnet", "loras", "../input"):
+    for kind in ("vae", "upscale_models", "diffusion_models", "controlnet", "loras", "checkpoints", "../input"):
         (folder / "models" / kind).mkdir(parents=True)
     subprocess.run([PYTHON, HERE / "make_comfy_models.py", folder / "models"], cwd=INSTALL, check=True)
     ours = folder / "custom_nodes/fastnorm"
     shutil.copytree(PROJECT, ours, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "build", "node_modules"))
     shutil.copytree(HERE / "comfy_probe", folder / "custom_nodes/probe")
     picture = Image.fromarray(decode(PICTURE).astype(np.uint8))
-    sizes = {"small": picture.size, "tall": (64, 768), "odd": (523, 37)}  # the last is wider than a tile
+    sizes = {
+        "small": picture.size,
+        "example": (192, 192),
+        "tall": (64, 768),
+        "odd": (523, 37),
+    }  # the last is wider than a tile
     for name, size in sizes.items():
         picture.resize(size).save(folder / f"input/{name}.png")
 

@@ -1,6 +1,8 @@
 """Write seeded models into a folder of models. Run it with ComfyUI's Python, in ComfyUI's folder."""
 
+import json
 import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -11,9 +13,11 @@ from comfy.cli_args import args
 
 args.cpu = True
 from comfy.cldm.cldm import ControlNet  # noqa: E402
+from comfy.clip_model import CLIPTextModel  # noqa: E402
 from comfy.ldm.models.autoencoder import AutoencoderKL  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
+from comfy.ops import disable_weight_init  # noqa: E402
 
 SIZES = {"double_z": True, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
 SIZES |= {"num_res_blocks": 2, "attn_resolutions": []}
@@ -83,3 +87,13 @@ for name, (sizes, depths) in UNETS.items():
             layer = f"diffusion_model.{key.removesuffix('.weight')}"
             lora |= {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up.half()}
     save_file(lora, f"{sys.argv[1]}/loras/{name}.safetensors")
+    if name == "sd15":
+        sizes = json.loads(Path("comfy/sd1_clip_config.json").read_text())
+        clip = seeded(CLIPTextModel(sizes, torch.float32, "cpu", disable_weight_init))
+        parts = {
+            "model.diffusion_model": weights,
+            "first_stage_model": vaes["sd"],
+            "cond_stage_model.transformer": clip,
+        }
+        whole = {f"{prefix}.{key}": value for prefix, part in parts.items() for key, value in part.items()}
+        save_file(whole, f"{sys.argv[1]}/checkpoints/seeded.safetensors")

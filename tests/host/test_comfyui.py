@@ -1,6 +1,7 @@
 """The VAE's and the upscaler's nodes in the real ComfyUI in COMFYUI_DIR, with seeded VAEs of full size."""
 
 import functools
+import re
 import time
 
 import numpy as np
@@ -72,6 +73,15 @@ class TestOnACard:
         assert "Last encode: 9 frames of 64 x 64" in card.news
         assert "Last decode: 9 frames of 64 x 64" in card.news
         assert "in 1 strips" not in card.news
+
+    @pytest.mark.parametrize(("name", "frames", "strips"), [("sd", 1, "off"), ("sd", 3, "on"), ("wan", 9, "auto")])
+    def test_the_bar_follows_the_work(self, card, name, frames, strips):
+        card.run(there_and_back(name, strips, frames=frames))
+        for part in card.news.split("FastNorm VAE: Last")[:2]:
+            values, work = np.array(re.findall(r"Progress (\d+) after convolution (\d+)", part), float).T
+            assert (np.diff(values) > 0).all()
+            assert values[-1] == 100
+            assert np.abs(values / 100 - (work - work[0]) / np.ptp(work)).max() < 0.55
 
     @pytest.mark.parametrize("model", ["ESRGAN", "Real-ESRGAN", "Compact", "SPAN"])
     def test_an_upscaler_is_untiled(self, card, match, model):

@@ -6,7 +6,7 @@ import os
 import sys
 
 import torch
-from comfy import model_management, sd, supported_models
+from comfy import model_management, sd, supported_models, utils
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.attention import optimized_attention
 from comfy_api.torch_helpers import set_torch_compile_wrapper
@@ -27,7 +27,7 @@ def node(output, **inputs):
             {
                 **{"CATEGORY": "testing", "FUNCTION": "run", "RETURN_TYPES": (output,)},
                 "INPUT_TYPES": staticmethod(lambda: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-                "IS_CHANGED": classmethod(lambda _, **__: torch.nan),
+                "IS_CHANGED": classmethod(lambda _, **__: float("nan")),
                 "run": lambda _, **given: (function(**given),),
             },
         )
@@ -154,6 +154,12 @@ def assert_stock(samples, model):
     return samples
 
 
+def _log_progress(bar, value, *args, update=utils.ProgressBar.update_absolute):
+    if solid := sys.modules.get("support.solid"):
+        print("Progress", value, "after convolution", solid.card.convolutions.value, flush=True)
+    update(bar, value, *args)
+
+
 def _enter_narrow_models():
     for kind in (supported_models.SD15, supported_models.SD20, supported_models.SDXL):
         sizes = {key: value for key, value in kind.unet_config.items() if key != "transformer_depth"}
@@ -162,6 +168,7 @@ def _enter_narrow_models():
 
 
 _enter_narrow_models()
+utils.ProgressBar.update_absolute = _log_progress
 model_management.debug_memory_summary = str  # the solid card lacks the figures for that
 if os.environ.get("PROBE_PAGES"):
     pager.install()
