@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import operator
 import os
@@ -19,6 +20,8 @@ from support import hollow
 from support.hollow import forge, host, traffic, upscaler, vae
 
 WORKLOADS = {"sd15": "SD 1.5 UNet step, 512 px", "sdxl": "SDXL UNet step, 1024 px", "vae": "VAE decode, 512 px"}
+SETTLING_STEPS = 9
+"""By then `auto` has timed the usual step, captured what it can, and timed the replays."""
 
 
 def host_seconds(calls, baseline, rounds):
@@ -101,15 +104,12 @@ def races(arguments):
     webui = not arguments.unknown_wrappers and os.environ.get("SD_WEBUI_DIR")
     if webui and Path(webui, "backend").is_dir():
         print("The UNet, its layers and its attention are Forge's.")
-        for storage in forge.STORAGES:
-            title = f"{WORKLOADS['sd15']}, weights in {storage}"
-            yield (
-                f"forge {storage}",
-                title,
-                "stock",
-                functools.partial(forge.build, webui, storage),
-                ("stock", "FastNorm"),
+        for name, storage in itertools.product(filter(forge.MODELS.__contains__, arguments.only), forge.STORAGES):
+            title, build = (
+                f"{WORKLOADS[name]}, weights in {storage}",
+                functools.partial(forge.build, webui, name, storage),
             )
+            yield f"forge {name} {storage}", title, "stock", build, forge.MODES
         return
     attention = host.wrap_as_a1111(webui, not arguments.unknown_wrappers)
     whose = "A1111's" if webui else "unknown to FastNorm" if arguments.unknown_wrappers else "stand-ins for A1111's"
@@ -120,7 +120,7 @@ def races(arguments):
             WORKLOADS[name],
             "stock half",
             functools.partial(host.build, WORKLOADS[name], attention=attention),
-            host.MODES,
+            host.VAE_MODES if name == "vae" else host.MODES,
         )
 
 
@@ -146,6 +146,8 @@ def main():
         except ImportError as error:
             print(f"\n{title} is skipped: {error}")
             continue
+        for call in [*calls.values()] * (1 if key == "vae" else SETTLING_STEPS):
+            call()
         seconds = host_seconds(calls, baseline, arguments.rounds)
         report[key] = {mode: traffic.count(call, card.launches) | seconds[mode] for mode, call in calls.items()}
         show(title, report[key])

@@ -29,9 +29,11 @@ def test_what_a_card_would_run(tmp_path, large, sizes):
         assert not {"upsample_nearest2d", "silu"} & set(decode[mode]["calls"])
         assert step[mode]["layout_copies"] == decode[mode]["layout_copies"] == 0
     assert step["stock half"]["layout_copies"] > 50
-    assert step["FastNorm"]["launches"] <= 660
+    assert max(step[mode]["launches"] for mode in ("FastNorm", "FastNorm half")) <= 10
+    assert max(step[mode]["launches"] for mode in ("  ControlNet", "  with a hook")) <= 220
+    assert step["no replay"]["launches"] <= 660
     assert step["FastNorm"]["bytes"] <= 6.2e9
-    assert step["FastNorm half"]["launches"] <= 650
+    assert step["no replay half"]["launches"] <= 650
     assert step["FastNorm half"]["bytes"] <= 6.1e9
     assert decode["FastNorm half"]["launches"] <= 200
     assert decode["FastNorm half"]["bytes"] <= 6.9e9

@@ -36,9 +36,19 @@ def test_the_card_and_every_mode_on_it(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "tests/solid_card.py", "--card", "GTX 1660", "--gigabytes", "1", program], check=True
     )
-    command = [sys.executable, "-m", "pytest", "-q", "--solid-card", "-m", "gpu", "tests/patching/test_card_modes.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--solid-card",
+        "-m",
+        "gpu and not full",
+        "tests/patching/test_card_modes.py",
+    ]
     command += ["tests/record/test_ladder.py", "tests/patching/test_strangers.py", "tests/patching/test_upscalers.py"]
     command += ["tests/patching/test_filters.py", "tests/runtime/test_parking.py", "tests/runtime/test_graphs.py"]
+    command += ["tests/patching/test_replay.py", "tests/patching/test_replay_arguments.py"]
     command += ["-k", "not queued"]
     result = subprocess.run([*command, "--basetemp", tmp_path / "inner"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -77,7 +77,7 @@ HOSTS = "a1111|forge(?!t)|\\bneo\\b|comfy|diffusers|ldm|sgm|spandrel|sdnext"
 
 
 @pytest.mark.parametrize(
-    "file", [file for file in FILES if {"rules", "known", "record", "runner"} & set(file.parts)], ids=str
+    "file", [file for file in FILES if {"rules", "known", "record", "runner", "replay"} & set(file.parts)], ids=str
 )
 def test_no_rule_names_a_host(file):
     """A comment may, to give a reason."""
@@ -88,7 +88,7 @@ def test_no_rule_names_a_host(file):
     assert not re.findall(HOSTS, ast.unparse(tree), re.I)
 
 
-INSIDE = "pickles known filters edits answering visit layer_calls rules families"
+INSIDE = "pickles known filters edits answering visit layer_calls rules families replay"
 
 
 @pytest.mark.parametrize("file", [file for file in FILES if file.parts[1] == "patching"], ids=str)

@@ -1,5 +1,5 @@
 """Swap a model's layers for FastNorm's in place, and undo it."""
 
-from . import families, rules
+from . import families, replay, rules
 
-__all__ = ["families", "rules"]
+__all__ = ["families", "replay", "rules"]

@@ -19,6 +19,8 @@ RECORD = "_fastnorm"
 BUILT = "_fastnorm_built"
 """Marks a module that was constructed with a class of ours, and so keeps it."""
 STOCK = "_fastnorm_stock"
+LAYERS = "_fastnorm_layers"
+"""The names of the rules that have made a class of ours, from the one next to the stock class on."""
 _NO_RECORD = {"rules": ()}
 
 
@@ -33,6 +35,8 @@ class Options(NamedTuple):
     low_memory: bool | None = None
     guarded: bool = False
     """Channels-last holds only during a `visit` to the model that the module is part of."""
+    replay: bool | None = False
+    """Whether a UNet's steps are replayed from CUDA graphs. None does so where it is seen to pay."""
 
     @property
     def kernels(self) -> bool:
@@ -114,16 +118,19 @@ class Subclass(Rule):
     def undo(self, module: Any) -> None:
         restore_class(module)
 
-    def of(self, stock: Any) -> type:
+    def of(self, base: Any) -> type:
+        """`base` is a stock class, or another rule's subclass of one."""
+        stock, names = vars(base).get(STOCK, base), (*vars(base).get(LAYERS, ()), self.name)
+
         def __reduce_ex__(module: nn.Module, protocol: int) -> tuple[Any, ...]:  # pickle cannot look this class up
             cls, reduced = type(module), stock.__reduce_ex__(module, 2)
-            return (pickles.revive, (self.name, stock), *reduced[2:]) if cls is self.of(stock) else reduced
+            return (pickles.revive, (names[0], stock, *names[1:]), *reduced[2:]) if cls is self.of(base) else reduced
 
-        if stock not in self._classes:
-            bases, members = self.parts(stock)
-            members |= {"__module__": stock.__module__, "__reduce_ex__": __reduce_ex__, STOCK: stock}
-            self._classes[stock] = type(stock.__name__, bases, members)
-        return self._classes[stock]
+        if base not in self._classes:
+            bases, members = self.parts(base)
+            members |= {"__module__": stock.__module__, "__reduce_ex__": __reduce_ex__, STOCK: stock, LAYERS: names}
+            self._classes[base] = type(stock.__name__, bases, members)
+        return self._classes[base]
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
         """The subclass's bases and members."""
@@ -159,6 +166,8 @@ class Override(Subclass):
     def would_run(self, module: Any) -> Any:
         """The stock method, if the module's class would now answer a call with `run`; or else None."""
         cls = type(module)
+        if len(cls.__dict__.get(LAYERS, ())) > 1:  # replay's subclass only passes the call on
+            cls = cls.__bases__[0]
         stock = getattr(cls, STOCK, None)
         is_ours = RECORD in module.__dict__ and getattr(cls, self.method, NotImplemented) is self._methods.get(stock)
         return own if is_ours and self.is_known(own := getattr(stock, self.method)) else None

@@ -48,6 +48,11 @@ def reader(layer: Any, kind: type) -> Reader:
     return found
 
 
+def facts() -> list[tuple[Any, str]]:
+    """Each attribute that a reader relies on, with its owner."""
+    return [(owner, name) for _, found in [*_readers.values()] for owner, name, _ in found if owner is not None]
+
+
 def is_known(layer: Any, kind: type) -> bool:
     """Whether `layer(x)` would run no code but what we know."""
     is_known = is_unwatched(layer) and type(reader(layer, kind)) is not Unknown

@@ -17,10 +17,11 @@ from ..runtime.cuda import cards
 from ..runtime.cuda.errors import CudaError
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
-from . import edits, walk
+from . import edits, replay, walk
+from .replay import check as replay_check
 from .rules import resblock, upsample
 
-NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK)
+NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK)
 RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)
 _Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
 """A block, its input, and its forward: stock's and ours."""
@@ -147,3 +148,5 @@ def compare(device: torch.device, name: str) -> None:
         OPERATIONS[name].try_on_card(device)
     if name in _BLOCKS:
         try_on(device, name)
+    if name == replay.CHECK and device.type == "cuda":
+        replay_check.try_on(device)

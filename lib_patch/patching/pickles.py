@@ -14,9 +14,13 @@ _FIRST_RELEASE = {"cpu", "cpu.packs", "ops._group_norm", *(f"patching.{name}" fo
 """The modules that its pickles name."""
 
 
-def revive(rule: str, stock: type | None = None) -> Any:
-    """A hook, or a blank instance of the rule's subclass of `stock`."""
-    return named(rule) if stock is None else object.__new__(named(rule).of(stock))
+def revive(rule: str, stock: Any = None, *outer_rules: str) -> Any:
+    """A hook, or a blank instance of the rule's subclass of `stock`, with any further rules' subclasses on top."""
+    if stock is None:
+        return named(rule)
+    for name in (rule, *outer_rules):
+        stock = named(name).of(stock)
+    return object.__new__(stock)
 
 
 def named(rule: str) -> Any:

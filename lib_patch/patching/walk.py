@@ -29,6 +29,7 @@ def apply(
     pack: bool | None = None,
     low_memory: bool | None = None,
     progress: Callable[[float], object] | None = None,
+    replay: bool | None = None,
 ) -> Report:
     """Put the model's norms, and on the CPU its convolution and linear layers, on FastNorm's kernels, in place.
 
@@ -40,6 +41,8 @@ def apply(
     of the weights, on the CPU only; None means that it does there, for layers that are large enough.
     `low_memory` runs a VAE or an upscaler in row strips, with the same result; None does so for a VAE when memory
     is short. `progress` is told the share of each such run that is done, and may raise an error to stop it.
+    `replay` replays a UNet's steps on an NVIDIA card from CUDA graphs, with the same bits; None does so where the card
+    is seen waiting for Python and has memory to spare.
 
     Applying twice equals applying once, and new options replace the old.
     If patching fails, the model is left stock and the error is raised.
@@ -50,6 +53,7 @@ def apply(
     checks.choice("fuse", fuse, (True, False))
     checks.choice("pack", pack, (None, True, False))
     checks.choice("low_memory", low_memory, (None, True, False))
+    checks.choice("replay", replay, (None, True, False))
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function or None, not {type(progress).__name__}")
     with _lock:
@@ -57,7 +61,8 @@ def apply(
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         asked = bool(channels_last or pack)
         packs_weights = on_cpu and pack is not False
-        patch(model, Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory), parts)
+        options = Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory, replay=replay)
+        patch(model, options, parts)
         _report_to(progress, model)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import re
 import sys
 import threading
 import weakref
@@ -16,9 +17,9 @@ from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 """Such as (2, 11). The WebUIs may replace `torch.__version__` with a plain string, which would sort before "2.4"."""
@@ -147,6 +148,12 @@ HOOK_TABLES = {
     "always": "_forward_hooks_always_called",
     "state_dict": "_state_dict_pre_hooks",
 }
+IDLE_TABLES = frozenset(
+    name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name or name.endswith("buffers_set")
+) | {HOOK_TABLES["with keywords"], HOOK_TABLES["always"], "_forward_hooks_with_kwargs"}
+"""A module's tables that a call without gradients does not read, or that change only with its tables of hooks."""
+MOVE = "_apply"
+"""The method through which a module's tensors are moved or cast."""
 OLD_HOOK_TABLES = ("_forward_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
 
 
@@ -165,6 +172,11 @@ def is_unwatched(*modules: nn.Module) -> bool:
         if "forward" in own or "_compiled_call_impl" in own:
             return False
     return True
+
+
+def own_tensors(layer: Any) -> list[Tensor]:
+    """Its parameters and buffers. This does not count as a look at a converted filter."""
+    return [x for table in (layer._parameters, layer._buffers) for x in dict.values(table) if x is not None]
 
 
 def set_parameters(layer: nn.Module, table: dict[str, Any]) -> None:
@@ -244,6 +256,42 @@ def stream_reader(card: int) -> Callable[[], int]:
     if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
         return functools.partial(raw, card)
     return lambda: torch.cuda.current_stream(card).cuda_stream
+
+
+def has_modes() -> bool:
+    """Whether a `TorchFunctionMode` or a `TorchDispatchMode` is following this thread's calls."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def _setting_getters() -> Iterator[Callable[[], object]]:
+    native = vars(torch._C)
+    precision = native.get("_get_fp32_precision_getter")  # since it came, the flags for TF32 may raise
+    for name, getter in native.items():
+        is_setting = re.fullmatch(r"_get_(\w+_sdp_(enabled|allow\w+)|cublas_allow\w+|blas_preferred_backend)", name)
+        is_setting = is_setting or re.fullmatch(r"_get_cudnn_(enabled|benchmark|deterministic|allow_tf32)", name)
+        if is_setting and not (precision and name.endswith("tf32")):
+            yield getter
+    if precision:
+        yield from (functools.partial(precision, "cuda", operation) for operation in ("matmul", "conv"))
+    if order := native.get("_get_sdp_priority_order"):
+        yield lambda: tuple(order())
+    yield from (torch.are_deterministic_algorithms_enabled, torch.get_default_dtype, torch.is_inference_mode_enabled)
+    yield from (torch.is_autocast_enabled, _card_autocast_dtype)
+
+
+_SETTINGS = tuple(_setting_getters())
+
+
+def numerical_settings() -> tuple[object, ...]:
+    """All of torch's own state by which it chooses a card's kernels and dtypes."""
+    return (*[getter() for getter in _SETTINGS],)
+
+
+def compiler_has_graphs() -> bool:
+    """Whether `torch.compile` has made CUDA graphs. It frees every stream's cuBLAS workspace whenever it does."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
+    return any(container.tree_manager for container in containers.values())
 
 
 def stop_allocating_to(card: int, pool: tuple[int, int]) -> None:

@@ -96,7 +96,7 @@ def test_a_refusal_falls_back_with_one_line(card, caplog, function, code, name):
         check_norm(backend="cpu")
 
 
-@pytest.mark.parametrize("missing", ["cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId"])
+@pytest.mark.parametrize("missing", driver._OPTIONAL)
 def test_the_kernels_run_without_an_optional_function(card, monkeypatch, caplog, missing):
     class Older(ctypes.CDLL):
         def __getitem__(self, name):

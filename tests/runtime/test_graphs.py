@@ -5,7 +5,7 @@ import torch
 
 from lib_patch import ops
 from lib_patch.runtime import torch_compat
-from lib_patch.runtime.cuda import graphs
+from lib_patch.runtime.cuda import driver, graphs
 from support import solid, streams
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
@@ -53,6 +53,15 @@ def test_their_number_is_bounded(x, monkeypatch):
     assert graphs.count() == 2
     made[4].retire()
     assert graphs.count() == 0
+
+
+def test_under_cudas_own_allocator_the_driver_is_asked_for_the_memory(x, monkeypatch):
+    solid.require()
+    trimmed, trim = [], driver.trim_graph_memory
+    ops.group_norm(x, 2), graphs.capture(CARD, lambda: [x + 1], [x])
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    monkeypatch.setattr(driver, "trim_graph_memory", lambda card: trimmed.append(trim(card)))
+    assert (graphs.release(), trimmed) == (True, [None])
 
 
 def interrupt(x):

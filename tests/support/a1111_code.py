@@ -1,6 +1,7 @@
 """Functions from a real A1111's files, which cannot be imported without starting it, and stand-ins for them."""
 
 import inspect
+import math
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 
@@ -12,6 +13,7 @@ from . import models
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 shared = hypernetwork = originals = None  # as the globals of A1111's attention and LoRA code
+loaded_networks = []
 
 
 def _functions_in(file, **scope):
@@ -42,7 +44,9 @@ def sdp(webui):
         default=FunctionType(default.__code__, {"__name__": "ldm.util"}),
         shared=SimpleNamespace(opts=SimpleNamespace(upcast_attn=False), loaded_hypernetworks=[]),
         hypernetwork=SimpleNamespace(
-            **_functions_in(Path(webui, "modules/hypernetworks/hypernetwork.py"), __name__="modules")
+            **_functions_in(
+                Path(webui, "modules/hypernetworks/hypernetwork.py"), __name__="modules.hypernetworks.hypernetwork"
+            )
         ),
     )["scaled_dot_product_attention_forward"]
 
@@ -69,13 +73,17 @@ def stand_in_for_sdp(monkeypatch):
     monkeypatch.setitem(globals(), "shared", SimpleNamespace(opts=options, loaded_hypernetworks=[]))
     monkeypatch.setitem(globals(), "hypernetwork", SimpleNamespace(apply_hypernetworks=apply_hypernetworks))
     models.know(monkeypatch, "attention", _like_a1111s, "A1111")
+    models.know(monkeypatch, "replayable", apply_hypernetworks, "A1111")
     return _like_a1111s
 
 
 def network_apply_weights(layer):
-    """With no LoRA loaded, each layer still looks for one."""
+    """With no LoRA loaded, each layer still looks for one. A LoRA here scales the weights, lazily and in place."""
     names = ("network_layer_name", "network_current_names", "network_weights_backup", "network_bias_backup")
-    return [getattr(layer, name, None) for name in names]
+    _, current, _, _ = [getattr(layer, name, ()) for name in names]
+    if current != (wanted := tuple(lora.multiplier for lora in loaded_networks)):
+        layer.weight.mul_(math.prod(wanted) / math.prod(current))
+        layer.network_current_names = wanted
 
 
 def stand_ins_for_loras(monkeypatch, are_known):
@@ -90,6 +98,8 @@ def stand_ins_for_loras(monkeypatch, are_known):
     }
     for cls in LAYERS if are_known else ():
         models.know(monkeypatch, "layer", forwards[cls], "A1111", f"network_{cls.__name__}_forward")
+    for helper in (_with_loras, network_apply_weights):
+        models.know(monkeypatch, "replayable", helper, "A1111")
     return forwards
 
 

@@ -1,9 +1,10 @@
 """Give torch a "cuda" device with no card behind it. That takes over the process for good."""
 
 import ctypes
+import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import torch
 
@@ -30,6 +31,8 @@ def plug_in(kernels, name, arch, memory=0):
     answer(_exchange_device=0, _maybe_exchange_device=0)
     torch.cuda._initialized = True
     streams.install(library)
+    for name in ("synchronize", "is_current_stream_capturing"):
+        setattr(torch.cuda, name, as_torchs(getattr(torch.cuda, name)))
     _count_pinning()
     return library
 
@@ -45,4 +48,20 @@ def _count_pinning():
 def answer(**constants):
     """Have these functions of `torch.cuda` return a constant."""
     for name, value in constants.items():
-        setattr(torch.cuda, name, lambda *_, value=value, **__: value)
+        setattr(torch.cuda, name, as_torchs(lambda *_, value=value, **__: value))
+
+
+def as_torchs(function):
+    """To a trace of Python's calls, this is a function of torch's that goes straight into native code."""
+
+    def call(*args, **kwargs):
+        if not callable(profile := sys.getprofile()):
+            return function(*args, **kwargs)
+        try:
+            sys.setprofile(None)
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(profile)
+
+    scope = {"__name__": "torch.cuda", "sys": sys}
+    return FunctionType(call.__code__, scope, closure=call.__closure__)

@@ -15,6 +15,12 @@ class A1111(known.Family):
     hosts, packages = "A1111@1.10.1", ("modules", "networks", "tomesd")
     modules = {"attention": "modules.sd_hijack_optimizations", "unet": "modules.sd_hijack_unet"}  # noqa: RUF012
     called_as_it_is = ("scaled_dot_product_attention",)
+    replayable = (
+        "networks:network_apply_weights|modules.(options:__getattr__|sd_unet:UNetModel_forward"
+        "|sd_hijack_utils:(<lambda>|__call__)|sd_hijack_unet:(<lambda>|cat|__getattr__|timestep_embedding.*)"
+        "|sd_hijack_optimizations:(scaled_dot_product_no_mem_attention_forward|get_xformers_flash_attention_op)"
+        "|hypernetworks.hypernetwork:apply_hypernetworks)"
+    )
     rows = """
 attention           cf321cbb63037ced  attention:scaled_dot_product_attention_forward
 other attention     cd61bb0be3800f44  attention:xformers_attention_forward

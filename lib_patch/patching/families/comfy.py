@@ -19,6 +19,15 @@ class ComfyUI(ReForge):
     modules = ldm.modules_in("comfy.ldm") | {"layers": "comfy.ops"}
     models, layers = f"comfy.(ldm.{ldm.UNET}:UNetModel|cldm.cldm:ControlNet)", "comfy.ops:.*"
     video_vaes = "comfy.ldm.wan.vae:WanVAE"
+    unets = f"comfy.ldm.{ldm.UNET}:UNetModel"
+    unet_blocks = f"comfy.ldm.({ldm.UNET}:ResBlock|{ldm.ATTENTION}:SpatialTransformer)"
+    replayable = (
+        f"comfy.(ldm.{ldm.REPLAYABLE}|ldm.{ldm.UNET}:forward_timestep_embed"
+        f"|ldm.{ldm.ATTENTION}:(wrapper|attention_(pytorch|xformers))"
+        "|ops:(run_every_op|scaled_dot_product_attention|(un)?cast_bias_weight)"
+        "|model_management:(throw_exception_if_processing_interrupted|cast_to|sync_stream|device_supports_non_blocking"
+        r"|is_device_\w+|is_intel_xpu)|patcher_extension:(get_all_wrappers|new_class_executor|__init__|execute))"
+    )
     rows = """
 UNet block          1a5c2c44cf322493  unet:ResBlock._forward
 upsampler           a2846e970e9ab6b9  unet:Upsample.forward

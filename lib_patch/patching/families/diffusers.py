@@ -19,6 +19,15 @@ class Diffusers(known.Family):
     models = r"diffusers.models.(unets.unet_2d\w*:UNet2D(Condition)?Model|autoencoders.vae:(En|De)coder)"
     video_vaes, video_methods = r"diffusers\..*:AutoencoderKL(QwenImage|Wan)", ("_encode", "_decode")
     vae_parts = r"diffusers\..*:(En|De)coderTiny"
+    unets = r"diffusers.models.unets.unet_2d\w*:UNet2D(Condition)?Model"
+    unet_blocks = r"diffusers.models.unets.unet_2d_blocks:\w*(Down|Mid|Up)Block2D\w*"
+    replayable = (
+        r"diffusers.models.(unets.unet_2d\w*|transformers.transformer_2d|attention(_processor)?|embeddings|resnet"
+        r"|(up|down)sampling|activations|normalization|lora|modeling_outputs):.*|diffusers.utils.(outputs|peft_utils):.*"
+        r"|diffusers.(models.modeling_utils|configuration_utils):(__getattr__|config)"
+        r"|diffusers.utils.(import_utils:(is_torch_\w+|compare_versions)|torch_utils:(apply_freeu|fourier_filter))"
+        r"|packaging.version:.*|peft.tuners.(tuners_utils|lora.layer):.*"
+    )
     rows = """
 diffusers block     23341ea614ffe121  resnet:ResnetBlock2D.forward  diffusers@0.27-0.32
 diffusers block     15851d2b6fe2eafe  resnet:ResnetBlock2D.forward  diffusers@0.33-0.36

@@ -8,6 +8,7 @@ from torch.nn import GroupNorm, LayerNorm, functional
 from ...runtime import torch_compat
 from .. import edits, known
 from ..layer_calls import Globals, Unknown
+from . import ldm
 from .patch_options import WithOptions
 
 
@@ -17,6 +18,10 @@ class Forge(WithOptions):
     modules |= {"chunks": "backend.misc.sub_quadratic_attention"}
     models, layers = "backend.nn.(unet:IntegratedUNet2DConditionModel|vae:(En|De)coder)", "backend.operations:.*"
     video_vaes = "backend.nn.wan_vae:WanVAE"
+    unets, unet_blocks = "backend.nn.unet:IntegratedUNet2DConditionModel", "backend.nn.unet:TimestepEmbedSequential"
+    replayable = (
+        f"backend.(nn.unet:{ldm.UNET_FUNCTIONS}|attention:attention_(pytorch|xformers)|stream:should_use_stream)"
+    )
     called_as_it_is = ("attention_function",)
     rows = """
 UNet block          4fd8dec2ef46f777  unet:ResBlock._forward

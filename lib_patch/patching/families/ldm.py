@@ -12,6 +12,8 @@ LIBRARIES = ("ldm", "sgm")
 UNET, VAE = "modules.diffusionmodules.openaimodel", "modules.diffusionmodules.model"
 UTIL, ATTENTION = "modules.diffusionmodules.util", "modules.attention"
 MODELS = f"({UNET}:UNetModel|{VAE}:(En|De)coder)"
+UNET_FUNCTIONS = "(_?forward|timestep_embedding|apply_control|checkpoint|default|exists)"
+REPLAYABLE = f"({UNET}|{UTIL}|{ATTENTION}|util):{UNET_FUNCTIONS}"
 BUILDERS: dict[str, dict[str, tuple[str, ...]]] = {
     "unet": {UTIL: ("normalization", "GroupNorm32"), UNET: ("normalization", "ResBlock"), ATTENTION: ("Normalize",)},
     "vae": {VAE: ("Normalize",)},
@@ -35,6 +37,8 @@ def without_upcast(norm: GroupNorm, x: Tensor) -> Tensor:
 class Ldm(known.Family):
     hosts, packages, modules = "ldm@cf1d67a6", LIBRARIES, modules_in("ldm")
     models, layers, token_blocks = f"(ldm|sgm).{MODELS}", ".*:GroupNorm32", ".*:BasicTransformerBlock"
+    unets, unet_blocks = f"(ldm|sgm).{UNET}:UNetModel", f"(ldm|sgm).{UNET}:TimestepEmbedSequential"
+    replayable = f"(ldm|sgm).{REPLAYABLE}"
     rows = """
 UNet block          b337ea46e43f8f5e  unet:ResBlock._forward
 upsampler           bfec3e8d6924a5dd  unet:Upsample.forward

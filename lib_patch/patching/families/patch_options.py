@@ -12,6 +12,10 @@ _ON_TOKENS = {"attn1_patch", "attn1_output_patch", "middle_patch", "attn2_patch"
 
 class WithOptions(known.Family):
     attention_keywords = None
+    unread_options = frozenset(
+        {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "cond_mark", "cond_indices", "uncond_indices"}
+        | {"control_model"}
+    )
 
     def patches(self, kwargs: dict[str, Any]) -> Iterable[Any]:
         options = kwargs.get("transformer_options") or {}

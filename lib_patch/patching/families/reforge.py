@@ -14,6 +14,12 @@ class ReForge(WithOptions):
     hosts, packages = "reForge@3b56b268", ("ldm_patched",)
     modules = ldm.modules_in("ldm_patched.ldm") | {"layers": "ldm_patched.modules.ops"}
     models, layers = f"ldm_patched.ldm.{ldm.MODELS}", "ldm_patched.modules.ops:.*"
+    unets = f"ldm_patched.ldm.{ldm.UNET}:UNetModel"
+    unet_blocks = f"ldm_patched.ldm.({ldm.UNET}:ResBlock|{ldm.ATTENTION}:SpatialTransformer)"
+    replayable = (
+        f"ldm_patched.(ldm.{ldm.REPLAYABLE}|ldm.{ldm.UNET}:forward_timestep_embed"
+        f"|ldm.{ldm.ATTENTION}:attention_(pytorch|xformers))"
+    )
     called_as_it_is = ("optimized_attention", "optimized_attention_masked")
     rows = """
 UNet block          1a5c2c44cf322493  unet:ResBlock._forward

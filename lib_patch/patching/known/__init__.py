@@ -1,5 +1,18 @@
 """Recognise other people's code. A fast path stands in only for code that a family has entered in the table."""
 
-from .functions import CHOSEN, UNKNOWN, digest, formula, globals_of, is_own, named, origin, stranger, unknown, vouch
+from .functions import (
+    CHOSEN,
+    UNKNOWN,
+    digest,
+    formula,
+    globals_of,
+    is_own,
+    named,
+    origin,
+    stranger,
+    unknown,
+    vouch,
+    was_examined,
+)
 from .table import TABLE, Family, family_of, kind_of, of
 from .torchs import has_torchs_forward, has_torchs_small_layers, is_torchs

@@ -94,6 +94,11 @@ def formula(function: Any) -> str | None:
     return found.formula if (found := _facts_of(function)) else None
 
 
+def was_examined(function: Any) -> bool:
+    """Whether a rule has asked what this function is, and so may be standing in for it."""
+    return id(function) in _facts
+
+
 def vouch(wrapper: Any, original: Any) -> None:
     """The wrapper computes just what the original does, which is a function or a digest."""
     _facts_of(wrapper, getattr(_facts_of(original), "original", None) or original)

@@ -26,6 +26,13 @@ class Family:
     """Patterns for module:Class. Its models that suit either layout; its versions of torch's layers; the blocks that
     see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; VAEs that
     keep a cache of frames; and the modules of upscalers."""
+    unets = unet_blocks = "(?!)"
+    """Patterns for the models whose steps may be replayed, and for those of their blocks that may be by themselves."""
+    replayable = "(?!)"
+    """A pattern for module:function. Besides those in `rows`, these may run inside a step that is replayed: they were
+    read, and their result depends only on their arguments, their module, and the names that they look up."""
+    unread_options: frozenset[str] = frozenset()
+    """Keys of dicts among a UNet's arguments whose values those functions only hand on."""
     video_methods = ("encode", "decode")
     """Those of its `video_vaes` inside which that cache lives."""
     called_as_it_is: tuple[str, ...] = ()

@@ -24,9 +24,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuDeviceGraphMemTrim": (c_int,),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
-_OPTIONAL = ("cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId")
+_OPTIONAL = ("cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId", "cuDeviceGraphMemTrim")
 """The kernels run without these."""
 _MAX_BLOCKS = 2**31 - 1
 
@@ -83,6 +84,13 @@ def bus_id(card_index: int) -> bytes:
     _call("cuDeviceGet", byref(card), card_index)
     _call("cuDeviceGetPCIBusId", name, len(name), card)
     return name.value
+
+
+def trim_graph_memory(card_index: int) -> None:
+    """Under the allocator `cudaMallocAsync`, the driver keeps what destroyed graphs have used until it is told this."""
+    card = c_int()
+    _call("cuDeviceGet", byref(card), card_index)
+    _call("cuDeviceGraphMemTrim", card)
 
 
 class Module:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_compat
-from . import cards
+from . import cards, driver
 
 LOCK = threading.RLock()
 """Held while a graph is checked and launched, captured or destroyed. Whoever moves a weight holds it too."""
@@ -92,6 +92,8 @@ def release(device: torch.device | None = None) -> bool:
             while pool.graphs:
                 pool.graphs.pop().captured.reset()
         torch.cuda.empty_cache()
+        for pool in pools if torch.cuda.get_allocator_backend() == "cudaMallocAsync" else ():
+            driver.trim_graph_memory(cards.index_of(pool.device))
         return True
 
 

@@ -96,6 +96,7 @@ const char* signature(const char* function) {
         ENTRY(cuInit),           ENTRY(cuDriverGetVersion),  ENTRY(cuGetErrorName),  ENTRY(cuDeviceGet),
         ENTRY(cuCtxGetCurrent),  ENTRY(cuCtxPushCurrent),    ENTRY(cuCtxPopCurrent), ENTRY(cuDevicePrimaryCtxRetain),
         ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel),  ENTRY(cuDeviceGetPCIBusId),
+        ENTRY(cuDeviceGraphMemTrim),
     };
     return signatures[function].c_str();
 }
@@ -128,6 +129,12 @@ CUresult cuDeviceGetPCIBusId(char* name, int room, CUdevice device) {
     ENTER;
     REQUIRE(device >= 100, INVALID_DEVICE);
     snprintf(name, room, "0000:%02X:00.0", device);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    ENTER;
+    REQUIRE(device >= 100, INVALID_DEVICE);
     return CUDA_SUCCESS;
 }
 

@@ -39,7 +39,7 @@ def install():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch says that kernels are overridden
         for name in _BY_SHAPE.split():
-            _library.impl(name, functools.partial(_by_shape, card, name), "CUDA")
+            _library.impl(name, device.as_torchs(functools.partial(_by_shape, card, name)), "CUDA")
         _library.impl("zero_", functools.partial(_zero, card), "CUDA")
         _library.impl("equal", lambda *_: True, "CUDA")
         _library.impl("any", lambda x: torch.tensor(StorageWeakRef(x.untyped_storage()) not in _zeros), "CUDA")

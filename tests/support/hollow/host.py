@@ -3,7 +3,7 @@
 import contextlib
 import io
 import operator
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import torch
 from torch import nn
@@ -15,21 +15,26 @@ from lib_patch.runtime.undo import UndoLog
 
 from .. import a1111_code, models
 
-MODES = {  # autocast, FastNorm
-    "stock": (True, False),
-    "stock half": (False, False),
-    "FastNorm": (True, True),
-    "FastNorm half": (False, True),
-    "  weights held": (False, True),
-    "  with a hook": (False, True),
+MODES = {  # autocast, and the options for `apply`
+    "stock": (True, None),
+    "stock half": (False, None),
+    "FastNorm": (True, {}),
+    "FastNorm half": (False, {}),
+    "  ControlNet": (False, {}),
+    "  with a hook": (False, {}),
+    "no replay": (True, {"replay": False}),
+    "no replay half": (False, {"replay": False}),
+    "  weights held": (False, {"replay": False}),
 }
+VAE_MODES = ("stock", "stock half", "FastNorm", "FastNorm half", "  with a hook")
 _HalfNorm = type("GroupNorm32", (nn.GroupNorm,), {"forward": ldm.without_upcast})
 
 
 def wrap_as_a1111(webui, is_known):
     """Give the layers that A1111's own LoRA code, or a stand-in. Return its SDP attention, or a stand-in."""
     for_good, scope = SimpleNamespace(setitem=operator.setitem), webui and a1111_code.loras(webui)
-    models.know(for_good, "neighbour", _timestep_embedding, "A1111")
+    models.know(for_good, "replayable", _timestep_embedding, "A1111")
+    models.know(for_good, "neighbour", _controlled, "A1111")
     forwards = a1111_code.stand_ins_for_loras(for_good, is_known)
     for cls in a1111_code.LAYERS:
         cls.forward = scope[f"network_{cls.__name__}_forward"] if webui else forwards[cls]
@@ -47,9 +52,27 @@ def _attention(self, x, context=None, **_):
     return workloads.cross_attention(self, x, context)
 
 
+def _controlled(self, x, steps, context, y=None):
+    """As the ControlNet extension does, this takes the place of the UNet's forward and adds to each skip."""
+    embedding, skips = self.time_embed(_timestep_embedding(steps, self.model_channels)), []
+    embedding = embedding if y is None else embedding + self.label_emb(y)
+    for block in self.input_blocks:
+        skips.append(x := block(x, embedding, context))
+    x = self.middle_block(x, embedding, context)
+    for block in self.output_blocks:
+        x = block(torch.cat([x, skips[-1] + skips.pop()], 1), embedding, context)
+    return self.out(x)
+
+
+def hook_a_block(model):
+    """The middle one, which in SDXL is among the largest."""
+    middle = model.middle_block[1] if hasattr(model, "middle_block") else next(model.children())
+    middle.register_forward_hook(lambda *_: None)
+
+
 def build(name, mode, attention):
     """Return a function that makes one call of the workload."""
-    autocast, patched = MODES[mode]
+    autocast, options = MODES[mode]
     with torch.device("meta"), contextlib.redirect_stdout(io.StringIO()):
         model, inputs = workloads.WORKLOADS[name](False)
     model = model.eval().half().to_empty(device="cuda")
@@ -65,12 +88,14 @@ def build(name, mode, attention):
         layer.network_layer_name, layer.network_current_names = layer_name, ()
         layer.network_weights_backup = layer.network_bias_backup = None
         if not autocast and type(layer).__name__ == "GroupNorm32":
-            layer.__class__ = _HalfNorm if patched else nn.GroupNorm
-    if patched:
-        report = lib_patch.apply(model)
+            layer.__class__ = nn.GroupNorm if options is None else _HalfNorm
+    if options is not None:
+        report = lib_patch.apply(model, **options)
         assert (report.channels_last, report.packed_layers) == (True, 0)
     if mode == "  with a hook":
-        next(model.children()).register_forward_hook(lambda *_: None)
+        hook_a_block(model)
+    if mode == "  ControlNet":
+        model.forward = MethodType(_controlled, model)
 
     def call(held=model.state_dict() if mode == "  weights held" else None):  # noqa: B008
         with torch.autocast("cuda", enabled=autocast and is_unet):  # A1111 decodes with none

@@ -82,11 +82,14 @@ class Traffic(TorchDispatchMode):
 
 
 def count(call, launches):
+    """A graph counts as one launch. All else is counted in a usual run, as nothing is replayed under a mode."""
     call()
     before = launches.value
+    call()
+    launched = launches.value - before
     with Traffic(launches) as traffic:
         call()
     return {
-        "launches": launches.value - before,
+        "launches": launched,
         **{name: getattr(traffic, name) for name in ("bytes", "convolution_flops", "layout_copies", "calls")},
     }

@@ -1,0 +1,60 @@
+"""For `auto`: replay only where the card was seen waiting for the host, and only for as long as that is faster."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+WAITS_BELOW = 1.15
+"""A card that finishes a step within this multiple of the time that the host took to queue it was waiting."""
+PAYS_BELOW, SAMPLES = 0.97, 3
+"""The best of so many replayed steps must take at most this share of a usual step's time."""
+LOOK_AGAIN = 500
+"""A verdict against replay stands for so many steps."""
+
+_Result = TypeVar("_Result")
+
+
+class Pace:
+    """Of one model's steps on tensors of one shape. A timed step waits for the card, so only a few are timed."""
+
+    def __init__(self) -> None:
+        self.why_not: str | None = "FastNorm is timing the first steps"
+        self._steps, self._usual = 0, 0.0
+        self._replayed: list[float] = []
+        self._was_replayed = False
+
+    def is_timing_the_usual_step(self) -> bool:
+        """The very first step is slow for other reasons."""
+        return self._steps == 1
+
+    def run(self, step: Callable[[], _Result], is_replayed: Callable[[], bool]) -> _Result:
+        """`is_replayed` tells afterwards whether the step has replayed something, and has prepared nothing."""
+        if self.is_timing_the_usual_step():
+            result, host, self._usual = _timed(step)
+            self.why_not = None if self._usual < WAITS_BELOW * host else "the card does not wait for the processor"
+            self._replayed = []
+        elif self._was_replayed and len(self._replayed) < SAMPLES:
+            result, _, seconds = _timed(step)
+            self._replayed += [seconds] * is_replayed()
+            if len(self._replayed) == SAMPLES and min(self._replayed) > PAYS_BELOW * self._usual:
+                self.why_not = "replaying was no faster on this card"
+        else:
+            result = step()
+        self._was_replayed = is_replayed()
+        self._steps = 1 if self.why_not and self._steps >= LOOK_AGAIN else self._steps + 1
+        return result
+
+
+def _timed(step: Callable[[], _Result]) -> tuple[_Result, float, float]:
+    """The result, the seconds that the host took to queue the step, and those until the card had finished it."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.current_stream().synchronize()
+    began = time.perf_counter()
+    start.record()
+    result = step()
+    end.record()
+    host = time.perf_counter() - began
+    end.synchronize()
+    return result, host, max(host, start.elapsed_time(end) / 1e3)

@@ -1,0 +1,97 @@
+"""The subclasses through which the calls of a UNet and of its blocks come to `steps` and `regions`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ...runtime import torch_compat
+from ...runtime.cuda import graphs
+from .. import edits, known
+from . import steps
+from .regions import Region
+from .steps import Steps, Summary
+
+_REGION, _STEPS = "replay region", "replay steps"  # keys of a module's record
+
+
+def last_step(unet: nn.Module) -> Summary | None:
+    """How much of the model's last step was replayed. None before its first, and where replay is off."""
+    found = vars(unet).get(edits.RECORD, {}).get(_STEPS)
+    return found.last if found else None
+
+
+def describe(unet: nn.Module) -> str:
+    """The same in a few words, such as "the whole step"."""
+    if not UNET.is_on(unet):
+        return "off" if known.family_of(edits.stock_class(unet), "unets") else "none, because it is not a known UNet"
+    return str(last_step(unet) or "no step has run yet")
+
+
+def _forward_of(stock: Any, family: known.Family, is_whole: bool) -> Callable[..., Any]:
+    @functools.wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        step = None if torch_compat.is_compiling() else steps.thread.step
+        record = self.__dict__.get(edits.RECORD)  # an extension may still hold this method after `remove`
+        if step is None or record is None or not step.blocks_may_replay:
+            return stock.forward(self, *args, **kwargs)
+        if not (region := record.get(_REGION)):
+            region = record[_REGION] = Region(family, is_whole)
+        step.total_blocks += not is_whole
+        return region.run(self, functools.partial(stock.forward, self), args, kwargs, step)
+
+    return forward
+
+
+class _Block(edits.Subclass):
+    """A block may have the subclass of another rule already, so this one goes on top of whichever it has."""
+
+    def make(self, module: Any) -> None:
+        cls = type(module)
+        if self.name not in vars(cls).get(edits.LAYERS, ()) and (
+            edits.STOCK in vars(cls) or not hasattr(cls, edits.STOCK)
+        ):
+            module.__class__ = self.of(cls)
+
+    def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+        family: Any = known.family_of(getattr(stock, edits.STOCK, stock), "unet_blocks")
+        return (stock,), {"forward": _forward_of(stock, family, is_whole=False)}
+
+
+class _UNet(edits.Subclass):
+    def parts(self, stock: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            """A step includes the hooks, and a forward that an extension has put on the model, as ControlNet does."""
+            record = self.__dict__.get(edits.RECORD)
+            if torch_compat.is_compiling() or record is None or torch_compat.is_compiled(self):
+                return stock.__call__(self, *args, **kwargs)
+            if not (state := record.get(_STEPS)):
+                state = record[_STEPS] = Steps()
+            step = functools.partial(stock.__call__, self, *args, **kwargs)
+            return state.run(step, (*args, *kwargs.values()), is_auto=record["replay"] is None)
+
+        def move(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            """Whoever takes a model off the card wants the memory."""
+            was_on_a_card = _is_on_a_card(self)
+            moved = getattr(stock, torch_compat.MOVE)(self, *args, **kwargs)
+            if was_on_a_card and not _is_on_a_card(self):
+                graphs.release()
+            return moved
+
+        family: Any = known.family_of(stock, "unets")
+        forward = _forward_of(stock, family, is_whole=True)
+        return (stock,), {"__call__": call, "forward": forward, torch_compat.MOVE: move}
+
+
+def _is_on_a_card(model: nn.Module) -> bool:
+    return any(x.is_cuda for layer in model.modules() for x in torch_compat.own_tensors(layer))
+
+
+def _applies(pattern: str, module: nn.Module, options: edits.Options) -> bool:
+    is_wanted = options.replay is not False and options.kernels and not options.on_cpu
+    return is_wanted and bool(known.family_of(edits.stock_class(module), pattern))
+
+
+UNET = _UNet("replayed UNet", functools.partial(_applies, "unets"))
+BLOCK = _Block("replayed block", functools.partial(_applies, "unet_blocks"))

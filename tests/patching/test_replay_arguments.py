@@ -1,0 +1,98 @@
+"""The arguments of a fork's UNet, with options that it writes to, and the subclasses that replay puts on blocks."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from lib_patch import apply, remove
+from lib_patch.patching import edits, known, replay, walk
+from lib_patch.runtime.cuda import graphs
+from support import models
+
+
+class Interrupted(Exception):
+    pass
+
+
+flags = {"is_interrupted": False}
+
+
+class UNet(nn.Linear):
+    def forward(self, x, control, transformer_options):
+        if flags["is_interrupted"] and torch.cuda.is_current_stream_capturing():
+            raise Interrupted
+        transformer_options["original_shape"] = list(x.shape)
+        transformer_options["transformer_index"] += 1
+        y = super().forward(x) * transformer_options["scale"] + control["output"].pop()
+        for patch in transformer_options["patches"]:
+            y = patch(y)
+        return {"twice": (y, y), "input": x.add_(1) if "writes" in transformer_options else None}
+
+
+@pytest.fixture
+def forge():
+    yield models.FAMILIES["forge"]
+    known.family_of.cache_clear()
+    graphs.release()
+
+
+@pytest.fixture
+def step(forge, monkeypatch, no_grad):
+    """A function that makes so many steps with these options, and says how much of the last was replayed."""
+    monkeypatch.setattr(type(forge), "unets", f"{__name__}:UNet")
+    monkeypatch.setattr(type(forge), "packages", (__name__,))
+    models.know(monkeypatch, "replayable", UNet.forward, "Forge")
+    apply(model := UNet(4, 4).cuda(), replay=True)
+
+    def step(times, **options):
+        for _ in range(times):
+            x, *control = (torch.randn(2, 4, device="cuda") for _ in range(3))
+            found = []
+            for forward in (model, lambda *args: UNet.forward(model, *args)):
+                given = {"transformer_index": 3, "scale": 2, "patches": [], "sigmas": torch.rand(1)} | options
+                y = forward(mine := x.clone(), left := {"output": [*control]}, given)
+                assert y["twice"][0] is y["twice"][1]
+                del given["sigmas"]
+                found.append((y["twice"][0].tolist(), mine.tolist(), len(left["output"]), given))
+            assert found[0] == found[1]
+        return replay.describe(model)
+
+    return step
+
+
+@pytest.mark.gpu
+def test_options_are_read_and_written_as_usual(step):
+    assert step(4) == "the whole step"
+    assert step(4, scale=3) == step(4, patches=[torch.tanh]) == step(1) == "the whole step"
+    assert step(3, patches=[lambda y: y + 1]) == f"none, because FastNorm does not know <lambda> in {__name__}"
+    assert step(4, writes=True) == "none, because it writes to its arguments"
+    assert step(1, scale=torch.tensor(2)) == "none, because one of its arguments is not on the card"
+
+
+@pytest.mark.gpu
+def test_a_hosts_own_error_passes_through_a_capture(step, monkeypatch):
+    monkeypatch.setitem(flags, "is_interrupted", True)
+    step(2)
+    with pytest.raises(Interrupted):
+        step(1)
+    flags["is_interrupted"] = False
+    assert step(4) == "the whole step"
+
+
+def test_a_block_keeps_the_subclass_of_another_rule(forge, monkeypatch, no_grad):
+    monkeypatch.setattr(type(forge), "unet_blocks", "ldm.*:(ResBlock|SpatialTransformer)")
+    known.family_of.cache_clear()
+    model, inputs = models.unet()
+    before, expected = models.snapshot(model), model(*inputs)
+    for _ in range(2):
+        walk.patch(model, edits.Options(channels_last=True, fuse=True, replay=True))
+    model = pickle.loads(pickle.dumps(model))
+    layers = [getattr(type(block), edits.LAYERS) for block in model.middle_block[:2]]
+    assert layers == [("UNet block", "replayed block"), ("spatial transformer", "replayed block")]
+    assert all(row["taken"] == row["total"] for row in walk.report.coverage(model) if "transformer " not in row["rule"])
+    models.assert_same(model(*inputs), expected)
+    assert replay.describe(model) == "none, because it needs an NVIDIA card"
+    remove(model)
+    assert (models.snapshot(model)[0], replay.describe(model)) == (before[0], "off")
