@@ -41,6 +41,12 @@ def test_against_float64(shape, keys, layouts, spread, dtype):
     torch.testing.assert_close(y.double(), expected, rtol=torch.finfo(dtype).eps, atol=4e-6 * (1 + spread) + rounding)
 
 
+def test_a_scale_of_its_own():
+    operands = list(torch.randn(3, 1, 2, 50, 8))
+    y = attention.ATTENTION.run("cpu", operands, (-0.7,))
+    torch.testing.assert_close(y, (operands[0] @ operands[1].mT * -0.7).softmax(-1) @ operands[2])
+
+
 @pytest.mark.parametrize("poisoned", range(3))
 def test_a_nan_spreads_as_in_the_definition(poisoned):
     operands = list(torch.randn(3, 1, 2, 200, 8))

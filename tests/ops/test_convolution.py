@@ -119,6 +119,15 @@ def test_winograd(samples, panels, sides, padding, dtype, layouts, biased, join,
     assert_near(convolve(x, conv.weight, conv.bias, padding, Epilogue(join, other, activation)), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("outputs", [1, 3, 8])
+def test_winograd_takes_a_last_layer_of_few_outputs(outputs, dtype):
+    x, conv = torch.randn(2, 64, 19, 30).to(dtype), nn.Conv2d(64, outputs, 3, padding=1).to(dtype)
+    y = convolve(x, conv.weight, conv.bias)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_near(y, conv.double()(x.double()))
+
+
 @settings(max_examples=40)
 @given(st.integers(1, 3), pairs(2, 13), pairs(0, 2), LAYOUTS)
 def test_winograd_reads_a_small_picture_as_the_doubled_one(samples, sides, padding, memory_format):

@@ -53,16 +53,29 @@ def test_a_1x1_convolution():
 
 
 @settings(max_examples=60)
-@given(st.data(), st.booleans(), st.sampled_from([torch.float32, torch.float16]))
-def test_a_convolution_of_few_pixels(data, channels_last, dtype):
-    ranges = (5, 8), (1, 3), (1, 3), (0, 2), (1, 2)
+@given(st.data(), st.booleans(), st.booleans(), st.sampled_from([torch.float32, torch.float16]))
+def test_a_convolution_by_patches(data, channels_last, is_large, dtype):
+    torch.manual_seed(0)
+    ranges = (30, 40) if is_large else (5, 8), (1, 3), (1, 3), (0, 2), (1, 2)
     sides, taps, *geometry = (data.draw(st.tuples(*[st.integers(*ends)] * 2)) for ends in ranges)
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 12, *sides), (64, 12, *taps), 64))
+    channels = data.draw(st.sampled_from([3, 16] if is_large and taps != (1, 1) else [12, 16]))
+    x, weight, bias = (torch.randn(shape) for shape in ((2, channels, *sides), (64, channels, *taps), 64))
+    x, weight, bias = x.to(dtype), (weight / 10).to(dtype), bias.to(dtype)
     weight = weight.contiguous(memory_format=torch.channels_last) if channels_last else weight
     expected = functional.conv2d(x.double(), weight.double(), bias.double(), *geometry)
     other = torch.randn(expected.shape).to(dtype)
     y = run(Call("conv2d", x, weight, bias, *geometry), Epilogue("add", other))
     torch.testing.assert_close(y.double(), expected + other, rtol=4 * torch.finfo(dtype).eps, atol=ERRORS[dtype])
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_strips_give_the_bits_of_the_whole(taps, monkeypatch):
+    x, weight, other = (torch.randn(shape).half() for shape in ((2, 32, 50, 40), (64, 32, taps, taps), (2, 64, 50, 40)))
+    x[1, 5, 7, 7], weight[:, 5] = 3e4, 0  # so that some rows are refused
+    call = Call("conv2d", x, weight, None, (1, 1), (taps // 2,) * 2, (1, 1))
+    expected = run(call, Epilogue("add", other))
+    monkeypatch.setattr(linear, "_STRIP", 40_000)
+    assert torch.equal(run(call, Epilogue("add", other)), expected)
 
 
 def test_an_infinite_weight_beside_the_padding_is_left_to_torch():

@@ -1,4 +1,7 @@
-"""Scaled dot-product attention with no mask, for (batch, heads, tokens, size). A card has torch's fused kernels."""
+"""Scaled dot-product attention with no mask, for (batch, heads, tokens, size). A card has torch's fused kernels.
+
+Its one option is the scale of the scores, as in torch's function.
+"""
 
 import torch
 from torch import Tensor

@@ -35,28 +35,26 @@ def pays(q: Tensor, k: Tensor) -> bool:
     return is_slow or (keys >= _MANY_KEYS and size <= _SMALL_HEAD)
 
 
-def plan(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
+def plan(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Callable[..., Tensor]:
     return _run if takes(q, k, v) else with_torchs_kernel
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _run(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
     """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
     samples, heads, queries, size = q.shape
-    given = q.resolve_neg(), k.resolve_neg(), v.resolve_neg()
-    operands = [x if x.stride(3) == 1 else x.contiguous() for x in given]
+    q, k, v = operands = [(x if x.stride(3) == 1 else x.contiguous()).resolve_neg() for x in (q, k, v)]
     y, refused = q.new_empty((samples, queries, heads, size)), q.new_zeros(samples * heads, dtype=torch.bool)
     fits = q.dtype is torch.float16 and k.shape[2] >= _KEYS_TO_ROUND and 32 <= size <= LARGEST_HEAD
     if fits and instructions.integers_pay():
-        if not _launch(operands, y, refused, rounds=True).refuses_heads:
+        if not _launch(operands, y, scale, refused, rounds=True).refuses_heads:
             return y.transpose(1, 2)
         refused.logical_not_()
-    if _launch(operands, y, refused, rounds=False).is_extreme:  # only torch knows where its own would give NaN
-        wide = with_torchs_kernel(*(x.float() for x in given))
-        return wide.to(q.dtype)
+    if _launch(operands, y, scale, refused, rounds=False).is_extreme:  # only torch knows where its own would give NaN
+        return with_torchs_kernel(q.float(), k.float(), v.float(), scale).to(q.dtype)
     return y.transpose(1, 2)
 
 
-def _launch(operands: list[Tensor], y: Tensor, skipped: Tensor, *, rounds: bool) -> Job:
+def _launch(operands: list[Tensor], y: Tensor, scale: float | None, skipped: Tensor, *, rounds: bool) -> Job:
     """Compute all heads but those marked in `skipped`, where the kernel also marks the heads that it refuses."""
     (samples, queries, heads, size), keys = y.shape, operands[1].shape[2]
     job = Job(rounds=rounds, samples=samples, heads=heads, queries=queries, keys=keys, size=size)
@@ -64,6 +62,7 @@ def _launch(operands: list[Tensor], y: Tensor, skipped: Tensor, *, rounds: bool)
         setattr(job, name, x.data_ptr())
         for axis, step in zip(("sample", "head", "token"), x.stride(), strict=False):
             setattr(job, f"{name}_{axis}_step", step)
+    job.scale = (size**-0.5 if scale is None else scale) / math.log(2)
     job.width, job.chunks = size + -size % 16, math.ceil(keys / CHUNK)
     job.values = HEADER + (CHUNK >> rounds) * job.width
     job.record_step = job.values + ((CHUNK >> rounds) + 1) * job.width

@@ -32,4 +32,4 @@ _FIELDS = (
 class Job(ctypes.Structure):
     """Tensors are given by address. `counters` count the threads started, then the tasks taken."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in _FIELDS]
+    _fields_ = [*((name, ctypes.c_int64) for name in _FIELDS), ("scale", ctypes.c_float)]

@@ -45,7 +45,8 @@ def _widen(job: Any, to: int, source: Any, kind: int, count: int, rows: int, fac
                 value = simd.load(source[0], kind, row * source[1] + i, LANES)
             else:
                 value = simd.load(source[0], kind, row * source[1] + i, STEP)
-            put(to, row * width + i, value * splat(factor))
+            value = value * splat(factor)
+            put(to, row * width + i, value)
             squares = multiply_add(value, value, squares)
     if not simd.total(squares) < MOST_SQUARES:
         job.is_extreme = 1
@@ -67,9 +68,7 @@ def _lay_out(job: Any, kind: int, rounds: bool, scratch: int, head: int, chunk: 
         if rounding.is_lopsided(source, count, job.size):
             simd.bytes_at(job.refused)[head] = job.refuses_heads = 1
         if part == 0:
-            for top in range(0, rows, LANES):
-                words, numbers = (to + top * width * 2, width // 2), (wide + top * width * 4, width)
-                put(record, top, rounding.round_rows(words, numbers, FP32, min(LANES, rows - top), width))
+            rounding.round_rows((to, width // 2), record, (wide, width), FP32, rows, width)
             scales = simd.float32s(record)
             scales[CHUNK] = 0
             for key in range(count):
@@ -146,7 +145,7 @@ def _run_task(job: Any, kind: int, rounds: bool, scratch: int, head: int, first:
     (sample, own), size, width, count = divmod(head, job.heads), job.size, job.width, min(BLOCK, job.queries - first)
     q, sums, rows = scratch + QUERIES, scratch + QUERIES + 4 * width * BLOCK, scratch + QUERIES + 8 * width * BLOCK
     start = job.q + (sample * job.q_sample_step + own * job.q_head_step + first * job.q_token_step) * size_of(kind)
-    _widen(job, rows, (start, job.q_token_step), kind, count, BLOCK, 1 / (np.log(2) * np.sqrt(size)))
+    _widen(job, rows, (start, job.q_token_step), kind, count, BLOCK, job.scale)
     for lane in range(0, BLOCK, LANES):
         for i in range(0, size, 4):
             matrices.transpose(q + 4 * (i * BLOCK + lane), BLOCK, rows + 4 * (lane * width + i), FP32, width)

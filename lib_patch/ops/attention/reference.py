@@ -6,12 +6,12 @@ from torch.nn import functional
 from ...runtime.operands import widened
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
     """The definition, in float32 or better."""
     wide = widened(q.dtype)
-    scores = q.to(wide) @ k.to(wide).mT * q.shape[-1] ** -0.5
+    scores = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     return (scores.softmax(-1) @ v.to(wide)).to(q.dtype)
 
 
-def with_torchs_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return functional.scaled_dot_product_attention(q, k, v)
+def with_torchs_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, scale=scale)

@@ -56,8 +56,8 @@ def _run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
         return None
     elif linear.suits(call, epilogue):
         y = linear.run(call, epilogue)
-        if any(call.padding) and not _is_finite(y):
-            return None  # an infinite weight has met the padding, which torch may skip
+        if any(call.padding) and not _is_finite(min(y, weight, key=Tensor.numel)):
+            return None  # an infinite weight may have met the padding, which torch may skip
     elif epilogue.gates or not onednn.can_finish(call, epilogue):
         return None
     elif owner is not None and onednn.packing_pays(call):

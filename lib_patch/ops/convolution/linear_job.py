@@ -11,7 +11,7 @@ ROUND, MULTIPLY = range(2)  # the stages
 
 _FIELDS = (
     *("x", "y", "weights", "bias", "other", "scratch", "counters", "gates", "stage", "rounds"),
-    *("left", "row_step", "slice_step", "scales"),  # `x` as the product reads it; the steps are in words
+    *("left", "row_step", "slice_step", "scales", "padded_rows"),  # `x` as the product reads it, with steps in words
     *("refused", "refuses_rows", "refuses_all"),  # a byte for each row, and what the kernel reports
     *("rows", "inputs", "columns", "depth", "block", "blocks", "sheets", "parts", "scratch_bytes"),
 )

@@ -20,7 +20,7 @@ from numba import carray, from_dtype, types
 
 from ...runtime.cpu import matrices, rounding, simd
 from ...runtime.cpu.curves import gelu
-from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, load, multiply_add, put, size_of, splat, store
+from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, load, multiply_add, size_of, splat, store
 from .linear_job import BAND, GROUP, HALF, ROUND, SLICE, WEIGHT_WORDS, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
@@ -44,8 +44,8 @@ def _round_inputs(job: Any) -> None:
             for index, first in enumerate(range(0, job.inputs, job.depth)):
                 to = job.left + (index * job.slice_step + top * job.row_step) * 4, job.row_step
                 source = job.x + (top * job.inputs + first) * 2, job.inputs
-                scales = rounding.round_rows(to, source, FP16, rows, min(job.depth, job.inputs - first))
-                store(job.scales, FP32, index * job.rows + top, rows, scales)
+                scales = job.scales + (index * job.padded_rows + top) * 4
+                rounding.round_rows(to, scales, source, FP16, rows, min(job.depth, job.inputs - first))
 
 
 @inlined
@@ -69,7 +69,7 @@ def _transpose_weights(job: Any, kind: int, rounds: bool, to: int, output: int, 
             if rounding.is_lopsided((source + row * step * 2, 0), 1, depth):
                 job.refuses_all = 1
         words = _room_for_rounded_weights()
-        put(to, depth // 2 * WIDTH, rounding.round_rows((words, SLICE // 2), (source, step), FP16, LANES, depth))
+        rounding.round_rows((words, SLICE // 2), to + depth // 2 * WIDTH * 4, (source, step), FP16, LANES, depth)
         for i in range(0, depth // 2, 4):
             matrices.transpose(to + i * WIDTH * 4, WIDTH, words + i * 4, FP32, SLICE // 2)
     else:
@@ -85,7 +85,7 @@ def _check_band(job: Any, sums: int, top: int, sheet: int, weight_squares: Any) 
     for row in range(BAND):
         squares = np.float32(0)
         for index in range(slices):
-            squares += scales[index * job.rows + top + row] ** 2
+            squares += scales[index * job.padded_rows + top + row] ** 2
         if rounding.is_drowned(get(sums, row * WIDTH) + get(job.bias, _output(job, sheet, 0)), least * splat(squares)):
             simd.bytes_at(job.refused)[top + row] = job.refuses_rows = 1
 
@@ -124,10 +124,8 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
         for band in range(bands):
             top = max(0, min(start + band * BAND, job.rows - BAND))
             sums = scratch + (WEIGHT_WORDS + (band * BAND * 2 * HALF if depth < inputs else 0)) * 4
-            left, scales = (
-                job.left + (index * job.slice_step + top * step) * 4,
-                job.scales + (index * job.rows + top) * 4,
-            )
+            left = job.left + (index * job.slice_step + top * step) * 4
+            scales = job.scales + (index * job.padded_rows + top) * 4
             for piece in range(pieces):
                 for row in range(piece, BAND, pieces):
                     fetch(left, (BAND + row) * step * 4, words * 4)
@@ -135,17 +133,14 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
                         at = ((top + row) * job.columns + _output(job, sheet, 0)) * size
                         fetch(job.y, at, (width >> job.gates) * size)
                         fetch(job.other, at, width * size if job.other else 0)
-                for _ in range(
-                    rows_a_call if fetched < 2 * HALF and (bands - band) * pieces <= 2 * HALF + pieces else 0
-                ):
-                    fetch(
-                        job.weights, (_output(job, next_sheet, fetched) * inputs + next_first) * size, job.depth * size
-                    )
+                is_due = fetched < 2 * HALF and (bands - band) * pieces <= 2 * HALF + pieces
+                for _ in range(rows_a_call if is_due else 0):
+                    at = (_output(job, next_sheet, fetched) * inputs + next_first) * size
+                    fetch(job.weights, at, job.depth * size)
                     fetched += 1
                 right = scratch + piece * (words + rounds) * WIDTH * 4, WIDTH
-                _multiply(
-                    rounds, (sums + piece * BAND * WIDTH * 4, WIDTH), (left, step), (scales, 1), right, depth, first
-                )
+                to = sums + piece * BAND * WIDTH * 4
+                _multiply(rounds, (to, WIDTH), (left, step), (scales, 1), right, depth, first)
             if is_last:
                 if rounds:
                     _check_band(job, sums, top, sheet, weight_squares)

@@ -9,9 +9,9 @@ from torch import Tensor
 from ...runtime.cpu import instructions, jit, memory
 from ...runtime.operands import address
 from .call import Call, Epilogue, pieces
-from .winograd_job import BAND, CONVOLVE, LINE, MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job
+from .winograd_job import CONVOLVE, LINE, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job, band_and_group
 
-_BLOCK = 48
+_BLOCK = 64
 _MOST_STORED = 24 << 20  # bytes of transformed filters; more would not stay in the last-level cache
 _MIN_TILES = 8  # with fewer, transforming the filters costs what the products save
 _MIN_WORK = 1 << 22  # pixels x channels in x channels out; a smaller layer does not repay a compile
@@ -23,7 +23,8 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
     outputs, channels, *taps = call.weight.shape
     return (
         (call.kind, taps, call.stride, call.dilation, call.groups) == ("conv2d", [3, 3], (1, 1), (1, 1), 1)
-        and outputs % PANEL == channels % PANEL == 0
+        and (outputs % PANEL == 0 or (outputs < PANEL and channels >= SLICE and epilogue.other is None))
+        and channels % PANEL == 0
         and not any(part.shape[1] % PANEL for part in call.beside)
         and epilogue.activation.name in ("none", "relu", "leaky_relu")
         and min(call.input_shape()[2:]) >= TILE
@@ -34,6 +35,12 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
 
 def run(call: Call, epilogue: Epilogue) -> Tensor | None:
     """The channels-last result, or None if it has a NaN or an infinity, which would have spread over whole tiles."""
+    if (outputs := len(call.weight)) < PANEL:  # as in a model's last layer: they are repeated to fill a panel
+        order = torch.arange(PANEL, device=call.x.device) % outputs
+        y = run(
+            call._replace(weight=call.weight[order], bias=None if call.bias is None else call.bias[order]), epilogue
+        )
+        return None if y is None else y[:, :outputs].clone(memory_format=torch.channels_last)
     shape: Any = call.output_shape()
     x, *beside = (part.contiguous(memory_format=torch.channels_last) for part in (call.x, *call.beside))
     call = call._replace(x=x, beside=tuple(beside), bias=None if call.bias is None else call.bias.contiguous())
@@ -54,8 +61,7 @@ def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Te
     job.sign = 1 if epilogue.join == "add" else -1
 
     zeros, refused = y.new_zeros(max(job.channels, y.shape[1])), y.new_zeros(job.tiles, dtype=torch.bool)
-    stored_bytes = _stored_bytes(job)
-    scratch = y.new_empty(workers * job.scratch_bytes + stored_bytes, dtype=torch.uint8)
+    scratch = y.new_empty(workers * job.scratch_bytes + job.stored_bytes, dtype=torch.uint8)
     memory.prefer_huge_pages(scratch)
     job.y, job.weights, job.other, job.zeros = map(address, (y, call.weight, epilogue.other, zeros))
     job.bias, job.chosen, job.refused, job.scratch = (
@@ -65,7 +71,7 @@ def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Te
     sources = call.x, *call.beside
     table = (ctypes.c_int64 * (2 * len(sources)))(*(n for part in sources for n in (part.data_ptr(), part.shape[1])))
     job.sources, job.source_count = ctypes.addressof(table), len(sources)
-    if stored_bytes:
+    if job.stored_bytes:
         job.stored, job.stage = job.scratch + workers * job.scratch_bytes, STORE_FILTERS
         KERNEL.launch(y.dtype, job, workers)
     job.stage = CONVOLVE
@@ -76,25 +82,23 @@ def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Te
     return not job.is_not_finite
 
 
-def _stored_bytes(job: Job) -> int:
-    """The room for all the transformed filters, or 0 if each block should transform them for itself."""
-    size = pieces(job.panels, job.group) * job.slices * POINTS**2 * job.filter_step * 4
-    return size if job.blocks > 2 and size <= _MOST_STORED else 0
-
-
 def _plan(x: tuple[int, ...], y: torch.Size, chosen: Tensor | None, rounds: bool, max_threads: int) -> tuple[Job, int]:
     job = Job(channels=x[1], height=x[2], width=x[3], panels=y[1] // PANEL, out_height=y[2], out_width=y[3])
     job.rounds, job.slices = rounds, pieces(job.channels, SLICE)
-    job.group = min(job.panels, MOST_PANELS if instructions.has("avx512dq") else 1)
+    band, group = band_and_group()
+    job.group = min(job.panels, group)
     job.tiles_y, job.tiles_x = pieces(y[2], TILE), pieces(y[3], TILE)
     job.tiles = y[0] * job.tiles_y * job.tiles_x if chosen is None else len(chosen)
-    job.block = pieces(pieces(job.tiles, pieces(job.tiles, _BLOCK)), BAND) * BAND  # even shares, in whole bands
-    job.blocks = pieces(job.tiles, job.block)
-    job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
-
     words, width = SLICE >> rounds, job.group * PANEL
     job.input_step, job.filter_step = POINTS**2 * words + SCALES, (words + 1) * width
     job.product_step = POINTS**2 * width + LINE
+
+    filter_bytes = pieces(job.panels, job.group) * job.slices * POINTS**2 * job.filter_step * 4
+    stores = filter_bytes <= _MOST_STORED and job.tiles > 2 * _BLOCK
+    block = _BLOCK if stores else _BLOCK << rounds  # a larger one transforms the filters less often
+    job.block = pieces(pieces(job.tiles, pieces(job.tiles, block)), band) * band  # even shares, in whole bands
+    job.blocks, job.stored_bytes = pieces(job.tiles, job.block), filter_bytes * stores
+    job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
     job.taps = job.slices * job.block * job.input_step * 4
     job.filters = job.taps + SLICE * 9 * width * 4
     job.products = job.filters + POINTS * job.filter_step * 4

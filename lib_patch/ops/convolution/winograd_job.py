@@ -2,10 +2,11 @@
 
 import ctypes
 
+from ...runtime.cpu import instructions
+
 TILE = 4  # outputs along a tile's side
 POINTS = 6  # inputs along it
 PANEL = 16  # output channels at a time
-BAND = 6  # tiles at a time
 SLICE = 64  # input channels at a time
 MOST_PANELS = 4  # at a time
 LINE = 16  # floats. Steps get one to spare, or they would all fall on the same cache sets.
@@ -17,11 +18,17 @@ _FIELDS = (
     *("y", "weights", "bias", "other", "zeros", "scratch", "counters", "leaky", "doubled", "runs", "stage", "rounds"),
     *("channels", "slices", "panels", "group", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
     *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
-    *("chosen", "stored"),  # the numbers of the tiles to make, or 0 for all; the stored filters, or 0
+    "chosen",  # the numbers of the tiles to make, or 0 for all
+    *("stored", "stored_bytes"),  # the stored filters, or 0
     *("refused", "refuses_tiles", "refuses_all", "is_not_finite"),  # a byte for each tile, and what the kernel reports
     *("scratch_bytes", "taps", "filters", "products"),  # a thread's, and offsets into it after the inputs
     *("input_step", "filter_step", "product_step"),  # in words: between tiles, points and tiles
 )
+
+
+def band_and_group() -> tuple[int, int]:
+    """The tiles in a band, whose sums stay in the registers, and the most panels in a group."""
+    return (8, MOST_PANELS) if instructions.has("avx512dq") else (6, 1)
 
 
 class Job(ctypes.Structure):

@@ -7,7 +7,7 @@ One thread takes a *block* of tiles, and all the panels or one of their `parts`:
 1. It transforms each tile's input to 36 *points*, in *slices* of 64 channels.
 2. It takes a *group* of up to four panels. It gathers a slice of their weights as *taps*, in the order (panel, input
    channel, 3, 3, 16), and transforms those likewise, one row of points at a time, so that they stay in the cache. At
-   each point it multiplies (tiles x slice) by (slice x group), a *band* of 6 tiles at a time, and adds that to the
+   each point it multiplies (tiles x slice) by (slice x group), a *band* of tiles at a time, and adds that to the
    products so far.
 3. It transforms each tile's 36 products back to 16 pixels, and finishes them with bias, `other` and activation.
 
@@ -26,9 +26,10 @@ from numba import carray, from_dtype, types
 
 from ...runtime.cpu import matrices, rounding, simd
 from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, int64s, load, multiply_add, put, size_of, splat
-from .winograd_job import BAND, MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job
+from .winograd_job import MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job, band_and_group
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
+BAND, _ = band_and_group()
 MARGIN = 400.0
 """A tile is refused if a pixel's results are not so many times as large as the error that rounding gives them."""
 
@@ -45,11 +46,12 @@ _FILTER_ROWS = (
 _filter_gains = np.square(_FILTER_ROWS).sum(1)
 _error_gains = [1 / TILE, *(np.mean(point ** (2 * np.arange(TILE))) for point in (A, A, B, B)), 1 / TILE]
 _TO_TAP_SQUARES = (1 / POINTS**2 / np.kron(_filter_gains, _filter_gains)).astype(np.float32)
-_TO_ERROR_SQUARES = np.kron(_filter_gains * _error_gains, _filter_gains * _error_gains).astype(np.float32)
+_TO_ERROR_SQUARES = np.zeros(SCALES, np.float32)
+_TO_ERROR_SQUARES[: POINTS**2] = np.kron(_filter_gains * _error_gains, _filter_gains * _error_gains)
 
 _room_for_a_tile, _room_for_a_slice = (simd.on_the_stack(POINTS**2 * vectors) for vectors in (1, SLICE // LANES))
 _room_for_a_row = simd.on_the_stack(POINTS * (SLICE + 1))
-_by_one, _by_two, _by_four = (matrices.product(BAND, panels * PANEL) for panels in (1, 2, 4))
+_by_one, _by_two = (matrices.product(BAND, panels * PANEL) for panels in (1, 2))
 
 
 @inlined
@@ -118,14 +120,6 @@ def _transform_channels(to: int, kind: int, pixels: Any, c: int) -> None:
         _put_six(to, j * SLICE, POINTS * SLICE, _input_points(_get_six(rows, j * LANES, POINTS * LANES)))
 
 
-@inlined
-def _round_points(to: int, points: int, depth: int) -> None:
-    for first in range(0, POINTS * POINTS, LANES):
-        words, source = (to + first * SLICE * 2, SLICE // 2), (points + first * SLICE * 4, SLICE)
-        scales = rounding.round_rows(words, source, FP32, min(LANES, POINTS * POINTS - first), depth)
-        put(to, POINTS * POINTS * SLICE // 2 + first, scales)
-
-
 @simd.pasted
 def _transform_input(job: Any, kind: int, rounds: bool, inputs: int, tile: int) -> None:
     """To (slice, tile, point, channel), with a tile's scales after its points. A tile past the last is zeros."""
@@ -143,10 +137,17 @@ def _transform_input(job: Any, kind: int, rounds: bool, inputs: int, tile: int) 
             addresses[i] = start + pixels[i] * channels * size_of(kind) if pixels[i] >= 0 else job.zeros
         for c in range(0, channels, LANES):
             to, depth = inputs + done // SLICE * job.block * job.input_step * 4, done % SLICE + LANES
+            if c * size_of(kind) % 64 == 0:  # the pixels that are new to the tile after the next
+                for i in range(POINTS * TILE):
+                    ahead = c + (2 * TILE >> job.doubled) * channels
+                    simd.prefetch(addresses[i // TILE * POINTS + i % TILE + 2], kind, ahead)
             _transform_channels((unrounded if rounds else to) + done % SLICE * 4, kind, addresses, c)
             done += LANES
-            if rounds and (depth == SLICE or done == job.channels):
-                _round_points(to, unrounded, depth)
+            words, scales = (to, SLICE // 2), to + POINTS * POINTS * SLICE * 2
+            if rounds and depth == SLICE:  # a constant depth unrolls the loops
+                rounding.round_rows(words, scales, (unrounded, SLICE), FP32, POINTS * POINTS, SLICE)
+            elif rounds and done == job.channels:
+                rounding.round_rows(words, scales, (unrounded, SLICE), FP32, POINTS * POINTS, depth)
 
 
 @inlined
@@ -249,19 +250,19 @@ def _multiply(job: Any, kind: int, rounds: bool, scratch: int, tiles: int, panel
         inputs, ahead = scratch + index * job.block * step * 4, scratch + next_index * job.block * step * 4
         next_filters = filters + job.filter_step * 4 if job.stored else 0
         for slot in range(0, tiles, BAND):
-            sums = scratch + job.products + (slot * sums_step + point * width) * 4, sums_step
+            sums = scratch + job.products + (slot * sums_step + point * width) * 4
             left = inputs + (slot * step + point * words) * 4, step
             scales_at = inputs + (slot * step + POINTS * POINTS * words + point) * 4, step
             for row in range(BAND):
                 fetch(ahead, ((slot + row) * step + next_point * words) * 4, words * 4)
             if next_filters:
                 fetch(next_filters, slot // BAND * share, share)
-            if count == 1 or not simd.HAS_AVX512:
-                _by_one(rounds, sums, left, scales_at, (filters, width), depth, index)
-            elif count == 2:
-                _by_two(rounds, sums, left, scales_at, (filters, width), depth, index)
-            else:
-                _by_four(rounds, sums, left, scales_at, (filters, width), depth, index)
+            for n in range(0, count, 2):
+                to, right = (sums + n * PANEL * 4, sums_step), (filters + n * PANEL * 4, width)
+                if n + 1 == count or not simd.HAS_AVX512:
+                    _by_one(rounds, to, left, scales_at, right, depth, index)
+                else:
+                    _by_two(rounds, to, left, scales_at, right, depth, index)
         point, index = next_point, next_index
     return weight_squares
 
@@ -269,12 +270,12 @@ def _multiply(job: Any, kind: int, rounds: bool, scratch: int, tiles: int, panel
 @inlined
 def _error_squares(job: Any, inputs: int) -> Any:
     """For the tile with these inputs, the variance that rounding gives a pixel if all filters' scales are 1."""
-    total = np.float32(0)
+    total = splat(0.0)
     for index in range(job.slices):
-        scales = simd.float32s(inputs + ((index * job.block + 1) * job.input_step - SCALES) * 4)
-        for point in range(POINTS * POINTS):
-            total += scales[point] ** 2 * _TO_ERROR_SQUARES[point]
-    return total * rounding.NOISE
+        for point in range(0, SCALES, LANES):
+            scales = get(inputs, (index * job.block + 1) * job.input_step - SCALES + point)
+            total = multiply_add(scales * scales, get(_TO_ERROR_SQUARES.ctypes.data, point), total)
+    return simd.total(total) * rounding.NOISE
 
 
 @inlined
@@ -297,7 +298,9 @@ def _write_tile(
                 at, value = ((first + j) * panels + panel) * PANEL, row[j] + bias
                 if checks and rounding.is_drowned(value, least):
                     simd.bytes_at(job.refused)[tile] = job.refuses_tiles = 1
+                simd.prefetch(y, kind, at + 2 * TILE * panels * PANEL)
                 if other:
+                    simd.prefetch(other, kind, at + 2 * TILE * panels * PANEL)
                     value = _plus(value, sign, load(other, kind, at, LANES))
                 spoilt = _plus(spoilt, 0.0, value)
                 simd.store(y, kind, at, LANES, simd.leak(value, slope) if leaky else value)
@@ -313,7 +316,6 @@ def _run_task(job: Any, kind: int, rounds: bool, scratch: int, first: int, part:
     panel, end = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
     while panel < end and not job.refuses_all:
         count = min(job.group - panel % job.group, end - panel)
-        count = 2 if count == 3 else count
         least = _multiply(job, kind, rounds, scratch, tiles, panel, count) * splat(MARGIN**2 / job.slices)
         for slot in range(tiles):
             corner, products = _corner(job, first + slot), scratch + job.products + slot * job.product_step * 4

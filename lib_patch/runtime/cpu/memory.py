@@ -6,7 +6,7 @@ import sys
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_ALWAYS_MAPPED = 32 << 20  # glibc maps blocks of this size afresh every time, and unmaps them when freed
+_LEAST = 2 * _HUGE_PAGE  # a block of this size holds a whole huge page, wherever it starts
 _MADV_HUGEPAGE = 14
 
 if sys.platform == "linux":
@@ -15,7 +15,7 @@ if sys.platform == "linux":
 
 
 def gains_from_huge_pages(size: int) -> bool:
-    return sys.platform == "linux" and size >= _ALWAYS_MAPPED
+    return sys.platform == "linux" and size >= _LEAST
 
 
 def prefer_huge_pages(fresh: Tensor) -> None:

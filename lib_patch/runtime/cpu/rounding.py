@@ -44,6 +44,7 @@ from .simd import (
 )
 
 LENGTH = 32700.0
+MOST_ROWS = 96
 NOISE = LENGTH**2 / 3
 """The variance that rounding adds to the product of two blocks whose scales are 1."""
 _WHOLE = 1.5 * 2**23
@@ -53,7 +54,7 @@ _LEAST_SQUARES = 1e-24
 _MOST_BITS = 8
 """How many bits the largest number of a run may stand above the typical one."""
 _SHORTS = ir.VectorType(I16, 2 * LANES)
-_room_for_a_square = on_the_stack(LANES)
+_room_for_squares = on_the_stack(MOST_ROWS)
 
 
 def _pick_shorts(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
@@ -87,32 +88,34 @@ def scales_for(squares: Any, other_squares: Any) -> Any:
 
 
 @inlined
-def round_rows(to: Any, source: Any, kind: int, rows: int, depth: int) -> Any:
-    """Round up to 16 rows of `depth` numbers, and return their scales. A matrix is an address and a step between rows.
+def round_rows(to: Any, scales: int, source: Any, kind: int, rows: int, depth: int) -> None:
+    """Round up to MOST_ROWS rows of `depth` numbers. A matrix is an address and the step between its rows.
 
-    `depth` is a multiple of 16. Each row of `to` needs room for whole vectors.
+    `depth` is a multiple of 16. Whole vectors are written, both to `scales` and to each row of `to`.
     """
-    squares, last = _room_for_a_square(), depth - LANES
-    for row in range(LANES):
+    squares, last, padded = _room_for_squares(), depth - LANES, rows + -rows % LANES
+    for row in range(padded):
         one = other = splat(0.0)
         for i in range(0, depth if row < rows else 0, 2 * LANES):
             a = load(source[0], kind, row * source[1] + i, LANES)
             b = load(source[0], kind, row * source[1] + min(i + LANES, last), LANES)
             one, other = multiply_add(a, a, one), multiply_add(b, b, other)
         put(squares, row * LANES, one + other)
-    for i in range(LANES - 2):  # each turn folds two vectors into one, until each row has two lanes left
-        a, b = get(squares, 2 * i % LANES * LANES), get(squares, (2 * i + 1) % LANES * LANES)
-        put(squares, i * LANES, evens(a, b) + odds(a, b))
-    a, b = get(squares, (LANES - 4) * LANES), get(squares, (LANES - 3) * LANES)
-    scales = scales_for(evens(a, b), odds(a, b))
-    put(squares, 0, splat(1.0) / scales)
+    for top in range(0, padded, LANES):
+        group = squares + top * LANES * 4
+        for i in range(LANES - 2):  # each turn folds two vectors into one, until each row has two lanes left
+            a, b = get(group, 2 * i % LANES * LANES), get(group, (2 * i + 1) % LANES * LANES)
+            put(group, i * LANES, evens(a, b) + odds(a, b))
+        a, b = get(group, (LANES - 4) * LANES), get(group, (LANES - 3) * LANES)
+        found = scales_for(evens(a, b), odds(a, b))
+        put(scales, top, found)
+        put(squares, top, splat(1.0) / found)
     for row in range(rows):
         factor = splat(float32s(squares)[row])
         for i in range(0, depth, 2 * LANES):
             a = load(source[0], kind, row * source[1] + i, LANES)
             b = load(source[0], kind, row * source[1] + min(i + LANES, last), LANES)
             put(to[0], row * to[1] + i // 2, _pack_in_order(_whole(a, factor), _whole(b, factor)))
-    return scales
 
 
 @inlined
