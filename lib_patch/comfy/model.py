@@ -8,13 +8,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 from comfy import model_management, sampler_helpers
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_wrappers_with_key
-from torch import Tensor, nn
 
 from ..ops import channels_last
 from ..ops.group_norm import GROUP_NORM
-from ..patching import edits, known, report, walk
+from ..patching import edits, known, replay, report, walk
 from ..runtime import notices, torch_compat
 from ..runtime.undo import UndoLog
 from . import paging
@@ -22,6 +23,10 @@ from .lines import Line
 
 _KEY = "fastnorm"
 """Of our wrapper and our callback, among those of other nodes."""
+LEAST_WORK = 8 * 64 * 64
+"""On a card, a sampling with fewer steps times latent pixels is over before it has earned the time of patching."""
+_FEWEST_REPLAYED_STEPS = 10
+"""Each sampling captures its own graphs, which takes its first four steps and the host's time for about ten."""
 
 
 def with_wrapper(patcher: Any, show: Line) -> Any:
@@ -57,10 +62,10 @@ def _is_known(model: Any) -> bool:
 
 def _sample(show: Line, executor: Callable[..., Tensor], guider: Any, *args: Any, **kwargs: Any) -> Tensor:
     """ComfyUI calls this around the sampler, when it has loaded the weights."""
-    log, (_, _, _, noise, *_) = UndoLog(), args
+    log, (sigmas, _, _, noise, *_) = UndoLog(), args
     try:
         try:
-            reason = patch_for_sampling(guider, noise, log)
+            reason = patch_for_sampling(guider, noise, len(sigmas) - 1, log)
         except model_management.InterruptProcessingException:
             raise
         except Exception as error:
@@ -100,12 +105,15 @@ def _is_streamed(patcher: Any) -> bool:
     return patcher.load_device.type != "cpu" and patcher.model.model_lowvram and model_management.NUM_STREAMS > 0
 
 
-def patch_for_sampling(guider: Any, noise: Tensor, log: UndoLog) -> str | None:
+def patch_for_sampling(guider: Any, noise: Tensor, steps: int, log: UndoLog) -> str | None:
     """Patch the guider's models until the log is undone. Return why not, if they cannot gain."""
     main = guider.model_patcher
     if reason := _obstacle(main):
         return reason
     device, dtype = main.load_device, main.model.get_dtype_inference()
+    on_cpu, replays = device.type == "cpu", None if steps >= _FEWEST_REPLAYED_STEPS else False
+    if not on_cpu and steps * noise[:, 0].numel() < LEAST_WORK:
+        return "it is too short to gain"
     models = {main: main.model.diffusion_model}
     models |= {each: each.model for each in guider.loaded_models if _is_known(each.model)}
     if main.is_dynamic():
@@ -121,15 +129,18 @@ def patch_for_sampling(guider: Any, noise: Tensor, log: UndoLog) -> str | None:
             # Loading another copy of the MODEL, as a node may in the middle of a sampling, changes the pages.
             patcher.add_callback_with_key(CallbacksMP.ON_DETACH, _KEY, lambda *_: log.undo())
             log.record(functools.partial(patcher.remove_callbacks_with_key, CallbacksMP.ON_DETACH, _KEY))
-        on_cpu = device.type == "cpu"
-        options = edits.Options(fuse=True, pack=on_cpu, on_cpu=on_cpu, any_size=True)
+        options = edits.Options(fuse=True, pack=on_cpu, on_cpu=on_cpu, any_size=True, replay=replays)
         walk.patch(model, options, [model] if channels_last.pays_on(device, dtype) else [])
         log.record(functools.partial(walk.remove, model))
     return None
 
 
 def _in_words(guider: Any) -> str:
-    rows = report.coverage(guider.model_patcher.model.diffusion_model)
+    unet = guider.model_patcher.model.diffusion_model
+    if not walk.count_norms(unet):
+        return "in part not by FastNorm, as ComfyUI loaded the model again"
+    rows = report.coverage(unet)
     report.tell(rows)
     counts = {row["rule"]: f"{row['taken']} of {row['total']}" for row in rows}
-    return f"fused {counts.get('group norm')} norms and {counts.get('UNet block')} blocks"
+    replayed = f". Replayed: {step}" if (step := replay.last_step(unet)) else ""
+    return f"fused {counts.get('group norm')} norms and {counts.get('UNet block')} blocks{replayed}"

@@ -1,5 +1,7 @@
 """Sampling in the real ComfyUI in COMFYUI_DIR, by the node and by the switch, with narrow seeded UNets."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from .comfyui import saving, started
 
 CHANGES = ["", "LoRA", "hook", "ControlNet", "attention patch", "attention override", "noise", "FP8", "offloaded, LoRA"]
 IN_FP16 = "--fp16-unet", "--fp32-vae"
-TAKEN = "FastNorm Model: Last sampling: fused"
+TAKEN, WHOLE = "FastNorm Model: Last sampling: fused", "Replayed: the whole step"
 
 
 def sampling(name, change="", node=False, steps=4):
@@ -47,17 +49,18 @@ def sampling(name, change="", node=False, steps=4):
     )
 
 
-def assert_as_stock(comfy, match, name, change, line=TAKEN):
+def assert_as_stock(comfy, match, name, change, line=TAKEN, steps=4):
     """Stock, ours and stock again take turns on one model."""
-    stock = comfy.run(sampling(name, change))
+    workflow = functools.partial(sampling, name, steps=steps)
+    stock = comfy.run(workflow(change))
     assert "FastNorm" not in comfy.news
-    match(comfy.run(sampling(name, change, node=True)), stock, 0.5, 8)
+    match(comfy.run(workflow(change, node=True)), stock, 0.5, 8)
     assert line in comfy.news
-    assert np.array_equal(comfy.run(sampling(name, change)), stock)
-    if change and "room" not in change:
-        assert np.abs(comfy.run(sampling(name)) - stock).mean() > 0.7, "the change must show"
+    assert np.array_equal(comfy.run(workflow(change)), stock)
+    if change not in ("", "little room", "short", "reloaded"):
+        assert np.abs(comfy.run(workflow()) - stock).mean() > 0.7, "the change must show"
     with comfy.switched_on():
-        match(comfy.run(sampling(name, change)), stock, 0.5, 8)
+        match(comfy.run(workflow(change)), stock, 0.5, 8)
         assert line in comfy.news
         assert "FastNorm VAE: Last decode: 96 x 64, whole" in comfy.news
     assert "slower code" not in comfy.log()
@@ -86,10 +89,32 @@ class TestSampling:
         assert_as_stock(comfy, match, "sd2", "")
 
 
+@pytest.fixture(scope="class")
+def card(comfy_folder):
+    with started(comfy_folder, *IN_FP16) as comfy:
+        yield comfy
+
+
+class TestOnACard:
+    @pytest.mark.parametrize("change", ["", "LoRA", "hook", "ControlNet", "FP8"])
+    @pytest.mark.parametrize("name", ["sd15", "sdxl"])
+    def test_whole_steps_are_replayed(self, card, match, name, change):
+        assert_as_stock(card, match, name, change, WHOLE, steps=10)
+
+    def test_beside_an_attention_patch_the_other_blocks_are_replayed(self, card, match):
+        assert_as_stock(card, match, "sd15", "attention patch", "blocks, because FastNorm does not know", steps=10)
+
+    def test_a_short_sampling_is_left_alone(self, card, match):
+        assert_as_stock(card, match, "sd15", "short", "not by FastNorm, as it is too short to gain")
+
+
 class TestUnderDynamicVram:
     @pytest.mark.parametrize("change", ["", "LoRA", "ControlNet"])
     def test_weights_that_fit_are_pinned(self, paging, match, change):
-        assert_as_stock(paging, match, "sd15", change)
+        assert_as_stock(paging, match, "sd15", change, WHOLE, steps=10)
+
+    def test_loading_another_copy_ends_the_pinning(self, paging, match):
+        assert_as_stock(paging, match, "sd15", "reloaded", "not by FastNorm, as ComfyUI loaded the model again")
 
     @pytest.mark.parametrize("change", ["few pages, LoRA", "little room", "FP8"])
     def test_otherwise_we_step_aside(self, paging, match, change):

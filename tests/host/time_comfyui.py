@@ -19,7 +19,7 @@ sys.path.extend(map(str, Path(__file__).resolve().parents[1:3]))
 
 import utils.install_util  # noqa: F401 - before ComfyUI puts a folder with another `utils` on the path
 from comfy.cli_args import args as flags
-from hollow_card import host_seconds, show
+from hollow_card import SETTLING_STEPS, host_seconds, show
 
 from lib_patch.runtime.undo import UndoLog
 from support import device, hollow
@@ -91,6 +91,8 @@ def on_the_hollow_card(arguments):
             log = UndoLog()
             calls = {"stock": step_on_a_card(name, mode, None), "FastNorm": step_on_a_card(name, mode, log)}
             with torch.inference_mode():  # as ComfyUI runs. It would hide the steps of composite calls from the count
+                for call in [*calls.values()] * SETTLING_STEPS:
+                    call()
                 seconds = host_seconds(calls, "stock", arguments.rounds)
             show(
                 f"{name}, {mode}",
@@ -115,7 +117,7 @@ def step_on_a_card(name, mode, log):
     options = {"patches": {change: [patches[change]]}} if change in patches else {}
     if log:
         start = time.thread_time()
-        reason = model.patch_for_sampling(SimpleNamespace(model_patcher=patcher, loaded_models=[]), x[:1], log)
+        reason = model.patch_for_sampling(SimpleNamespace(model_patcher=patcher, loaded_models=[]), x[:1], 20, log)
         print(f"\nPatching took {1e3 * (time.thread_time() - start):.0f} ms. {reason or ''}", end="")
     return lambda: unet(x, steps, transformer_options={"sigmas": steps, "cond_or_uncond": [1, 0], **options}, **inputs)
 

@@ -23,7 +23,7 @@ class ComfyUI(ReForge):
     unet_blocks = f"comfy.ldm.({ldm.UNET}:ResBlock|{ldm.ATTENTION}:SpatialTransformer)"
     replayable = (
         f"comfy.(ldm.{ldm.REPLAYABLE}|ldm.{ldm.UNET}:forward_timestep_embed"
-        f"|ldm.{ldm.ATTENTION}:(wrapper|attention_(pytorch|xformers))"
+        f"|ldm.{ldm.ATTENTION}:(wrapper|attention_(pytorch|xformers)|_reshape_qkv_to_heads)"
         "|ops:(run_every_op|scaled_dot_product_attention|(un)?cast_bias_weight)"
         "|model_management:(throw_exception_if_processing_interrupted|cast_to|sync_stream|device_supports_non_blocking"
         r"|is_device_\w+|is_intel_xpu)|patcher_extension:(get_all_wrappers|new_class_executor|__init__|execute))"

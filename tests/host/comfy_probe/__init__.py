@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 import sys
 
@@ -115,6 +116,9 @@ def change_model(model, how):
         model_management.unload_all_models()
     pager.room = 20 if how == "few pages" else 10**6
     pager.evict()
+    pace = sys.modules["lib_patch.patching.replay.pace"]
+    pace.WAITS_BELOW = pace.PAYS_BELOW = math.inf  # the solid card never waits for the processor
+    sys.modules["lib_patch.comfy.model"].LEAST_WORK = 8 * 64 * 64 if how == "short" else 0
     _leave(600 if how == "little room" else 0)
     if how == "attention patch":  # as IP-Adapter's
         for block in ("input", 3), ("middle", 0), ("output", 0):
@@ -123,6 +127,9 @@ def change_model(model, how):
         model.model_options["transformer_options"]["optimized_attention_override"] = _sharper
     elif how == "compiled":
         set_torch_compile_wrapper(model, backend="eager")
+    elif how == "reloaded":  # in the middle of the sampling
+        other = model.clone()
+        model.set_model_sampler_post_cfg_function(lambda x: model_management.load_models_gpu([other]) or x["denoised"])
     elif how == "noise":
         model.set_model_input_block_patch(_noisy)
     return model
@@ -151,6 +158,7 @@ def assert_stock(samples, model):
         assert not [name for name in vars(module) if "fastnorm" in name]
         assert all(weight.is_contiguous() for weight in module.parameters(recurse=False))
     assert not pager.pinned()
+    assert not sys.modules["lib_patch.runtime.cuda.graphs"].count()
     return samples
 
 
