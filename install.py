@@ -88,7 +88,7 @@ def check_cards() -> bool:
     from lib_patch import runner
     from lib_patch.ops.registry import OPERATIONS
     from lib_patch.patching import replay
-    from lib_patch.runtime.cuda import self_check
+    from lib_patch.runtime.cuda import cudnn_attention, self_check
 
     say_now("building and checking the kernels for your card. This happens once.")
     is_final = True
@@ -96,7 +96,8 @@ def check_cards() -> bool:
         device = torch.device("cuda", index)
         reasons = {name: operation.obstacle(device, torch.float16) for name, operation in OPERATIONS.items()}
         if not any(reasons.values()):  # or else it is checked when it first runs
-            rewrites = runner.CHECK, runner.STREAM_CHECK, replay.CHECK
+            rewrites = [runner.CHECK, runner.STREAM_CHECK, replay.CHECK]
+            rewrites += [cudnn_attention.CHECK] * cudnn_attention.is_wanted(device)
             reasons |= {name: self_check.obstacle(device, name) for name in rewrites}
         for name, reason in reasons.items():
             is_final &= not (reason and self_check.may_pass_later(reason.partition("self-check")[2]))

@@ -48,7 +48,7 @@ def test_the_card_and_every_mode_on_it(tmp_path):
     ]
     command += ["tests/record/test_ladder.py", "tests/patching/test_strangers.py", "tests/patching/test_upscalers.py"]
     command += ["tests/patching/test_filters.py", "tests/runtime/test_parking.py", "tests/runtime/test_graphs.py"]
-    command += ["tests/patching/test_replay.py", "tests/patching/test_replay_arguments.py"]
+    command += [f"tests/patching/test_{name}.py" for name in ("replay", "replay_arguments", "cudnn_attention")]
     command += ["-k", "not queued"]
     result = subprocess.run([*command, "--basetemp", tmp_path / "inner"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

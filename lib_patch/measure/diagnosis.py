@@ -10,8 +10,9 @@ from torch import nn
 
 from .. import __version__, runner
 from ..ops.registry import OPERATIONS
+from ..patching import replay
 from ..patching.rules import channels_last
-from ..runtime.cuda import cache, cards, driver, nvrtc, self_check
+from ..runtime.cuda import cache, cards, cudnn_attention, driver, nvrtc, self_check
 from ..runtime.notices import one_line
 from . import machine
 
@@ -52,6 +53,9 @@ def _choices(device: torch.device) -> Iterator[tuple[str, str]]:
         yield f"  {name}", f"torch's own, as {reason}" if reason else "FastNorm's kernel"
     if device.type == "cuda":
         yield "  VAE runner", self_check.obstacle(device, runner.CHECK) or "in use"
+        yield "  replay", self_check.obstacle(device, replay.CHECK) or "passed its self-check"
+        if cudnn_attention.is_wanted(device):
+            yield "  cuDNN's attention", self_check.obstacle(device, cudnn_attention.CHECK) or "in use"
     convolution = nn.Conv2d(1, 1, 3, device="meta", dtype=torch.float16)
     yield "  fp16 layout", "channels-last" if channels_last.pays_for(convolution, device) else "left as it is"
 

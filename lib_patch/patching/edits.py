@@ -37,6 +37,8 @@ class Options(NamedTuple):
     """Channels-last holds only during a `visit` to the model that the module is part of."""
     replay: bool | None = False
     """Whether a UNet's steps are replayed from CUDA graphs. None does so where it is seen to pay."""
+    cudnn_attention: bool = False
+    """Whether fused transformer blocks prefer cuDNN's attention, where torch has no flash attention."""
 
     @property
     def kernels(self) -> bool:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from .. import record, runner
 from ..ops.geglu import GEGLU
 from ..ops.registry import OPERATIONS
-from ..runtime.cuda import cards
+from ..runtime.cuda import cards, cudnn_attention
 from ..runtime.cuda.errors import CudaError
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
@@ -21,7 +21,7 @@ from . import edits, replay, walk
 from .replay import check as replay_check
 from .rules import resblock, upsample
 
-NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK)
+NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK, cudnn_attention.CHECK)
 RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)
 _Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
 """A block, its input, and its forward: stock's and ours."""
@@ -150,3 +150,5 @@ def compare(device: torch.device, name: str) -> None:
         try_on(device, name)
     if name == replay.CHECK and device.type == "cuda":
         replay_check.try_on(device)
+    if name == cudnn_attention.CHECK and cudnn_attention.is_possible(device):
+        cudnn_attention.try_on(device)

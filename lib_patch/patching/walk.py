@@ -62,7 +62,7 @@ def apply(
         asked = bool(channels_last or pack)
         packs_weights = on_cpu and pack is not False
         options = Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory, replay=replay)
-        patch(model, options, parts)
+        patch(model, options._replace(cudnn_attention=True), parts)
         _report_to(progress, model)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)

@@ -8,6 +8,8 @@ from torch import nn
 
 from lib_patch import apply, remove
 from lib_patch.patching import edits, known, replay, walk
+from lib_patch.patching.replay import guard, tracing
+from lib_patch.runtime import torch_compat
 from lib_patch.runtime.cuda import graphs
 from support import models
 
@@ -96,3 +98,38 @@ def test_a_block_keeps_the_subclass_of_another_rule(forge, monkeypatch, no_grad)
     assert replay.describe(model) == "none, because it needs an NVIDIA card"
     remove(model)
     assert (models.snapshot(model)[0], replay.describe(model)) == (before[0], "off")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.out[2].register_forward_pre_hook(print),
+        lambda model: setattr(model.out[0], "eps", 0.1),
+        lambda model: setattr(model.out[0].weight, "data", model.out[0].weight.clone()),
+        lambda model: model.out[0].register_buffer("scale", None),
+    ],
+)
+def test_the_trace_and_the_guard_need_no_card(change, no_grad):
+    """So they run on the oldest torch too, which the simulated cards do not."""
+    model, inputs = models.unet(model_channels=32, channel_mult=(1,))
+    walk.patch(model, edits.Options(channels_last=True, fuse=True, replay=True))
+    model(*inputs)
+    with (trace := tracing.Trace()).running():
+        model(*inputs)
+    made = guard.Guard(model, trace, ())
+    assert (trace.unknown, made.holds(model), len(torch_compat.numerical_settings()) > 10) == (None, True, True)
+    change(model)
+    assert not made.holds(model)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+def test_compilers_see_through_the_subclasses(no_grad):
+    model, inputs = models.unet(model_channels=32, channel_mult=(1,), attention_resolutions=())
+    model.middle_block[1].transformer_blocks[0].checkpoint = False
+    expected = model(*inputs)
+    walk.patch(model, edits.Options(replay=True))
+    models.assert_same(
+        torch.compile(model, backend="eager", fullgraph=torch_compat.RELEASE > (2, 1))(*inputs), expected
+    )
+    models.assert_same(torch.jit.trace(model, inputs, check_trace=False)(*inputs), expected)

@@ -45,6 +45,14 @@ def test_graphs_share_a_pool_and_give_it_back(x):
     assert (torch.cuda.memory_reserved(), graphs.held(CARD), first.is_live) == (before, 0, False)
 
 
+@pytest.mark.parametrize(("times_its_size", "stays"), [(16, True), (15, False)])
+def test_a_pool_stays_only_where_it_is_small_beside_the_free_memory(x, times_its_size, stays, monkeypatch):
+    graph = graphs.capture(CARD, lambda: [x + 1], [x])
+    monkeypatch.setattr(graphs, "free_memory", lambda _: times_its_size * graphs.held(CARD))
+    graphs.trim()
+    assert graph.is_live == stays
+
+
 def test_their_number_is_bounded(x, monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
     made = [graphs.capture(CARD, lambda: [x + 1], [x]) for _ in range(5)]

@@ -26,6 +26,8 @@ from .refusal import Refusal
 from .steps import Step
 from .tracing import Trace, is_library
 
+PREPARING_CALLS = 5
+"""With `on`, so many calls come before the first that is replayed, if the whole is refused and its blocks are not."""
 MOST_CASES = 8
 PAID_AFTER, LONGEST_PAUSE = 8, 64
 """A graph that is lost after fewer replays doubles the pause before the next attempt, up to so many calls."""
@@ -79,9 +81,9 @@ class Region:
         except Refusal as refusal:
             step.why_not = step.why_not or str(refusal)
             return forward(*args, **kwargs)
-        case = self._case_for((arguments.signature, torch_compat.numerical_settings(), visit.has_stranger()))
-        if case.guard and not step.only_looks:
-            with graphs.LOCK:
+        with graphs.LOCK:
+            case = self._case_for((arguments.signature, torch_compat.numerical_settings(), visit.has_stranger()))
+            if case.guard and not step.only_looks:
                 if not _holds(case.guard, module):
                     self._forget_graphs()
                     case.set_back("something that it reads keeps changing")

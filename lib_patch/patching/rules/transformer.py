@@ -11,6 +11,7 @@ from torch.nn import LayerNorm, Linear, functional
 
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
+from ...runtime.cuda import cudnn_attention
 from .. import edits, known, layer_calls, visit
 from ..layer_calls import is_idle, linear, steps_of
 from . import geglu, layers
@@ -28,7 +29,9 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     family, parts = known.of(RULE.name)[known.formula(stock)].family, torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]
     options = {} if transformer_options is None else transformer_options
-    fuses = module.__dict__[edits.RECORD]["fuse"] and edits.may_fuse(x)
+    record = module.__dict__[edits.RECORD]
+    fuses = record["fuse"] and edits.may_fuse(x)
+    by_cudnn = bool(record.get("cudnn_attention")) and x.is_cuda and cudnn_attention.is_in_use(x.device)
 
     def project(name: str, h: Tensor) -> Tensor:
         return layers.run(parts[name], h)[0] if fuses else parts[name](h)
@@ -38,7 +41,7 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     for index, block in enumerate(torch_compat.children(parts["transformer_blocks"]).values()):
         context, keywords = contexts[index if len(contexts) > 1 else 0], family.block_keywords(options, x, index)
         is_ours = fuses and not family.is_patched(options, "transformer block") and not unknown_in(type(block))
-        y = _run_block(block, h, context, family) if is_ours and is_usual(block) else None
+        y = _run_block(block, h, context, family, by_cudnn) if is_ours and is_usual(block) else None
         h = block(h, context=context, **keywords) if y is None else y
     if module.use_linear:
         return to_image(project("proj_out", h), x) + x
@@ -73,15 +76,16 @@ def is_usual(block: Any) -> bool:
     return not (is_variant or "_forward" in own) and own.get("is_res", True) and torch_compat.is_unwatched(block)
 
 
-def _run_block(block: Any, x: Tensor, context: Any, family: known.Family) -> Any:
+def _run_block(block: Any, x: Tensor, context: Any, family: known.Family, by_cudnn: bool) -> Any:
     parts, keywords = torch_compat.children(block), family.attention_keywords
     first, second = parts["attn1"], parts.get("attn2")
     steps = _steps_of(first, x), second and _steps_of(second, x)
     if not (keywords or all(steps)):
         return None
     extras: Any = keywords or (None, None)
-    x = _attend(first, steps[0], parts["norm1"], x, context if block.disable_self_attn else None, extras[0]) + x
-    x = _attend(second, steps[1], parts["norm2"], x, context, extras[1]) + x
+    first_context = context if block.disable_self_attn else None
+    x = _attend(first, steps[0], parts["norm1"], x, first_context, extras[0], by_cudnn) + x
+    x = _attend(second, steps[1], parts["norm2"], x, context, extras[1], by_cudnn) + x
     ff = geglu.steps_in(parts["ff"], x)
     h = _normed(parts["norm3"], x, ff[:1])
     return (linear(ff[1], geglu.gated(ff[0], h)) if ff else parts["ff"](h)) + x
@@ -99,7 +103,7 @@ def _steps_of(attention: Any, x: Tensor) -> Any:
     return (entry.family, scope, steps[0]) if is_plain and entry.family.can_attend(scope, attention, x) else None
 
 
-def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any) -> Any:
+def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any, by_cudnn: bool) -> Any:
     parts, forward = torch_compat.children(attention), type(attention).forward
     if not steps:
         entry = torch_compat.is_unwatched(attention) and _OTHERS.get(known.formula(forward))
@@ -111,6 +115,9 @@ def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keyw
     q, source = linear(parts["to_q"], x), x if context is None else context
     for_keys, for_values = adapter(source) if adapter else (source, source)
     k, v = linear(parts["to_k"], for_keys), linear(parts["to_v"], for_values)
+    if by_cudnn and cudnn_attention.suits(q, attention.heads):
+        with cudnn_attention.preferred():
+            return linear(last, family.attend(scope, attention, q, k, v))
     return linear(last, family.attend(scope, attention, q, k, v))
 
 

@@ -1,5 +1,6 @@
 // A "cuda" device whose memory is the host's. Each CUDA kernel of torch's is replaced by `launch`, and ends in
 // `on_the_host`, which shows the call's tensors to the CPU's kernel, and labels the results as the card's.
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -80,6 +81,16 @@ static const std::set<std::string> SUMS = {
     "aten::native_group_norm", "aten::native_layer_norm",
 };
 
+// The choice among a card's attention kernels must not switch off the CPU's.
+struct AnyAttention {
+    bool is_needed, flash = globalContext().userEnabledFlashSDP(), math = globalContext().userEnabledMathSDP();
+    AnyAttention(bool is_needed) : is_needed(is_needed) { enable(true, true); }
+    ~AnyAttention() { enable(flash, math); }
+    void enable(bool with_flash, bool with_math) {
+        if (is_needed) globalContext().setSDPUseFlash(with_flash), globalContext().setSDPUseMath(with_math);
+    }
+};
+
 static void on_the_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     at::AutoDispatchBelowADInplaceOrView below;
     auto& schema = op.schema();
@@ -108,7 +119,10 @@ static void on_the_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     if (name == "aten::native_group_norm")  // a card's takes and gives NCHW alone
         stack->at(first) = stack->at(first).toTensor().contiguous();
 
-    op.callBoxed(stack);
+    {
+        AnyAttention any(name == "aten::scaled_dot_product_attention");
+        op.callBoxed(stack);
+    }
     twins.catch_up();
     auto result = [&](const Tensor& y) { return twins.on_card(dtype ? y.to(*dtype) : y); };
     for (size_t i = first; i < stack->size(); i++) stack->at(i) = is_copy ? target : map_tensors(stack->at(i), result);
