@@ -11,7 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("group_norm", "elementwise", "upfirdn2d", "gpu")
-TRIAL = "from lib_patch.patching.on_card import main; main(0)"
+TRIAL = "from lib_patch.patching.on_card import NAMES, main; main(0, *(name for name in NAMES if name != 'replay'))"
+"""Replay's check breaks a capture on purpose, and needs torch's allocator."""
 _EVERY_REPORT = ("--print-limit", "0", "--show-backtrace", "no")
 _IN_A_KERNEL_OF_OURS = re.compile(r" at (fold|[a-z0-9]+_b?float\d\d(_[a-z]+)?)\b")
 """The sanitizer also objects to cuDNN's kernels, which the trial runs for comparison."""
@@ -24,6 +25,8 @@ def steps(device, out):
     tests += [
         "tests/record",
         *(f"tests/patching/test_{name}.py" for name in ("card_modes", "strangers", "vae", "vae_under_others")),
+        *(f"tests/patching/test_{name}.py" for name in ("filters", "replay", "replay_arguments", "cudnn_attention")),
+        "tests/runtime/test_graphs.py",
     ]
     bench = [*python, "-m", "lib_patch", "bench", "--device", device, "--json", out / "bench.json"]
     yield "doctor", [*python, "-m", "lib_patch", "doctor", "--recheck"], 90
@@ -33,10 +36,11 @@ def steps(device, out):
         yield "bench", [*bench, *small], 300
         return
     yield "tests", [*tests, "-m", "gpu", "--full", "--numprocesses=auto", "--maxprocesses=8"], 150
-    yield "bench", bench, 225
+    yield "replay", [*python, "tests/time_replay.py", "--json", out / "replay.json"], 90
+    yield "bench", bench, 165
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck", "initcheck"):
-        yield tool, sanitizer and [sanitizer, "--tool", tool, *_EVERY_REPORT, *python, "-c", TRIAL], 40
+        yield tool, sanitizer and [sanitizer, "--tool", tool, *_EVERY_REPORT, *python, "-c", TRIAL], 30
 
 
 def run(command, log, seconds):
