@@ -25,6 +25,8 @@
         ["strips?", "The picture was computed a few rows at a time, which gives the same picture in less memory.", "vae.md#large-pictures-in-little-memory"],
         ["parked", "Parts of the picture waited in the computer's RAM, as the card was short of memory.", "vae.md#large-pictures-in-little-memory"],
         ["tiles", "Overlapping squares, which the WebUI upscales one by one and blends. They can leave seams.", "upscalers.md#upscaling-without-tiles"],
+        ["replay", "The card repeats a step's work from a recording, so that it need not wait for the processor.", "replay.md"],
+        ["cuDNN", "NVIDIA's library, whose attention stands in where torch has no flash attention.", "settings.md#attention"],
         ["less exact sums", "The UNet adds up its numbers in half precision, so details of the picture change.", "settings.md#less-exact-sums"],
     ];
 
@@ -87,9 +89,10 @@
             ["VAE", part("vae")],
             ["Backend", `${BACKENDS[status.backend] ?? "the WebUI's own"}, on ${status.device}`],
             ["Layout", status.channels_last ? "channels-last" : "the WebUI's own"],
-            ["Attention", status.attention ?? "the WebUI's own"],
+            ["Attention", `${status.attention ?? "the WebUI's own"}${status.cudnn_attention ? ", by cuDNN" : ""}`],
             ["Half mode", status.half_mode_flag ? `on, by the flag ${status.half_mode_flag}` : status.half_mode ? "on" : "off"],
         ];
+        if (status.replay) facts.push(["Replay", status.replay]);
         if (status.last_decode) facts.push(["Last decode", describeDecode(status.last_decode)]);
         if (status.last_upscale) facts.push(["Last upscale", describeUpscale(status.last_upscale)]);
         if (status.packed_bytes) facts.push(["Packed weights", bytes(status.packed_bytes)]);
@@ -140,7 +143,8 @@
             return make("tr", make("th", ...explained(row.name)), ...cells);
         });
         const caption = make("caption", "A shorter bar is better.");
-        return make("div.result", make("table.chart", caption, make("thead", head), make("tbody", ...body)));
+        const notes = rows.filter(({ note }) => note).map(({ name, note }) => make("p.message", `${name}: ${note}.`));
+        return make("div.result", make("table.chart", caption, make("thead", head), make("tbody", ...body)), ...notes);
     }
 
     function describe({ phase, message, model, size, settings, change_since: change }) {

@@ -10,7 +10,7 @@ from ..runtime import notices
 from . import settings
 from .upscaling.context import TILE_MARGIN, has_a_model
 
-_PERSONAL = ("backend", "pack", "low_memory")  # they suit a machine, not a picture
+_PERSONAL = ("backend", "pack", "low_memory", "replay", "cudnn_attention")  # they suit a machine, not a picture
 
 
 def on_paste(_: str, parameters: dict[str, Any]) -> None:

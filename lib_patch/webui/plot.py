@@ -7,6 +7,7 @@ from typing import Any
 
 from modules import devices, shared
 
+from ..runtime.cuda import cards, cudnn_attention
 from . import fp16_sums, overrides, settings
 from .hosts import Host
 from .upscaling.context import UNTILED, has_a_model
@@ -62,6 +63,10 @@ def _obstacle(field: str, host: Host) -> str | None:
         return f"the less exact sums stay off: {reason}"
     if field == "attention" and not host.can_choose_attention():
         return "FastNorm leaves the attention that you or this WebUI chose as it is"
+    if field == "replay" and not cards.nvidia(devices.device):
+        return "steps are replayed only on an NVIDIA card"
+    if field == "cudnn_attention" and not cudnn_attention.is_wanted(devices.device):
+        return "it needs an RTX 30 or later, and a torch from 2.6 on that has no flash attention"
     if field == "pack" and (devices.device.type != "cpu" or getattr(devices, "fp8", False)):
         return "weights are packed only on a CPU, and not in FP8"
     return None

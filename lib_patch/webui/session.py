@@ -19,7 +19,7 @@ from ..patching.rules import channels_last
 from ..patching.walk import patch, remove, state_of
 from ..runtime import notices
 from ..runtime.undo import UndoLog
-from . import fp16_sums, hosts, settings
+from . import fp16_sums, graph_memory, hosts, settings
 from .hosts import half_mode
 from .hosts.places import locate
 from .last_decode import LastDecode
@@ -58,6 +58,7 @@ class Session:
         with self.lock:
             self.unload()
             self.host.vouch_for_wrappers()
+            graph_memory.install(self.host, self.host_patches)
             if hasattr(modelloader, "load_spandrel_model"):
                 self.host_patches.wrap(modelloader, "load_spandrel_model", self._load_upscaler)
             self.sync()  # after Reload UI there is a model already, and no callback for it
@@ -261,6 +262,8 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
         on_cpu=on_cpu,
         any_size=True,
         low_memory={"on": True, "off": False}.get(chosen.low_memory),
+        replay={"on": True, "off": False}.get(chosen.replay),
+        cudnn_attention=chosen.cudnn_attention,
     )
 
 

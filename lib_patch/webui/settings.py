@@ -24,6 +24,8 @@ class Settings:
     half_mode: bool = False
     low_memory: str = "auto"
     untiled: bool = True
+    replay: str = "auto"
+    cudnn_attention: bool = True
 
 
 class Refusal(ValueError):
@@ -37,11 +39,18 @@ class Refusal(ValueError):
 DEFAULTS = asdict(Settings())
 FIELDS = {f"fastnorm_{field}": field for field in DEFAULTS}
 """By their keys. A key is also the topic of the notice that its stored value makes no sense."""
-_CHOICES = {"backend": ("auto", "naive"), "channels_last": ("auto", "on", "off"), "low_memory": ("auto", "on", "off")}
+_CHOICES: dict[str, tuple[str, ...]] = {"backend": ("auto", "naive")}
+_CHOICES |= dict.fromkeys(("channels_last", "low_memory", "replay"), ("auto", "on", "off"))
 _TEXTS = {  # infotext key, label, hint
     "enabled": ("FastNorm", "Use FastNorm", "the same picture sooner, through fused kernels"),
     "backend": ("FastNorm backend", "Backend", "auto takes the fastest; naive is slow, and meant for comparisons"),
     "vae": ("FastNorm VAE", "Use it in the VAE too", "off leaves the VAE as it is"),
+    "replay": (
+        "FastNorm replay",
+        "Replay steps",
+        "the same picture to the last bit, sooner on a fast NVIDIA card; auto does so where the card waits for the "
+        "processor and has memory to spare",
+    ),
     "low_memory": (
         "FastNorm low memory",
         "Run the VAE in strips",
@@ -62,6 +71,11 @@ _TEXTS = {  # infotext key, label, hint
         "FastNorm attention",
         "Use scaled dot-product attention",
         "faster, in less memory; only where Cross attention optimization is Automatic, so your own choice wins",
+    ),
+    "cudnn_attention": (
+        "FastNorm cuDNN attention",
+        "Use cuDNN's attention",
+        "only where torch has no flash attention, as on Windows; needs torch 2.6 and an RTX 30 or later",
     ),
     "half_mode": (
         "FastNorm half mode",

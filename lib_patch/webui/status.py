@@ -9,9 +9,12 @@ from torch import nn
 
 from ..ops.convolution import packs
 from ..ops.group_norm import GROUP_NORM
+from ..patching import replay
 from ..patching.walk import count_norms
 from ..runtime import notices
+from ..runtime.cuda import cards, cudnn_attention
 from .session import Session, current_model, uses_channels_last
+from .settings import Settings
 
 
 def report(session: Session) -> dict[str, Any]:
@@ -49,12 +52,19 @@ def _read(session: Session, sd_model: Any) -> dict[str, Any]:
         "last_decode": session.last_decode.report(),
         "last_upscale": session.upscaling.contexts.last(),
         "attention": host.attention(),
+        "cudnn_attention": _uses_cudnn(chosen, host.attention()),
+        "replay": None if unet is None or not cards.nvidia(devices.device) else replay.describe(unet),
         "half_mode": host.is_in_half_mode(),
         "half_mode_flag": session.half_mode_flag(),
         "pending": session.is_behind(),
         "fallback": notices.standing().get("patching", fallback),
         "notices": list(notices.standing().values()),
     }
+
+
+def _uses_cudnn(chosen: Settings, attention: str | None) -> bool:
+    is_chosen = chosen.enabled and chosen.cudnn_attention and attention == "sdp"
+    return is_chosen and cudnn_attention.is_wanted(devices.device) and cudnn_attention.CHECK not in notices.standing()
 
 
 def _backend(chosen: str) -> tuple[str, str | None]:

@@ -4,12 +4,14 @@ The WebUI runs on the solid card, unless it has a real one. Then the modes that 
 """
 
 import contextlib
+import re
 import subprocess
 from typing import NamedTuple
 
 import pytest
 
 from . import full_size
+from .replaying import replayed
 from .webui import (
     ENVIRONMENT,
     HERE,
@@ -38,18 +40,21 @@ class Mode(NamedTuple):
     storage: str = ""
     """Forge's "Diffusion in Low Bits"."""
     families: tuple = ("sd1", "sd2", "sdxl")
+    replayed: str = "the whole step"
+    """A pattern for what the status says with Replay steps on."""
 
 
 _FP8, _HALF, _GTX = {"fp8_storage": "Enable"}, {"fastnorm_half_mode": True}, ("GTX 1660", 6)
-_SD15 = ("sd15",)
+_SD15, _OFFLOADED = ("sd15",), ".*because some of its weights are offloaded"
 MODES = {
     "a1111": {
         "no flags": Mode(),
         "half mode": Mode(options=_HALF),
         "FP8": Mode(options=_FP8),
-        "GTX 16": Mode(card=_GTX),
-        "GTX 16 with FP8": Mode(options=_FP8, card=_GTX),
-        **{flag: Mode((flag,)) for flag in ("--medvram", "--lowvram", "--no-half-vae", "--upcast-sampling")},
+        "GTX 16": Mode(card=_GTX, replayed="none"),
+        "GTX 16 with FP8": Mode(options=_FP8, card=_GTX, replayed="none"),
+        "--lowvram": Mode(("--lowvram",), replayed="none"),
+        **{flag: Mode((flag,)) for flag in ("--medvram", "--no-half-vae", "--upcast-sampling")},
         "--upcast-sampling in half mode": Mode(("--upcast-sampling",), _HALF),
     },
     "forge": {
@@ -58,13 +63,14 @@ MODES = {
         "half mode": Mode(options=_HALF, families=_SD15),
         "FP8": Mode(storage="float8-e4m3fn", families=("sd15", "sdxl")),
         "FP8 with online LoRAs": Mode(storage="float8-e4m3fn (fp16 LoRA)", families=_SD15),
+        "FP8 with --cuda-stream": Mode(("--cuda-stream",), storage="float8-e4m3fn", families=_SD15, replayed="none"),
         "GTX 16": Mode(card=_GTX, families=_SD15),
-        "offloading": Mode(card=("RTX 2060", 2), families=_SD15),
+        "offloading": Mode(card=("RTX 2060", 2), families=_SD15, replayed=_OFFLOADED),
     },
     "reforge": {
         "no flags": Mode(families=_SD15),
         "FP8": Mode(("--unet-in-fp8-e4m3fn",), families=_SD15),
-        "offloading": Mode(card=("RTX 2060", 2), families=_SD15),
+        "offloading": Mode(card=("RTX 2060", 2), families=_SD15, replayed=_OFFLOADED),
     },
 }.get(KIND, {})
 
@@ -131,6 +137,16 @@ def test_the_same_picture(host, mode, family, match):
     ) | (set() if status["channels_last"] and status["dtypes"]["vae"] != "float32" else needs_layout)
     assert [line for line in host.lines_of_ours() if "needs casting" not in line] == []
     assert {"group norm", "UNet block", "VAE decoder"} <= {row["rule"] for row in status["rules"]}
+
+
+@pytest.mark.parametrize(
+    ("mode", "family"), [(name, family) for name in MODES for family in MODES[name].families], indirect=["mode"]
+)
+def test_the_same_bits_with_replay(host, mode, family):
+    host.select(family)
+    said = replayed(host, {}, {"prompt": f"a red fox<lora:{family}-{'conv' if KIND == 'a1111' else 'lora'}:0.5>"})
+    assert re.match(mode.replayed, said[0])
+    assert re.match(".*does not know merge_lora_to_weight" if "LoRA" in mode.storage else mode.replayed, said[1])
 
 
 @only_on("a1111")

@@ -59,6 +59,8 @@ def test_status_and_infotext_follow_the_settings(host):
         "channels_last": True,
         "packed_bytes": 0,
         "attention": None,
+        "cudnn_attention": False,
+        "replay": None,
         "last_decode": {"why_not": "the WebUI used another decoder, such as TAESD"},
         "last_upscale": None,
         "half_mode": False,

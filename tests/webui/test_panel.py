@@ -168,11 +168,39 @@ def test_recommendation(card, host, times, differences, words, changes):
     choice = importlib.import_module("lib_patch.webui.panel.choice")
     chosen = choice.Settings()
     tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
+    del tried[choice.REPLAYED]
     assert list(tried) == [choice.OFF, choice.ON, *OTHERS][: 4 if torch.__version__ < "2.7" else 5]
     steps = [choice.Entry(name, times[n], 0, differences.get(n, 0.001)) for n, name in enumerate(tried)]
     advised = choice.recommend(chosen, tried, steps, [])
     assert words in advised.verdict(chosen, is_applied=False)
     assert advised.settings == (changes and dataclasses.replace(chosen, **changes))
+
+
+@pytest.mark.parametrize(
+    ("setting", "seconds", "advised"),
+    [("off", 0.5, "auto"), ("auto", 0.5, None), ("on", 0.5, None), ("on", 1.5, "auto"), ("auto", 1.5, None)],
+)
+def test_the_advice_on_replay(card, host, setting, seconds, advised):
+    host.devices.device = torch.device("cuda")
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    chosen = choice.Settings(replay=setting)
+    tried = choice.contenders(chosen, adapter(), is_channels_last=True, has_off=True)
+    assert [name for name, settings in tried.items() if settings.replay != "off"] == [choice.REPLAYED]
+    times = {choice.OFF: 2, choice.REPLAYED: seconds}
+    found = choice.recommend(chosen, tried, [choice.Entry(name, [times.get(name, 1)], 0, 0) for name in tried], [])
+    assert found.settings == (advised and dataclasses.replace(chosen, replay=advised))
+
+
+@pytest.mark.parametrize("is_chosen", [True, False])
+def test_a_row_for_cudnns_attention(card, host, monkeypatch, is_chosen):
+    host.devices.device = torch.device("cuda")
+    choice = importlib.import_module("lib_patch.webui.panel.choice")
+    monkeypatch.setattr(choice.cudnn_attention, "is_wanted", lambda _: True)
+    tried = choice.contenders(
+        choice.Settings(cudnn_attention=is_chosen), adapter(), is_channels_last=True, has_off=True
+    )
+    others = [name for name, settings in tried.items() if settings.cudnn_attention != is_chosen]
+    assert others == ["On, torch's attention kernel" if is_chosen else "On, cuDNN's attention kernel"]
 
 
 @pytest.mark.parametrize("step_off", [1.0, 2.0])

@@ -130,5 +130,9 @@ class Host:
     def vouch_for_wrappers(self) -> None:
         """Name the host's wrappers that give the same result as the code that they wrap."""
 
+    def unloaders(self) -> list[tuple[Any, str]]:
+        """The function, if any, that unloads models until so many bytes are free on a device."""
+        return []
+
     def follow(self, sd_model: Any) -> None:
         """Bring the host's own state in step with the model, as FastNorm has just left it."""

@@ -75,6 +75,9 @@ class ForgeFamily(Host):
         names = [getattr(owner, name).__name__ for owner, name in locate([self._attention_function])]
         return names[0].removeprefix("attention_").replace("pytorch", "sdp") if names else None
 
+    def unloaders(self) -> list[tuple[Any, str]]:
+        return [*locate([f"{self._manager}:free_memory"])]
+
     def follow(self, sd_model: Any) -> None:
         if self.parts(sd_model)["vae"] is not None:
             estimates.answer_for(sd_model.forge_objects.vae, sys.modules[self._manager])

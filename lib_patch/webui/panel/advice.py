@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from modules import devices
 
 from ... import runner
-from ...patching import report
+from ...patching import replay, report
 from ...runtime import notices
 from ...runtime.cuda import cards
 from .. import fp16_sums, settings
@@ -22,6 +22,7 @@ _IN_FLAGS = "in COMMANDLINE_ARGS, and restart."
 _REPORT_IT = "Press “Copy report”, and send the text with a bug report."
 _REMEDIES = {fp16_sums.TOPIC: "Turn that setting off.", UPDATE: ""}
 _REMEDIES[report.TOPIC] = f"The picture is the same, but it comes later than it could. {_REPORT_IT}"
+_REMEDIES[replay.TOPIC] = f"Your pictures are right, but come later than they could. {_REPORT_IT}"
 _REMEDIES[half_mode.CASTING] = ""  # the advice on FP8 has it
 _REMEDIES[half_mode.FLOAT32] = f"To end this message, replace --force-fp16 with --no-half {_IN_FLAGS}"
 _REMEDIES |= dict.fromkeys(settings.FIELDS, "Check that setting above, and press “Apply settings”.")

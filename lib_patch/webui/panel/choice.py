@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from modules import devices
 
+from ...runtime.cuda import cards, cudnn_attention
 from .. import fp16_sums
 from ..hosts import Host
 from ..settings import Settings, name_changes
 from .comparison import Entry
 
 OFF, ON, INEXACT = "FastNorm off", "FastNorm on", "On, with less exact sums"
+REPLAYED = "On, with replay"
 _LEAST_GAIN = 1.02
 _PLAIN_GAIN = 1.1  # which a reader of the chart would not take for a tie
 _MOST_DIFFERENCE = 0.05  # bfloat16's rounding alone stays well below this
@@ -32,16 +34,25 @@ class Recommendation(NamedTuple):
 
 
 def contenders(chosen: Settings, host: Host, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
-    """Off, on with the user's settings, and on with one of them changed. The first is what the others must match."""
-    on = replace(_without_brakes(chosen), enabled=True, vae=True, fp16_sums=False)
+    """Off, on with the user's settings, and on with one of them changed. The first is what the others must match.
+
+    Only one row is replayed, as `auto` takes several steps to decide after each switch.
+    """
+    on = replace(_without_brakes(chosen), enabled=True, vae=True, fp16_sums=False, replay="off")
     found = {OFF: replace(on, enabled=False)} if has_off else {}
     layout = "off" if is_channels_last else "on"
-    found |= {ON: on, f"On, channels-last {layout}": replace(on, channels_last=layout)}
+    found[ON] = on
+    if cards.nvidia(devices.device):
+        found[REPLAYED] = replace(on, replay="on")
+    found[f"On, channels-last {layout}"] = replace(on, channels_last=layout)
     if not host.why_half_mode_is_fixed():
         found[f"On, half mode {'off' if on.half_mode else 'on'}"] = replace(on, half_mode=not on.half_mode)
     if host.can_choose_attention():
         whose = "the WebUI's" if on.attention else "SDP"
         found[f"On, {whose} attention"] = replace(on, attention=not on.attention)
+    if cudnn_attention.is_wanted(devices.device):
+        whose = "torch's" if on.cudnn_attention else "cuDNN's"
+        found[f"On, {whose} attention kernel"] = replace(on, cudnn_attention=not on.cudnn_attention)
     if fp16_sums.obstacle(devices.device) is None:
         found[INEXACT] = replace(on, fp16_sums=True)
     return found
@@ -107,7 +118,13 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
         elif OFF in vae_times and _beats(vae_times[ON], vae_times[OFF]):
             best = replace(best, vae=True)
             reasons.append(f"a VAE decode is {_gain(vae_times[ON], vae_times[OFF])} as fast with FastNorm.")
-    for name in better if best.enabled else ():
+    if best.enabled and chosen.replay == "off" and REPLAYED in better:
+        best = replace(best, replay="auto")
+        reasons.append(f"“{REPLAYED}” is {_gain(pictures[REPLAYED], pictures[ON])} as fast as “{ON}”.")
+    if best.enabled and chosen.replay == "on" and REPLAYED in pictures and _beats(pictures[ON], pictures[REPLAYED]):
+        best = replace(best, replay="auto")
+        reasons.append(f"“{ON}” is {_gain(pictures[ON], pictures[REPLAYED])} as fast as “{REPLAYED}”.")
+    for name in (name for name in better if best.enabled and name != REPLAYED):
         best = replace(
             best, **{key: value for key, value in vars(tried[name]).items() if value != vars(tried[ON])[key]}
         )

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from ...measure import peak, timing
 from ...ops.convolution import packs
+from ...patching import replay
 from ...runtime import torch_compat
+from ...runtime.cuda import graphs
 from ..settings import Settings
 
 ROUNDS = 3
@@ -25,6 +27,8 @@ class Entry(NamedTuple):
     peak_bytes: int
     difference: float | None
     """From the first output that holds no NaN, as a share of that. None if this one holds a NaN."""
+    note: str | None = None
+    """What the row's name does not tell, such as how much of the step was replayed."""
 
     @property
     def seconds(self) -> float:
@@ -48,19 +52,26 @@ def run(
             on_progress(turns / (len(settings) * (ROUNDS + 1)), name)
             switch_to(settings[name])
             turns, current = turns + 1, name
+            for _ in range(replay.PREPARING_CALLS if settings[name].replay == "on" else 0):
+                call()
         return call()
 
     calls = {name: lambda name=name: call_under(name) for name in settings}
-    peaks, outputs, samples = {}, {}, {}
+    peaks, outputs, samples, notes = {}, {}, {}, {}
     for name, contender in calls.items():
         outputs[name] = torch_compat.tree_flatten(contender())[0][0].float().cpu()  # diffusers returns a tuple
         start = time.perf_counter()
-        peaks[name] = peak.on_device(contender, device) + sum(map(packs.size, model.modules()))
+        peaks[name] = peak.on_device(contender, device) + sum(map(packs.size, model.modules())) + graphs.held(device)
+        if settings[name].replay == "on":
+            notes[name] = f"it replayed {replay.describe(model)}"
         samples[name] = [time.perf_counter() - start]
     if device.type != "cpu" or max(samples.values())[0] < _SLOW_SECONDS:
         samples = timing.sample(calls, ROUNDS, device, _TURN_SECONDS)  # a turn's untimed call does the switch
     reference = next((y for y in outputs.values() if y.isfinite().all()), outputs[name])  # stock's VAE may overflow
-    return [Entry(name, samples[name], peaks[name], _difference(outputs[name], reference)) for name in settings]
+    return [
+        Entry(name, samples[name], peaks[name], _difference(outputs[name], reference), notes.get(name))
+        for name in settings
+    ]
 
 
 def _difference(output: Tensor, reference: Tensor) -> float | None:
@@ -72,6 +83,7 @@ def summary(title: str, entries: list[Entry]) -> dict[str, Any]:
     """For the panel."""
     rows = [
         {"name": entry.name, "seconds": entry.seconds, "peak_bytes": entry.peak_bytes, "difference": entry.difference}
+        | {"note": entry.note}
         for entry in entries
     ]
     return {"title": title, "rows": rows}

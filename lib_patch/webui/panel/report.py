@@ -31,7 +31,8 @@ def markdown(host: Host, status: dict[str, Any], measurement: dict[str, Any] | N
         "Device": card.name if card else f"{devices.device}, {machine.cpu_name()}",
         "Flags": " ".join(f"--{name.replace('_', '-')}" for name in flags) or "none for precision, attention or memory",
         "Precision": ", ".join(f"{part} {dtype}" for part, dtype in status["dtypes"].items()),
-        "Attention": status["attention"],
+        "Attention": f"{status['attention']}{', by cuDNN' * status['cudnn_attention']}",
+        "Replay": status["replay"] or "none, because it needs an NVIDIA card",
         "Settings": settings.describe(settings.read()),
     }
     lines = [f"- **{name}:** {fact}" for name, fact in facts.items()]
@@ -61,5 +62,6 @@ def _measured(measurement: dict[str, Any]) -> Iterator[str]:
             difference = "NaN" if row["difference"] is None else f"{row['difference']:.3%}"
             speed = f"{1 / row['seconds']:.3g} | {row['seconds']:.3g}"
             yield f"| {row['name']} | {speed} | {row['peak_bytes'] / 1e6:.0f} | {difference} |"
+        yield from (f"\n{row['name']}: {row['note']}." for row in result["rows"] if row["note"])
     if measurement["recommendation"]:
         yield f"\n{measurement['recommendation']}"

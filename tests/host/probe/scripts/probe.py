@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import psutil
 import torch
-from modules import images, infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, shared
+from modules import devices, images, infotext_utils, modelloader, paths, script_callbacks, scripts, sd_models, shared
 from PIL import Image
 
 IS_FORK = "modules_forge" in sys.modules
@@ -50,7 +50,7 @@ def hooks(layer):
 
 
 def is_ours(layer):
-    return type(layer).__module__.startswith("lib_patch") or any("fastnorm" in name for name in vars(layer))
+    return hasattr(type(layer), "_fastnorm_stock") or any("fastnorm" in name for name in vars(layer))
 
 
 def inspect():
@@ -208,6 +208,20 @@ def memory():
     }
 
 
+def graphs():
+    module, solid = ours("runtime.cuda.graphs"), sys.modules.get("support.solid")
+    gc.collect()
+    return {"count": module.count(), "bytes": module.held(devices.device), "card": solid and solid.card.used.value}
+
+
+def ask_for_room():
+    """As a fork does before it loads a model, and A1111 between the stages of a picture."""
+    if not IS_FORK:
+        return devices.torch_gc()
+    manager = sys.modules.get("backend.memory_management") or sys.modules["ldm_patched.modules.model_management"]
+    return bool(manager.free_memory(manager.get_free_memory(devices.device) - 1, devices.device))
+
+
 def set_storage(choice: str):
     """Forge's "Diffusion in Low Bits"."""
     shared.opts.set("forge_unet_storage_dtype", choice)
@@ -283,6 +297,8 @@ def add_routes(demo, app):
     app.get("/probe/counts")(take_counts)
     app.get("/probe/options")(lambda: {key: getattr(shared.opts, key) for key in shared.opts.data_labels})
     app.get("/probe/memory")(memory)
+    app.get("/probe/graphs")(graphs)
+    app.post("/probe/ask-for-room")(ask_for_room)
     app.get("/probe/stylegan2")(run_stylegan2)
     app.get("/probe/inspect")(inspect)
     app.get("/probe/build-block")(build_block)
