@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+
 from comfy import model_management, utils
 
 _STEPS = 100

@@ -4,13 +4,19 @@ The server keeps the lines of each workflow, and web/fastnorm.js fetches those o
 survives a reload of the page, and never lands on a node of another tab that has the same number.
 """
 
+import contextlib
 import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aiohttp import web
 from server import PromptServer
+
+from comfy import model_management
+
+from ..runtime import notices
 
 _KEPT_WORKFLOWS = 100
 
@@ -39,10 +45,22 @@ class Line:
         if self.node is not None:
             running = PromptServer.instance.prompt_queue.currently_running.copy().values()
             with _lock:
-                for *_, extra_data in (item[:4] for item in running):
+                for _, _, _, extra_data, *_ in running:
                     if workflow := _workflows.get(_id_in(extra_data)):
                         workflow.lines[str(self.node)] = text
             PromptServer.instance.send_sync("fastnorm.lines", {})
+
+    @contextlib.contextmanager
+    def noting_errors(self, subject: str) -> Iterator[None]:
+        """Say so if the work inside is stopped or fails, so that the line of the run before does not stand."""
+        try:
+            yield
+        except model_management.InterruptProcessingException:
+            self(f"{subject}: stopped")
+            raise
+        except Exception as error:
+            self(f"{subject}: failed ({notices.one_line(error)})")
+            raise
 
 
 def start() -> None:
@@ -52,7 +70,10 @@ def start() -> None:
 
 def _id_in(extra_data: dict[str, Any]) -> str:
     """Return the id that the page gave the workflow. A prompt from an API client has none."""
-    return str(((extra_data.get("extra_pnginfo") or {}).get("workflow") or {}).get("id"))
+    match extra_data:
+        case {"extra_pnginfo": {"workflow": {"id": str(name)}}}:
+            return name
+    return ""
 
 
 def _on_prompt(request: dict[str, Any]) -> dict[str, Any]:

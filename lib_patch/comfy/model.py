@@ -8,16 +8,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 from comfy import model_management, sampler_helpers
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_wrappers_with_key
-from torch import Tensor, nn
 
 from ..ops import channels_last
 from ..ops.group_norm import GROUP_NORM
 from ..patching import edits, known, replay, report, walk
 from ..runtime import notices, torch_compat
 from ..runtime.undo import UndoLog
-from . import paging
+from . import half, paging
 from .lines import Line
 
 _KEY = "fastnorm"
@@ -45,8 +46,8 @@ def wrap_samplers(log: UndoLog, show: Line) -> None:
 
     def prepare(original: Any, model: Any, conds: Any, model_options: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, conds, model_options, *args, **kwargs)
-        options, is_known = model_options["transformer_options"], _is_known(getattr(model.model, "diffusion_model", 0))
-        if is_known and not get_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, options):
+        options, unet = model_options["transformer_options"], getattr(model.model, "diffusion_model", None)
+        if _is_known(unet) and not get_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, options):
             add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, functools.partial(_sample, show), options)
         return result
 
@@ -61,37 +62,42 @@ def _is_known(model: Any) -> bool:
 
 def _sample(show: Line, executor: Callable[..., Tensor], guider: Any, *args: Any, **kwargs: Any) -> Tensor:
     """ComfyUI calls this around the sampler, when it has loaded the weights."""
-    log, (sigmas, _, _, noise, *_) = UndoLog(), args
+    log = UndoLog()
     try:
-        try:
-            reason = patch_for_sampling(guider, noise, len(sigmas) - 1, log)
-        except model_management.InterruptProcessingException:
-            raise
-        except Exception as error:
-            reason = f"patching failed ({notices.one_line(error)})"
-        if reason:
-            log.undo()
-        y = executor(guider, *args, **kwargs)
+        with show.noting_errors("Last sampling"):
+            reason = _try_to_patch(guider, args, log)
+            y = executor(guider, *args, **kwargs)
         show(f"Last sampling: {f'not by FastNorm, as {reason}' if reason else _in_words(guider)}")
         return y
-    except model_management.InterruptProcessingException:
-        show("Last sampling: stopped")
-        raise
-    except Exception as error:
-        show(f"Last sampling: failed ({notices.one_line(error)})")
-        raise
     finally:
         log.undo()
+
+
+def _try_to_patch(guider: Any, arguments: tuple[Any, ...], log: UndoLog) -> str | None:
+    """Return None, or else leave the models stock and return why."""
+    try:
+        sigmas, extra_args, _, noise, *_ = arguments
+        if not (reason := patch_for_sampling(guider, noise, len(sigmas) - 1, log)):
+            half.use_where_possible(guider.model_patcher, extra_args["model_options"]["transformer_options"])
+            return None
+    except model_management.InterruptProcessingException:
+        raise
+    except Exception as error:
+        reason = f"patching failed ({notices.one_line(error)})"
+    log.undo()
+    return reason
 
 
 def _obstacle(patcher: Any) -> str | None:
     """Return why this sampling cannot gain, in words that can follow "as", or None."""
     unet, device = patcher.model.diffusion_model, patcher.load_device
     is_compiled = patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile")
-    if is_compiled or any(map(torch_compat.is_compiled, edits.modules_of(unet))):
+    if is_compiled or any(map(torch_compat.is_compiled, layers := edits.modules_of(unet))):
         return "the model is compiled"
     if not _is_known(unet):
         return "another node has replaced the UNet"
+    if not any(known.kind_of(edits.stock_class(layer)) is nn.GroupNorm for layer in layers):
+        return "its layers are of another node's own kind"
     if model_management.in_training:
         return "the model is being trained"
     if _is_streamed(patcher):
@@ -110,7 +116,8 @@ def patch_for_sampling(guider: Any, noise: Tensor, steps: int, log: UndoLog) -> 
     if reason := _obstacle(main):
         return reason
     device, dtype = main.load_device, main.model.get_dtype_inference()
-    on_cpu, replays = device.type == "cpu", None if steps >= _FEWEST_REPLAYED_STEPS else False
+    on_cpu = device.type == "cpu"
+    replays = None if steps >= _FEWEST_REPLAYED_STEPS else False  # None leaves it to a timing of the first steps
     if not on_cpu and steps * noise[:, 0].numel() < LEAST_WORK:
         return "it is too short to gain"
     models = {main: main.model.diffusion_model}

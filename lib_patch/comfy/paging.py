@@ -8,8 +8,9 @@ import functools
 from typing import Any
 
 import torch
-from comfy import ops
 from torch import nn
+
+from comfy import ops
 
 from ..patching import known, layer_calls
 from ..runtime.undo import UndoLog

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from comfy import model_management
 from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
 from torch import Tensor
 from torch.nn import functional
 
+from comfy import model_management
+
 from .. import runner
-from ..runtime import notices, shortage
+from ..runtime import shortage
 from . import host
 from .lines import Line
 
@@ -25,14 +26,8 @@ _stock_upscale = ImageUpscaleWithModel.execute  # as it is before the switch rep
 
 def upscale(upscaler: Any, pictures: Tensor, *, wraps: bool, show: Line) -> Tensor:
     """Return the pictures through spandrel's `upscaler`, in the form that ComfyUI's own node gives them."""
-    try:
+    with show.noting_errors("Last upscale"):
         y, way = _upscale(upscaler, pictures, wraps)
-    except model_management.InterruptProcessingException:
-        show("Stopped")
-        raise
-    except Exception as error:
-        show(f"Failed ({notices.one_line(error)})")
-        raise
     show(f"{y.shape[2]} x {y.shape[1]}, {way}")
     return y.to(model_management.intermediate_device(), model_management.intermediate_dtype())
 

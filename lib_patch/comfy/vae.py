@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from comfy import model_management
 from comfy.sd import VAE
-from torch import Tensor, nn
 
 from .. import runner
 from ..ops import channels_last
-from ..runtime import notices, torch_compat
+from ..runtime import torch_compat
 from ..runtime.undo import UndoLog
 from . import host
 from .lines import Line
@@ -113,13 +114,8 @@ class _Job:
             for name in dir(vae):
                 if f"{verb}_tiled_" in name:
                     log.wrap(vae, name, self._in_tiles)
-            y = call()
-        except model_management.InterruptProcessingException:
-            self._choice.show(f"Last {verb}: stopped")
-            raise
-        except Exception as error:
-            self._choice.show(f"Last {verb}: failed ({notices.one_line(error)})")
-            raise
+            with self._choice.show.noting_errors(f"Last {verb}"):
+                y = call()
         finally:
             log.undo()
         self._choice.show(f"Last {verb}: {self._size(y if verb == 'decode' else self._input)}, {self._way()}")

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lib_patch import runner
+from lib_patch.ops.group_norm import GROUP_NORM
 from lib_patch.patching import walk
 from support import fake_comfy, models
 from support.fake_comfy import Upscaler
@@ -160,7 +161,8 @@ def test_a_line_belongs_to_its_workflow(comfy):
 
 
 def model_of(unet):
-    return fake_comfy.Patcher(SimpleNamespace(diffusion_model=unet, get_dtype_inference=lambda: torch.float32))
+    model = SimpleNamespace(diffusion_model=unet, manual_cast_dtype=None, get_dtype_inference=lambda: torch.float32)
+    return fake_comfy.Patcher(model)
 
 
 class TestModel:
@@ -176,6 +178,29 @@ class TestModel:
         with pytest.raises(fake_comfy.InterruptProcessingException):
             comfy.sample(ours, comfy.management.throw_exception_if_processing_interrupted)
         assert (walk.count_norms(unet), comfy.line()) == (0, "Last sampling: stopped")
+
+    def test_force_fp16_holds_on_a_cpu_in_steps_with_no_patch(self, comfy):
+        ours = comfy.node("FastNormModel", model=model_of(unet := models.unet()[0]))
+        unet.dtype, ours.model.manual_cast_dtype = torch.float16, torch.float32
+        executor = mock.Mock(class_obj=ours.model, side_effect=lambda _: ours.model.manual_cast_dtype)
+
+        def two_steps():
+            *_, wrapper = comfy.options.values()
+            return [wrapper(executor, comfy.options | more) for more in ({}, {"patches": {"attn2_patch": [print]}})]
+
+        assert comfy.sample(ours, two_steps) == [None, torch.float32]
+
+    @pytest.mark.parametrize("reason", ["own kind", "too short", "offloaded"])
+    def test_where_it_cannot_gain_it_says_why(self, comfy, monkeypatch, reason):
+        ours = comfy.node("FastNormModel", model=model_of(unet := models.unet()[0]))
+        ours.load_device, ours.model.model_lowvram = torch.device("cuda"), reason == "offloaded"
+        comfy.management.NUM_STREAMS = 2
+        monkeypatch.setattr(GROUP_NORM, "obstacle", lambda *_: None)
+        for layer in unet.modules() if reason == "own kind" else ():
+            if isinstance(layer, nn.GroupNorm):
+                layer.__class__ = type("Quantized", (nn.GroupNorm,), {})
+        assert comfy.sample(ours, lambda: walk.count_norms(unet)) == 0
+        assert reason in comfy.line()
 
     def test_another_model_is_passed_on_with_a_word(self, comfy):
         assert comfy.node("FastNormModel", model=(model := model_of(nn.Linear(1, 1)))) is model

@@ -123,7 +123,9 @@ class TestUnderDynamicVram:
 
 def test_half_precision_on_the_cpu(comfy_folder, match):
     with started(comfy_folder, "--cpu", "--force-fp16") as comfy:
-        assert_as_stock(comfy, match, "sd15", "")
+        for change in ("", "LoRA", "ControlNet", "attention patch"):
+            assert_as_stock(comfy, match, "sd15", change)
+            assert ("computes in torch.float16" in comfy.news) == (change != "attention patch")
 
 
 def test_a_compiled_model_is_left_alone(comfy_folder):

@@ -66,7 +66,8 @@ def on_the_cpu(arguments):
         nodes.KSampler().sample(patcher, 0, 1, 7, "euler", "normal", *prompts, {"samples": torch.zeros(1, 4, 64, 64)})
         return time.perf_counter() - start
 
-    models = {name: build("SD15", getattr(torch, name), None, "cpu") for name in ("float32", "float16")}
+    dtypes = {"float32": (torch.float32, None), "--force-fp16": (torch.float16, torch.float32)}  # as ComfyUI loads
+    models = {name: build("SD15", *pair, "cpu") for name, pair in dtypes.items()}
     for wide, narrow in zip(*(each.model.diffusion_model.parameters() for each in models.values()), strict=True):
         narrow.copy_(wide.normal_(0, (0.5 / wide[0].numel()) ** 0.5 if wide.dim() > 1 else 0.5))
     contenders = {"stock float32": models["float32"]}
@@ -74,7 +75,7 @@ def on_the_cpu(arguments):
     rounds = [[*map(step, contenders.values())] for _ in range(arguments.rounds + 1)][1:]
     medians = [*map(statistics.median, zip(*rounds, strict=True))]
     for name, seconds in zip(contenders, medians, strict=True):
-        print(f"{name:<20} {seconds:6.2f} s {medians[0] / seconds:6.2f}x, on {torch.get_num_threads()} threads")
+        print(f"{name:<22} {seconds:6.2f} s {medians[0] / seconds:6.2f}x, on {torch.get_num_threads()} threads")
 
 
 def on_the_hollow_card(arguments):

@@ -23,7 +23,7 @@ class InterruptProcessingException(BaseException):
 
 class Patcher:
     def __init__(self, model):
-        self.model, self.load_device, self.wrappers = model, CPU, {}
+        self.model, self.load_device, self.wrappers, self.object_patches = model, CPU, {}, {}
 
     def clone(self):
         other = Patcher(self.model)
@@ -128,6 +128,7 @@ class Host:
             "comfy.sd": SimpleNamespace(VAE=self.VAE),
             "comfy.patcher_extension": mock.Mock(
                 get_wrappers_with_key=lambda kind, key, options: options.get((kind, key)),
+                get_all_wrappers=lambda kind, options: [each for key, each in options.items() if key[0] is kind],
                 add_wrapper_with_key=lambda kind, key, wrapper, options: options.update({(kind, key): wrapper}),
             ),
             "comfy_api.latest": SimpleNamespace(io=SimpleNamespace(NodeOutput=lambda *results: results)),
@@ -179,8 +180,11 @@ class Host:
         """Return `sampler()`, inside the wrapper that the MODEL or the switch has added, if any."""
         self.helpers.prepare_model_patcher(patcher, {}, options := {"transformer_options": {}})
         guider = SimpleNamespace(model_patcher=patcher, loaded_models=[])
-        for wrapper in options["transformer_options"].values():
-            return wrapper(lambda *_: sampler(), guider, torch.ones(21), {}, None, torch.zeros(1, 4, 8, 8))
+        self.options = options["transformer_options"]
+        for wrapper in [*self.options.values()]:
+            return wrapper(
+                lambda *_: sampler(), guider, torch.ones(21), {"model_options": options}, None, torch.zeros(1, 4, 8, 8)
+            )
         return sampler()
 
 

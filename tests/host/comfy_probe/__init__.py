@@ -7,7 +7,7 @@ import os
 import sys
 
 import torch
-from comfy import model_management, sd, supported_models, utils
+from comfy import model_management, model_sampling, sd, supported_models, utils
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.attention import optimized_attention
 from comfy_api.torch_helpers import set_torch_compile_wrapper
@@ -168,6 +168,13 @@ def _log_progress(bar, value, *args, update=utils.ProgressBar.update_absolute):
     update(bar, value, *args)
 
 
+def _log_dtype(sampling, sigma, output, x, denoise=model_sampling.EPS.calculate_denoised):
+    """Half precision shows in the UNet's result, which has by now been widened."""
+    dtype = torch.float16 if torch.equal(output, output.half().float()) else torch.float32
+    print("The UNet computes in", dtype, flush=True)
+    return denoise(sampling, sigma, output, x)
+
+
 def _enter_narrow_models():
     for kind in (supported_models.SD15, supported_models.SD20, supported_models.SDXL):
         sizes = {key: value for key, value in kind.unet_config.items() if key != "transformer_depth"}
@@ -176,7 +183,7 @@ def _enter_narrow_models():
 
 
 _enter_narrow_models()
-utils.ProgressBar.update_absolute = _log_progress
+utils.ProgressBar.update_absolute, model_sampling.EPS.calculate_denoised = _log_progress, _log_dtype
 model_management.debug_memory_summary = str  # the solid card lacks the figures for that
 if os.environ.get("PROBE_PAGES"):
     pager.install()
