@@ -22,15 +22,15 @@ from ...runtime.cpu.simd import FP16, FP32, HAS_AVX512, LANES, get, inlined, lar
 from .cpu_job import BLOCK, CHUNK, HEADER, LAY_OUT, STATE, STEP, Job
 
 SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
-ROWS, COLUMNS = (STEP, BLOCK) if HAS_AVX512 else (STEP // 2, BLOCK // 2)  # as many sums as the registers hold
+ROWS = STEP if HAS_AVX512 else STEP // 2  # of a product
 HIGHEST, TOTAL, SHRINK = range(0, STATE, BLOCK)
 SCORES, WORDS, QUERIES = (4 * (STATE + chunks * CHUNK * BLOCK) for chunks in range(3))  # bytes into the scratch
 LEAST = -60.0  # a weight of 2^-60 adds nothing, and the squares of smaller ones would be denormals, which are slow
 MOST_SQUARES = 1e30  # with larger numbers, a score or a sum may overflow
 MOST_ERROR = 2.0**-8  # that rounding may give a score. A head with more is refused.
 
-_score = matrices.product(ROWS, COLUMNS)
-_weigh = matrices.product(ROWS, COLUMNS, transposed=True, shrinks=True)
+_score = matrices.product(ROWS, BLOCK)
+_weigh = matrices.product(ROWS, BLOCK, transposed=True, shrinks=True)
 
 
 @inlined
@@ -114,17 +114,15 @@ def _attend(job: Any, kind: int, rounds: bool, scratch: int, records: int, sums:
         keys, values = count + -count % STEP, record + job.values * 4
         for key in range(0, keys, ROWS):
             left, scales = (record + (HEADER + key * key_step) * 4, key_step), (record + key * 4, 1)
-            for lane in range(0, BLOCK, COLUMNS):
-                _score(rounds, (scores + 4 * (key * BLOCK + lane), BLOCK), left, scales, (q + 4 * lane, BLOCK), size, 0)
+            _score(rounds, (scores + 4 * key * BLOCK, BLOCK), left, scales, (q, BLOCK), size, 0)
         for at in range(count * BLOCK, keys * BLOCK, LANES):
             put(scores, at, splat(-3e38))
         for lane in range(0, BLOCK, LANES):
             _to_weights(scratch, kind, rounds, keys, lane)
         for row in range(0, size, ROWS):
             left, scales = (values + row * 4, width), (values + (keys // 2 * width + row) * 4, 1)
-            for lane in range(0, BLOCK, COLUMNS):
-                to, shrink = (sums + 4 * (row * BLOCK + lane), BLOCK), scratch + 4 * (SHRINK + lane) if chunk else 0
-                _weigh(rounds, to, left, scales, (weights + 4 * lane, BLOCK), keys, shrink)
+            shrink = scratch + 4 * SHRINK if chunk else 0
+            _weigh(rounds, (sums + 4 * row * BLOCK, BLOCK), left, scales, (weights, BLOCK), keys, shrink)
 
 
 @inlined

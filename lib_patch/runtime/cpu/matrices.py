@@ -1,5 +1,6 @@
 """Small matrix products that keep every sum in a register, and a transposition, for the vectors of `simd`."""
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
@@ -24,7 +25,8 @@ from .simd import (
     widen,
 )
 
-_COUNT = LANES if HAS_AVX512 else LANES // 2
+_REGISTERS, _COUNT = (32, LANES) if HAS_AVX512 else (16, LANES // 2)  # and the words in each
+_HAS_VNNI = instructions.has("avx512vnni" if HAS_AVX512 else "avxvnni")
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), _COUNT), ir.VectorType(I32, _COUNT)  # one register of each
 _MATRIX = types.UniTuple(types.int64, 2)
 
@@ -35,32 +37,92 @@ def _add_floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 
 def _add_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     """In each lane, add the products of the two 16-bit integers in `a` with the two in `b`."""
-    if HAS_AVX512 or instructions.has("avxvnni"):
+    if _HAS_VNNI:
         return call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _COUNT}", _INTEGERS, sums, a, b)
     shorts = (builder.bitcast(x, ir.VectorType(I16, 2 * _COUNT)) for x in (a, b))
     return builder.add(sums, call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _INTEGERS, *shorts))
 
 
 class _Matrix:
-    """Emits reads and writes of a matrix of 32-bit words, which is given as an address and the step between rows."""
+    """Emits reads and writes of a matrix of 32-bit words, from its column `first` on."""
 
-    def __init__(self, builder: Any, pair: Any) -> None:
-        self._builder = builder
-        self._address, self._step = cgutils.unpack_tuple(builder, pair)
+    def __init__(self, builder: Any, address: Any, step: Any, first: Any = None) -> None:
+        self._builder, self._step = builder, step
+        self._start = builder.gep(builder.inttoptr(address, I32.as_pointer()), [I64(0) if first is None else first])
 
-    def at(self, row: Any, column: Any, kind: Any) -> Any:
+    def _at(self, row: Any, column: Any, kind: Any) -> Any:
         builder = self._builder
         row, column = (I64(index) if isinstance(index, int) else index for index in (row, column))
         index = builder.add(builder.mul(row, self._step), column)
-        return builder.bitcast(
-            builder.gep(builder.inttoptr(self._address, I32.as_pointer()), [index]), kind.as_pointer()
-        )
+        return builder.bitcast(builder.gep(self._start, [index]), kind.as_pointer())
 
-    def vector(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
-        return self._builder.load(self.at(row, column, kind), align=4)
+    def read(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
+        return self._builder.load(self._at(row, column, kind), align=4)
 
     def repeated(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
-        return broadcast(self._builder, self.vector(row, column, kind.element), _COUNT)
+        return broadcast(self._builder, self.read(row, column, kind.element), _COUNT)
+
+    def write(self, row: int, column: int, value: Any) -> None:
+        self._builder.store(value, self._at(row, column, _FLOATS), align=4)
+
+
+class _Tile:
+    """Emits as many columns of a `product` as the registers can sum at once."""
+
+    def __init__(
+        self, builder: Any, operands: Any, first: Any, *, rows: int, width: int, transposed: bool, shrinks: bool
+    ) -> None:
+        sums, left, scales, right = (cgutils.unpack_tuple(builder, pair) for pair in operands[:4])
+        self._builder, self._depth, adds = builder, operands[4], operands[5]
+        self._sums, self._right = (_Matrix(builder, address, step, first) for address, step in (sums, right))
+        self._left, self._scales = _Matrix(builder, *left), _Matrix(builder, *scales)
+        self._factors = _Matrix(builder, adds, I64(0), first) if shrinks else None
+        self._adds = builder.icmp_signed("!=", adds, I64(0))
+        self._rows, self._columns, self._transposed = range(rows), range(0, width, _COUNT), transposed
+
+    def in_floats(self) -> None:
+        builder, held = self._builder, self._zeros(_FLOATS)
+        with builder.if_then(self._adds):
+            for place, register in held.items():
+                builder.store(self._before(*place), register)
+        self._accumulate(held, _FLOATS, _add_floats, self._depth)
+        for (row, column), register in held.items():
+            self._sums.write(row, column, builder.load(register))
+
+    def in_integers(self) -> None:
+        builder, held, words = self._builder, self._zeros(_INTEGERS), self._builder.lshr(self._depth, I64(1))
+        self._accumulate(held, _INTEGERS, _add_pairs, words)
+        with builder.if_else(self._adds) as branches:
+            for branch, adds in zip(branches, (True, False), strict=True):
+                with branch:
+                    self._scale(held, words, adds)
+
+    def _zeros(self, kind: Any) -> dict[tuple[int, int], Any]:
+        places = itertools.product(self._rows, self._columns)
+        return {place: cgutils.alloca_once_value(self._builder, kind(None)) for place in places}
+
+    def _before(self, row: int, column: int) -> Any:
+        sums = self._sums.read(row, column)
+        return self._builder.fmul(sums, self._factors.read(0, column)) if self._factors else sums
+
+    def _accumulate(self, held: dict[tuple[int, int], Any], kind: Any, add: Any, words: Any) -> None:
+        builder, left = self._builder, self._left
+        with cgutils.for_range(builder, words) as (i, _):
+            vectors = {column: self._right.read(i, column, kind) for column in self._columns}
+            for row in self._rows:
+                word = left.repeated(i, row, kind) if self._transposed else left.repeated(row, i, kind)
+                for column, vector in vectors.items():
+                    builder.store(add(builder, builder.load(held[row, column]), word, vector), held[row, column])
+
+    def _scale(self, held: dict[tuple[int, int], Any], words: Any, adds: bool) -> None:
+        builder, of_columns = self._builder, {column: self._right.read(words, column) for column in self._columns}
+        for row in self._rows:
+            of_row = self._scales.repeated(row, 0)
+            for column, of_column in of_columns.items():
+                value = builder.fmul(builder.sitofp(builder.load(held[row, column]), _FLOATS), of_column)
+                if adds:
+                    value = _add_floats(builder, self._before(row, column), value, of_row)
+                self._sums.write(row, column, value if adds else builder.fmul(value, of_row))
 
 
 def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool = False) -> Any:
@@ -74,66 +136,22 @@ def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool 
     The operands are float32, or with `rounds` the words of `rounding`. The one column of `scales` then has the scales
     of `left`'s rows, and the scales of `right`'s columns follow its last row.
     """
-    starts = range(0, columns, _COUNT)
-    places = [(row, column) for row in range(rows) for column in starts]
 
     def emit(builder: Any, rounds: Any, *operands: Any) -> None:
-        sums, left, scales, right = (_Matrix(builder, pair) for pair in operands[:4])
-        depth, adds = operands[4:]
-        is_added = builder.icmp_signed("!=", adds, I64(0))
-
-        def before(row: int, column: int) -> Any:
-            if not shrinks:
-                return sums.vector(row, column)
-            factors = builder.inttoptr(builder.add(adds, I64(4 * column)), _FLOATS.as_pointer())
-            return builder.fmul(sums.vector(row, column), builder.load(factors, align=4))
-
-        def accumulate(held: dict[tuple[int, int], Any], kind: Any, add: Any, count: Any) -> None:
-            with cgutils.for_range(builder, count) as loop:
-                factors = {column: right.vector(loop.index, column, kind) for column in starts}
-                for row in range(rows):
-                    number = (
-                        left.repeated(loop.index, row, kind) if transposed else left.repeated(row, loop.index, kind)
-                    )
-                    for column, factor in factors.items():
-                        builder.store(add(builder, builder.load(held[row, column]), number, factor), held[row, column])
-
-        def in_floats() -> None:
-            held = {place: cgutils.alloca_once_value(builder, _FLOATS(None)) for place in places}
-            with builder.if_then(is_added):
-                for place, register in held.items():
-                    builder.store(before(*place), register)
-            accumulate(held, _FLOATS, _add_floats, depth)
-            for place, register in held.items():
-                builder.store(builder.load(register), sums.at(*place, _FLOATS), align=4)
-
-        def in_integers() -> None:
-            held = {place: cgutils.alloca_once_value(builder, _INTEGERS(None)) for place in places}
-            accumulate(held, _INTEGERS, _add_pairs, pairs := builder.lshr(depth, I64(1)))
-            with builder.if_else(is_added) as branches:
-                for branch, has_sums in zip(branches, (True, False), strict=True):
-                    with branch:
-                        scale_and_store(held, pairs, has_sums)
-
-        def scale_and_store(held: dict[tuple[int, int], Any], pairs: Any, has_sums: bool) -> None:
-            of_columns = {column: right.vector(pairs, column) for column in starts}
-            for row in range(rows):
-                of_row = scales.repeated(row, 0)
-                for column in starts:
-                    value = builder.fmul(builder.sitofp(builder.load(held[row, column]), _FLOATS), of_columns[column])
-                    if has_sums:
-                        value = _add_floats(builder, before(row, column), value, of_row)
-                    else:
-                        value = builder.fmul(value, of_row)
-                    builder.store(value, sums.at(row, column, _FLOATS), align=4)
+        def multiply(in_integers: bool) -> None:
+            spare = 1 + (in_integers and not _HAS_VNNI)  # for one number of `left`, and one product
+            most = (_REGISTERS - spare) // (rows + 1) * _COUNT
+            width = max(size for size in range(_COUNT, most + 1, _COUNT) if columns % size == 0)
+            with cgutils.for_range_slice(builder, I64(0), I64(columns), I64(width)) as (first, _):
+                tile = _Tile(builder, operands, first, rows=rows, width=width, transposed=transposed, shrinks=shrinks)
+                (tile.in_integers if in_integers else tile.in_floats)()
 
         if not instructions.has_integer_product():
-            return in_floats()
-        with builder.if_else(rounds) as (rounded, plain):
-            with rounded:
-                in_integers()
-            with plain:
-                in_floats()
+            return multiply(False)
+        with builder.if_else(rounds) as branches:
+            for branch, in_integers in zip(branches, (True, False), strict=True):
+                with branch:
+                    multiply(in_integers)
 
     return instruction(types.none(types.boolean, *[_MATRIX] * 4, types.int64, types.int64))(emit)
 
