@@ -1,4 +1,4 @@
-"""Send a photo through Stable Diffusion's VAE, stock and patched, and compare the two."""
+"""Send a photo through Stable Diffusion's VAE, stock and patched, and compare them. A CPU also runs fp16."""
 
 import argparse
 import copy
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.widening import cpu_has_half_operations
 from ..patching.edits import Options
 from ..patching.walk import apply, patch
 from ..runtime.notices import one_line
@@ -44,27 +45,30 @@ def run(arguments: argparse.Namespace) -> None:
         photo = demo_pictures.load(arguments.image, arguments.size)
     with blaming("--out"):
         arguments.out.mkdir(parents=True, exist_ok=True)
-    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    dtype = torch.float16 if arguments.overflow else dtype
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.float16 if arguments.overflow or device == "cuda" else torch.float32
     stock = _load_vae(arguments.model, OVERFLOWING_MODEL if arguments.overflow else DEFAULT_MODEL)
-    patched = copy.deepcopy(stock.eval().to(device).type(dtype))
+    vaes = {"Stock": stock.eval().to(device).type(dtype), "FastNorm": copy.deepcopy(stock)}
+    if dtype == torch.float32 and cpu_has_half_operations():
+        vaes["FastNorm, fp16"] = copy.deepcopy(stock).type(torch.float16)
     if arguments.overflow and device == "cpu":
         print("Stock fp16 would take hours on a CPU. So its products sum in fp32 and round to fp16, as a card's do.")
         patch(stock, Options(on_cpu=True, pack=True))
-    report = apply(patched)
+    report, *_ = [apply(vae) for vae in vaes.values() if vae is not stock]
     print(f"Layers swapped: {report.norms} group norms, {str(dtype).removeprefix('torch.')} on {device}")
 
-    x = photo.to(device, dtype)
-    before, after, stock_seconds, our_seconds = _race(stock, patched, x)
+    pictures, seconds = _race(vaes, photo)
     file = arguments.out / "comparison.png"
-    panels = {"input": photo, f"stock, {stock_seconds:.2f} s": before, f"FastNorm, {our_seconds:.2f} s": after}
+    panels = {"input": photo} | {f"{name}, {seconds[name]:.2f} s": picture for name, picture in pictures.items()}
     with blaming("--out"):
         demo_pictures.side_by_side(panels).save(file)
 
-    print(f"Stock:    {stock_seconds:.2f} s")
-    print(f"FastNorm: {our_seconds:.2f} s ({stock_seconds / our_seconds:.2f}x; medians of {_ROUNDS} runs)")
-    against_stock = "stock overflows" if before.isnan().any() else f"{_psnr(after, before):.1f} dB against stock"
-    print(f"PSNR:     {against_stock}, {_psnr(after, photo):.1f} dB against the input")
+    before = pictures.pop("Stock")
+    print(f"Medians of {_ROUNDS} runs, and the PSNR:\n{'Stock:':<16}{seconds['Stock']:.2f} s")
+    for name, after in pictures.items():
+        against_stock = "stock overflows" if before.isnan().any() else f"{_psnr(after, before):.1f} dB against stock"
+        speed = f"{seconds[name]:.2f} s ({seconds['Stock'] / seconds[name]:.2f}x)"
+        print(f"{name + ':':<16}{speed}, {against_stock}, {_psnr(after, photo):.1f} dB against the input")
     print(f"Pictures: {file}")
 
 
@@ -90,21 +94,23 @@ def _load_vae(source: str | None, default: str) -> Any:
 
 
 @torch.no_grad()
-def _race(stock: Any, patched: Any, x: Tensor) -> tuple[Tensor, Tensor, float, float]:
-    """Each one's picture, then its median time. They take turns, since a machine's speed drifts."""
+def _race(vaes: dict[str, Any], photo: Tensor) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """Each one's picture, and its median time. They take turns, since a machine's speed drifts."""
     from tqdm import tqdm
 
-    def round_trip(vae: Any) -> Tensor:
-        return vae.decode(vae.encode(x).latent_dist.mode()).sample.float().cpu()  # .cpu() waits for a GPU
+    def round_trip(name: str) -> Tensor:
+        vae = vaes[name]
+        return vae.decode(vae.encode(inputs[name]).latent_dist.mode()).sample.float().cpu()  # .cpu() waits for a GPU
 
+    inputs = {name: photo.to(vae.device, vae.dtype) for name, vae in vaes.items()}
     print("Warming up. The first time, FastNorm compiles its kernels now, which takes about a minute.", flush=True)
-    before, after = round_trip(stock), round_trip(patched)
-    seconds: dict[Any, list[float]] = {stock: [], patched: []}
-    for vae in tqdm([stock, patched] * _ROUNDS, desc="Timing", unit=" runs"):
+    pictures = {name: round_trip(name) for name in vaes}
+    seconds: dict[str, list[float]] = {name: [] for name in vaes}
+    for name in tqdm([*vaes] * _ROUNDS, desc="Timing", unit=" runs"):
         start = time.perf_counter()
-        round_trip(vae)
-        seconds[vae].append(time.perf_counter() - start)
-    return before, after, statistics.median(seconds[stock]), statistics.median(seconds[patched])
+        round_trip(name)
+        seconds[name].append(time.perf_counter() - start)
+    return pictures, {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def _psnr(a: Tensor, b: Tensor) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..runtime import torch_compat
@@ -12,6 +13,15 @@ PRODUCTS = {  # by name, as hosts spell attention with functions, methods and op
     *("linear", "conv1d", "conv2d", "conv_transpose2d", "matmul", "__matmul__", "bmm", "baddbmm", "einsum"),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
 }
+
+
+def cpu_has_half_operations() -> bool:
+    """Whether this torch has the fp16 operations besides the products, which we can widen."""
+    try:
+        torch.layer_norm(torch.ones(2, dtype=torch.float16, device="cpu"), (2,)).softmax(0)
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_needed(x: Any) -> bool:

@@ -36,10 +36,12 @@ def test_demo_on_a_model_folder(capsys):
     main(["demo", "--model", "pipeline", "--size", "32", "--out", "a b/模型é"])
     printed = capsys.readouterr()
     assert "Layers swapped: 18 group norms" in printed.out
-    assert float(re.search(r"([\d.]+|inf) dB against stock", printed.out)[1]) > 50
+    decibels = re.findall(r"([\d.]+|inf) dB against stock", printed.out)
+    assert min(map(float, decibels)) > 50
+    assert len(decibels) == 1 + ("FastNorm, fp16" in printed.out) == 1 + (torch.__version__ >= "2.3")
     assert "100%" in printed.err
     with Image.open("a b/模型é/comparison.png") as sheet:
-        assert sheet.width == 3 * 32
+        assert sheet.width == (2 + len(decibels)) * 32
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
@@ -138,12 +140,14 @@ def test_bench_on_whole_models(capsys, tmp_path):
 def test_bench_against_the_peers(tmp_path):
     main(["bench", "peers", "--only", "sdxl_memory", "--tiny", "--rounds", "2", "--json", "out.json"])
     report = json.loads((tmp_path / "out.json").read_text())
-    assert list(report["sdxl_memory"]["peak_bytes"]) == ["diffusers", "fastnorm"]
-    for results in (report["peers"]["step"], report["peers"]["decode"]):
-        assert list(results) == [*report["peers"]["versions"], "fastnorm"]
-        assert 0 < max(found["difference"] for found in results.values()) < 1e-4, "each must do the same job"
-    assert list(report["peers"]["upscale"])[-2:] == ["tiles", "fastnorm"]
-    assert max(found["difference"] for found in report["peers"]["upscale"].values()) < 1e-4, "it is only one tile"
+    assert list(report["sdxl_memory"]["peak_bytes"]) == ["diffusers-fp32", "fastnorm-fp32", "fastnorm-fp16"]
+    for work, stock in (("step", "diffusers-fp32"), ("decode", "diffusers-fp32"), ("upscale", "tiles-fp32")):
+        errors = {name: found["error"] for name, found in report["peers"][work].items()}
+        assert {name.partition("-")[0] for name in errors} >= report["peers"]["versions"].keys() - {"diffusers"}
+        assert 0 < errors["fastnorm-fp16"] < 5e-3
+        assert max(errors[name] for name in errors if name.endswith(("fp32", "runtime"))) < 1e-4, "the same job"
+        assert max(errors.values()) < 0.1
+        assert stock in errors
 
 
 def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
@@ -164,10 +168,10 @@ def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
 def test_bench_goes_on_without_the_optional_peers(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(peers, "find_spec", lambda name: name == "diffusers")
     monkeypatch.setattr(peers, "_TITLES", {"decode": "VAE decode"})
-    main(["bench", "peers", "--tiny", "--rounds", "2", "--json", "out.json"])
+    main(["bench", "peers", "--tiny", "--rounds", "2", "--json", "out.json", "--rivals", "openvino", "diffusers-fp32"])
     found = json.loads((tmp_path / "out.json").read_text())["peers"]["decode"]
-    assert (list(found), len(found["diffusers"]["seconds"])) == (["diffusers", "fastnorm"], 2)
-    assert 0 < found["fastnorm"]["difference"] < 1e-4
+    assert (list(found), len(found["diffusers-fp32"]["seconds"])) == (["diffusers-fp32", "fastnorm-fp16"], 2)
+    assert 0 < found["fastnorm-fp16"]["error"] < 5e-3
     assert "openvino is left out" in capsys.readouterr().out
 
 

@@ -26,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", choices=SUITES, nargs="+", help="(default: the operations, and on cuda models and vae)"
     )
     parser.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help="race just this group norm")
-    parser.add_argument("--dtype", choices=DTYPES, help="(default: fp16, but on cpu only for the group norm)")
+    parser.add_argument("--dtype", choices=DTYPES, help="(default: fp16, but on cpu only for group_norm and step)")
     parser.add_argument("--rounds", type=positive, default=21, help="turns for each contender (default: 21)")
+    parser.add_argument("--rivals", choices=peers.RIVALS, nargs="+", default=peers.RIVALS, help="in peers and upscale")
     parser.add_argument("--tiny", action="store_true", help="shrink everything, to see that it runs")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -61,14 +62,14 @@ def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) 
         print(f"\n== {suite}, fp32")
         return {suite: cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
     if suite in ("peers", "upscale", "sdxl_memory"):
-        print(f"\n== {suite}, fp32, on the CPU")
+        print(f"\n== {suite}, on the CPU")
         rounds, tiny = min(arguments.rounds, 5), arguments.tiny
         if suite == "sdxl_memory":
             return {suite: peers.sdxl_memory(tiny)}
-        return {suite: peers.run(rounds, tiny, [suite] if suite == "upscale" else [])}
+        return {suite: peers.run(rounds, tiny, [suite] if suite == "upscale" else [], arguments.rivals)}
     if suite == "step":
-        print(f"\n== {suite}, fp32, on the CPU")
-        return {suite: step.run(min(arguments.rounds, 5), arguments.tiny)}
+        print(f"\n== {suite}, {arguments.dtype or 'fp16'}, on the CPU")
+        return {suite: step.run(DTYPES[arguments.dtype or "fp16"], min(arguments.rounds, 5), arguments.tiny)}
     if suite == "vae":
         print(f"\n== {suite}")
         return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}

@@ -1,9 +1,10 @@
 """One contender of `peers`, as a program of its own, so that its peak memory holds nothing of the others'.
 
-    peer.py convert|serve RUNTIME WORK FOLDER THREADS
+    peer.py convert|serve CONTENDER WORK FOLDER THREADS
 
-The other runtimes serve without torch.
-When it serves, each line that it reads has it call the model, and answer with the seconds and its peak in bytes.
+A contender is named by its runtime, and then by its precision if that is not the runtime's own choice. The other
+runtimes serve without torch. When the program serves, each line that it reads has it call the model, and answer with
+the seconds and its peak in bytes.
 """
 
 import itertools
@@ -45,7 +46,7 @@ WORKS: dict[str, tuple[dict[str, Any], int]] = {  # diffusers' configuration, an
 Runner = Callable[[], Any]
 
 
-def _inputs(work: str, side: int) -> dict[str, Any]:
+def draw_inputs(work: str, side: int) -> dict[str, Any]:
     """A step is one picture with classifier-free guidance."""
     rng, width = np.random.default_rng(0), WORKS[work][0].get("cross_attention_dim")
     if work.endswith("upscale"):
@@ -60,15 +61,25 @@ def _inputs(work: str, side: int) -> dict[str, Any]:
     }
 
 
-def _model(work: str) -> Any:
+def build(work: str, dtype: Any) -> Any:
+    """Each weight is drawn in float32 and cast at once, so that the peak is not that of a float32 model."""
     import torch
+
+    from lib_patch.cli.bench import libraries
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    if work.endswith("upscale"):
-        from lib_patch.cli.bench import libraries
+    with torch.device("meta"):
+        model = libraries.esrgan()(**WORKS[work][0]) if work.endswith("upscale") else _from_diffusers(work)
+    for layer in model.modules():
+        if hasattr(layer, "reset_parameters"):
+            layer.to_empty(device="cpu").reset_parameters()
+            layer.to(dtype)
+    return model.eval().requires_grad_(False)
 
-        return libraries.esrgan()(**WORKS[work][0]).eval().requires_grad_(False)
+
+def _from_diffusers(work: str) -> Any:
+    import torch
     from diffusers import AutoencoderKL, UNet2DConditionModel
 
     class FromTensors(torch.nn.Module):
@@ -78,7 +89,7 @@ def _model(work: str) -> Any:
 
     decodes, whole = work.endswith("decode"), FromTensors()
     whole.model = (AutoencoderKL if decodes else UNet2DConditionModel)(**WORKS[work][0])
-    return whole.eval().requires_grad_(False)
+    return whole
 
 
 def _as_multi_head_attention(graph: Any, heads: int, *operands: Any) -> Any:
@@ -100,7 +111,7 @@ def convert(runtime: str, work: str, folder: Path) -> None:
     """Traced on a small latent, whose sides are fixed when the model is loaded."""
     import torch
 
-    model, inputs = _model(work), _inputs(work, 8)
+    model, inputs = build(work, torch.float32), draw_inputs(work, 8)
     example = tuple(map(torch.from_numpy, inputs.values()))
     if runtime == "openvino":
         import openvino
@@ -116,15 +127,16 @@ def convert(runtime: str, work: str, folder: Path) -> None:
     torch.onnx.export(model, example, str(folder / "model.onnx"), opset_version=17, **options)
 
 
-def _load(runtime: str, work: str, folder: Path, threads: int) -> Runner:
-    """The peers get fixed shapes, which is their best case, and float32, which OpenVINO would otherwise leave."""
-    inputs = _inputs(work, WORKS[work][1])
+def _load(contender: str, work: str, folder: Path, threads: int) -> Runner:
+    """The peers get fixed shapes, which is their best case."""
+    inputs, (runtime, _, precision) = draw_inputs(work, WORKS[work][1]), contender.partition("-")
     if runtime == "openvino":
         import openvino
 
         graph = (core := openvino.Core()).read_model(folder / "model.xml")
         graph.reshape({index: [*x.shape] for index, x in enumerate(inputs.values())})
-        hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        hints |= {"INFERENCE_PRECISION_HINT": "f32"} if precision else {}
         compiled = core.compile_model(graph, "CPU", hints)
         return lambda: compiled([*inputs.values()])[0]
     if runtime == "onnxruntime":
@@ -139,14 +151,18 @@ def _load(runtime: str, work: str, folder: Path, threads: int) -> Runner:
     import torch
 
     torch.set_num_threads(threads)
-    model = _model(work)
+    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    model = build(work, dtype)
+    tensors = [torch.from_numpy(x).to(dtype) for x in inputs.values()]
     if runtime == "tiles":
-        return lambda: _in_tiles(model, torch.from_numpy(inputs["latent"])).numpy()
+        return lambda: _in_tiles(model, tensors[0]).numpy()
     if runtime == "fastnorm":
         import lib_patch
 
         lib_patch.apply(model, low_memory=work.endswith("upscale") or None)
-    return lambda: model(*map(torch.from_numpy, inputs.values())).numpy()
+    elif dtype == torch.bfloat16:
+        model.to(memory_format=torch.channels_last)
+    return lambda: model(*tensors).float().numpy()
 
 
 def _in_tiles(model: Any, x: Any) -> Any:
@@ -170,8 +186,8 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def serve(runtime: str, work: str, folder: Path, threads: int) -> None:
-    run = _load(runtime, work, folder, threads)
+def serve(contender: str, work: str, folder: Path, threads: int) -> None:
+    run = _load(contender, work, folder, threads)
     for _ in sys.stdin:
         start = time.perf_counter()
         y = run()
@@ -182,8 +198,8 @@ def serve(runtime: str, work: str, folder: Path, threads: int) -> None:
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[3])  # in place of this folder, whose files would hide libraries
-    task, runtime, work, folder, threads = sys.argv[1:]
+    task, contender, work, folder, threads = sys.argv[1:]
     if task == "convert":
-        convert(runtime, work, Path(folder))
+        convert(contender.partition("-")[0], work, Path(folder))
     else:
-        serve(runtime, work, Path(folder), int(threads))
+        serve(contender, work, Path(folder), int(threads))

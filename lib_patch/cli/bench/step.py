@@ -1,4 +1,4 @@
-"""Where FastNorm's time goes in one step of diffusers' SD 1.5 on the CPU, in fp32: the step that `peers` races."""
+"""Where FastNorm's time goes in one step of diffusers' SD 1.5 on the CPU: the step that `peers` races."""
 
 import math
 import os
@@ -28,9 +28,9 @@ class Work(NamedTuple):
     multiplications: int
 
 
-def run(rounds: int, tiny: bool) -> dict[str, Any]:
+def run(dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler reports an error where there is no card
-    step = _build("tiny " * tiny + "step")
+    step = _build("tiny " * tiny + "step", dtype)
     step()  # which builds the kernels and the packs
     totals, calls = zip(*(_profile(step) for _ in range(rounds)), strict=True)
     whole, parts, shapes = statistics.median(totals), _summed(calls, "part"), _summed(calls, "shape")
@@ -46,16 +46,11 @@ def run(rounds: int, tiny: bool) -> dict[str, Any]:
     return {"processor": processor, "seconds": whole, "parts": parts, "shapes": shapes}
 
 
-def _build(work: str) -> Callable[[], Any]:
+def _build(work: str, dtype: torch.dtype) -> Callable[[], Any]:
     if not find_spec("diffusers"):
         raise UsageError("this needs diffusers: run pip install diffusers")
-    from diffusers import UNet2DConditionModel
-
-    torch.manual_seed(0)
-    options, side = peer.WORKS[work]
-    model: Any = UNet2DConditionModel(**options)
-    apply(model.eval())
-    inputs = torch.randn(2, 4, side, side), torch.full((2,), 500.0), torch.randn(2, 77, options["cross_attention_dim"])
+    apply(model := peer.build(work, dtype))
+    inputs = [torch.from_numpy(x).to(dtype) for x in peer.draw_inputs(work, peer.WORKS[work][1]).values()]
     return lambda: model(*inputs)
 
 

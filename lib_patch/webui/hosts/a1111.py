@@ -9,12 +9,13 @@ import torch
 from modules import devices, shared
 from torch import nn
 
+from ...ops.widening import cpu_has_half_operations
 from ...patching import known
 from ...patching.families import ldm
 from ...runtime.undo import UndoLog
 from .attention import Attention
 from .base import Host
-from .half_mode import HalfMode, cpu_has_half_operations, flag_is_given
+from .half_mode import HalfMode, flag_is_given
 from .places import locate
 
 _WRAPPED = (

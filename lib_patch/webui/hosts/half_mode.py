@@ -12,6 +12,7 @@ import torch
 from modules import devices, shared
 from torch import Tensor
 
+from ...ops.widening import cpu_has_half_operations
 from ...patching import known
 from ...patching.edits import Options, modules_of
 from ...patching.families import ldm
@@ -104,15 +105,6 @@ class HalfMode:
         while self._unets:
             unet, dtype = self._unets.popitem()
             vars(unet)["dtype"] = dtype
-
-
-def cpu_has_half_operations() -> bool:
-    """Besides the products, which we can widen."""
-    try:
-        torch.layer_norm(torch.ones(2, dtype=torch.float16, device="cpu"), (2,)).softmax(0)
-    except RuntimeError:
-        return False
-    return True
 
 
 def _enter_float32(log: UndoLog) -> None:
