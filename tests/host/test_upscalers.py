@@ -1,6 +1,7 @@
 """The FIR upscalers, model upscalers and the StyleGAN2 adapters, in a real WebUI."""
 
 import json
+import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,19 @@ def test_a_model_gives_its_result_on_the_whole_picture(host, data, name):
     assert abs(ours - whole).max() < 0.5 + 0.01
     with host.options(fastnorm_untiled=False):
         assert abs(upscale_once(host, data, name, ODD) - whole).max() > 1
+
+
+@webui.only_on("a1111")
+@webui.without_a_card("on a card, the WebUI chooses an upscaler's precision")
+def test_a_model_follows_half_mode_on_a_cpu(host, data, tmp_path):
+    shutil.copytree(data / "models", tmp_path / "models")
+    with webui.running(tmp_path, "--force-fp16") as in_half:
+        for name, file in MODELS.items():
+            ours, whole = upscale_once(in_half, tmp_path, name, ODD), np.load(data / f"{file}.npy")
+            print(f"{name}: {abs(ours - whole).mean():.3f} level on average, {abs(ours - whole).max():.2f} at most")
+            assert in_half.status()["last_upscale"]["why_not"] is None
+            assert abs(ours - whole).max() < 2
+            assert (ours != upscale_once(host, data, name, ODD)).any() or name == "span"
 
 
 @pytest.mark.skipif(not webui.IS_NEO, reason="a setting of Neo's")

@@ -71,6 +71,23 @@ def test_measurement(loaded, kernel_calls, options):
     assert {call.x.is_contiguous() for call in kernel_calls} == {True, False}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+@pytest.mark.parametrize(("half_seconds", "advised"), [(0.5, True), (1.0, False)])
+def test_half_mode_is_advised_on_a_cpu_where_it_wins(loaded, monkeypatch, half_seconds, advised):
+    precision = importlib.import_module("lib_patch.webui.panel.precision")
+    monkeypatch.setattr(precision, "_SIDE", 8)
+    seconds = {precision.HALF: half_seconds, "FastNorm off": 2.0}
+    monkeypatch.setattr(precision.timing, "sample", lambda calls, *_: {n: [seconds.get(n, 1.0)] * 3 for n in calls})
+    loaded.flags.no_half = True
+    start(loaded)
+    measurement = loaded.wait_for(*OVER)
+    full, half = measurement["results"][-1]["rows"]
+    assert full["difference"] == 0 < half["difference"] < 5e-3
+    assert measurement["recommendation"].startswith("Change your flags" if advised else "Keep your settings")
+    assert ("2.00x as fast in half mode. To get it, replace --no-half" in measurement["recommendation"]) == advised
+    assert not measurement["can_apply"]
+
+
 def test_it_waits_its_turn_and_can_give_it_up(loaded):
     loaded.modules.processing.process_images = mock.Mock(wraps=loaded.make_picture)
     with loaded.queue_lock:

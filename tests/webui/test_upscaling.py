@@ -103,6 +103,23 @@ def test_untiled_in_chunks_with_the_hosts_colours(host, monkeypatch):
     assert (KEY in generate(host, host.fir)[1], host.status()["last_upscale"]) == (False, None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+@pytest.mark.parametrize("case", ["half mode", "no half mode", "not supported", "overflow"])
+def test_a_model_follows_half_mode_on_a_cpu(host, monkeypatch, case):
+    monkeypatch.setattr("lib_patch.ops.convolution.engines.half_is_faster", lambda: True)
+    monkeypatch.setattr(runner, "upscale", spy := mock.Mock(wraps=runner.upscale))
+    host.descriptor.supports_half, model = case != "not supported", host.descriptor.model
+    host.options["fastnorm_half_mode"] = case != "no half mode"
+    if case == "overflow":
+        model[0].weight.data *= 1e6
+        model[2].weight.data /= 1e6
+    weights = copy.deepcopy(model.state_dict())
+    assert abs(generate(host, host.model)[0] - whole(host.descriptor, TEXTURE)).max() <= 1
+    expected = {"half mode": [torch.float16], "overflow": [torch.float16, torch.float32]}.get(case, [torch.float32])
+    assert [call.args[2].dtype for call in spy.call_args_list] == expected
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("key", ["fastnorm_untiled", "fastnorm_enabled"])
 def test_off_is_the_hosts_picture_also_under_tiling(host, key):
     infotext = generate(host, host.model, tiling=True, **{key: False})[1]

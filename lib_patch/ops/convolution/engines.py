@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import notices, shortage, torch_compat
-from ...runtime.cpu import identity
+from ...runtime.cpu import identity, instructions
 from . import linear, onednn, packs, winograd
 from .call import Activation, Call, Epilogue
 
@@ -15,6 +15,12 @@ from .call import Activation, Call, Epilogue
 def needs_widening(dtype: torch.dtype) -> bool:
     """Without fp16 arithmetic, torch's fp16 products take hundreds of times as long as float32 ones."""
     return dtype == torch.float16 and not (onednn.is_on() and onednn.has_fp16_arithmetic())
+
+
+def half_is_faster() -> bool:
+    """Whether our kernels take fp16 on this CPU, and multiply it faster than float32."""
+    can_run = needs_widening(torch.float16) and winograd.KERNEL.prepare(torch.device("cpu"), torch.float16) is None
+    return can_run and instructions.integers_pay()
 
 
 def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:

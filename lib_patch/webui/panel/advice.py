@@ -80,7 +80,7 @@ def _on_precision(status: dict[str, Any], session: Session) -> Iterator[Advice]:
     host, on_a_cpu = session.host, devices.device.type == "cpu"
     flags, ignored = host.full_precision_flags(), notices.standing().get(half_mode.TOPIC)
     has_half = not on_a_cpu or host.has_half_mode_on_a_cpu()
-    take_out, swap = _take_out(flags), f"replace {flags} with --force-fp16 {_IN_FLAGS}"
+    take_out, swap = _take_out(flags), way_to_half_mode(flags)
     cost = f"With {flags}, the model stays in float32, which takes twice the memory"
     if host.needs_half_mode() and status["pending"]:
         return
@@ -99,9 +99,16 @@ def _on_precision(status: dict[str, Any], session: Session) -> Iterator[Advice]:
     elif flags and not on_a_cpu:
         yield Advice(f"{cost} and is slower on most cards.", f"Unless you need that against black pictures, {take_out}")
     elif flags and has_half:
-        yield Advice(f"{cost}.", f"To save that memory, {swap}")
+        yield Advice(f"{cost}. Measure shows whether half mode is faster too.", f"To save that memory, {swap}")
     elif host.needs_half_mode() and not status["enabled"]:
         yield Advice("In half precision, a picture can take hours on a CPU without FastNorm.", "Turn FastNorm on.")
+
+
+def way_to_half_mode(flags: str) -> str:
+    """Return what to do on a CPU about the flags that keep the model in float32."""
+    if half_mode.flag_is_given():
+        return _take_out(flags)
+    return f"replace {flags} with --force-fp16 {_IN_FLAGS}"
 
 
 def _take_out(flags: str) -> str:

@@ -68,10 +68,24 @@ def for_the_vae(tried: dict[str, Settings]) -> dict[str, Settings]:
     return {name: settings for name, settings in tried.items() if name in (OFF, ON) or "channels-last" in name}
 
 
-def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], decodes: list[Entry]) -> Recommendation:
+def for_half_mode(full: Entry, half: Entry, way: str) -> str | None:
+    """Return the `way` to half mode with its reason, if half precision has won its race against float32."""
+    if not _beats(half.samples, full.samples) or half.difference is None or half.difference > _MOST_DIFFERENCE:
+        return None
+    return f"sample layers are {_gain(half.samples, full.samples)} as fast in half mode. To get it, {way}"
+
+
+def recommend(
+    chosen: Settings,
+    tried: dict[str, Settings],
+    steps: list[Entry],
+    decodes: list[Entry],
+    half_mode: str | None = None,
+) -> Recommendation:
     """Choose by the time of a whole picture. Each change that beats the user's settings is taken, if it is as exact.
 
-    The verdict opens with its advice and the reason for that. What else was found follows.
+    The verdict opens with its advice and the reason for that. What else was found follows. `half_mode` is the finding
+    of `for_half_mode`, which Apply cannot act on.
     """
     exact = [entry for entry in steps + decodes if entry.name != INEXACT]
     if exact[0].difference is None:
@@ -131,7 +145,9 @@ def recommend(chosen: Settings, tried: dict[str, Settings], steps: list[Entry], 
         reasons.append(f"“{name}” is {_gain(pictures[name], pictures[ON])} as fast as “{ON}”.")
 
     if reasons:
-        return Recommendation(_verdict("Change your settings", *reasons, gain, doubt), best)
+        return Recommendation(_verdict("Change your settings", *reasons, gain, doubt, half_mode), best)
+    if half_mode:
+        return Recommendation(_verdict("Change your flags", half_mode, gain, doubt))
     if doubt:
         return Recommendation(_verdict("Measure again", doubt, gain))
     if OFF not in pictures:

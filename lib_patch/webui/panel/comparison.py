@@ -69,12 +69,12 @@ def run(
         samples = timing.sample(calls, ROUNDS, device, _TURN_SECONDS)  # a turn's untimed call does the switch
     reference = next((y for y in outputs.values() if y.isfinite().all()), outputs[name])  # stock's VAE may overflow
     return [
-        Entry(name, samples[name], peaks[name], _difference(outputs[name], reference), notes.get(name))
+        Entry(name, samples[name], peaks[name], difference(outputs[name], reference), notes.get(name))
         for name in settings
     ]
 
 
-def _difference(output: Tensor, reference: Tensor) -> float | None:
+def difference(output: Tensor, reference: Tensor) -> float | None:
     share = ((output - reference).norm() / reference.norm()).item()
     return share if math.isfinite(share) else None
 

@@ -22,7 +22,7 @@ from .. import settings, status
 from ..hosts.places import module_at
 from ..session import Session, uses_channels_last
 from ..settings import Settings
-from . import advice, choice, comparison
+from . import advice, choice, comparison, precision
 
 SIZES = (128, 256, 512, 768, 1024)
 _TITLES = ("UNet step", "VAE decode")
@@ -114,7 +114,8 @@ class Measurement:
                 steps, decodes = (self._entries.get(title, []) for title in _TITLES)
                 if not steps:
                     raise notices.Explained("the WebUI did not call the UNet")
-                self.recommendation = choice.recommend(self._chosen, self._tried, steps, decodes)
+                for_half_mode = self._try_half_mode()
+                self.recommendation = choice.recommend(self._chosen, self._tried, steps, decodes, for_half_mode)
                 ending = "done", "Done"
             except _Stopped:
                 ending = "stopped", "Stopped"
@@ -122,6 +123,18 @@ class Measurement:
                 ending = "failed", f"The measurement failed ({notices.one_line(error)})."
             with self._lock:
                 self._phase, self._message = ending
+
+    def _try_half_mode(self) -> str | None:
+        """On a CPU, half mode takes a restart. Return how to get it, if flags keep it off and it would be faster."""
+        host = self._session.host
+        flags = host.full_precision_flags()
+        if not (flags and devices.device.type == "cpu" and host.has_half_mode_on_a_cpu()):
+            return None
+        with self._lock:
+            self._check()
+            self._message = precision.TITLE
+        self._entries[precision.TITLE] = full, half = precision.race()
+        return choice.for_half_mode(full, half, advice.way_to_half_mode(flags))
 
     def _generate(self) -> None:
         with contextlib.ExitStack() as cleanup:

@@ -1,13 +1,16 @@
 """Run the host's model upscalers without tiles, or else in its tiles with a margin that wraps."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from modules import devices, shared
 from PIL import Image
+from torch import Tensor, nn
 
 from ... import runner
+from ...ops.convolution import engines
 from ...runtime import notices, shortage
 from ...runtime.undo import UndoLog
 from .. import settings
@@ -78,7 +81,9 @@ class Upscaling:
             self._host.prepare_upscaler(log)
             with torch.inference_mode(), devices.without_autocast():
                 x = self._host.upscalers_input(image, next(module.parameters()))
-                y = runner.upscale(module, model, x, wraps=context.wraps, progress=advance)
+                upscale = functools.partial(runner.upscale, module, model, wraps=context.wraps, progress=advance)
+                y = _in_half(module, upscale, x) if self._follows_half_mode(model, x) else None
+                y = upscale(x) if y is None else y
                 height, width = y.shape[2:]
                 result, rows = Image.new("RGB", (width, height), None), max(1, CHUNK_PIXELS // width)
                 for top in range(0, height, rows):
@@ -87,6 +92,11 @@ class Upscaling:
         finally:
             log.undo()
             shared.state.textinfo = text
+
+    def _follows_half_mode(self, model: Any, x: Tensor) -> bool:
+        """The host loads most upscalers in float32. Spandrel knows which architectures can do without."""
+        may_change = x.is_cpu and x.dtype is torch.float32 and getattr(model, "supports_half", False)
+        return may_change and self._host.is_in_half_mode() and engines.half_is_faster()
 
     def _in_tiles(self, run: Callable[..., Image.Image], model: Any, image: Image.Image, why_not: str) -> Image.Image:
         """With the setting off, a generation gets the host's own picture, also under Tiling."""
@@ -98,6 +108,19 @@ class Upscaling:
         else:
             result = run(image)
         return context.add(Upscale(_architecture(model), why_not, wraps, context.is_stopped()), result)
+
+
+def _in_half(module: nn.Module, upscale: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
+    """Upscale with fp16 copies of the model's tensors. Return None if the result has overflowed."""
+    originals = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers()) if tensor.dtype is x.dtype}
+    try:
+        for tensor, data in originals.items():
+            tensor.data = data.half()
+        y = upscale(x.half())
+    finally:
+        for tensor, data in originals.items():
+            tensor.data = data
+    return y if all(extreme.isfinite() for extreme in y.aminmax()) else None
 
 
 def _architecture(model: Any) -> str:
