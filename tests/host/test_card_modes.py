@@ -51,9 +51,9 @@ MODES = {
         "no flags": Mode(),
         "half mode": Mode(options=_HALF),
         "FP8": Mode(options=_FP8),
-        "GTX 16": Mode(card=_GTX, replayed="none"),
+        "GTX 16": Mode(card=_GTX),
         "GTX 16 with FP8": Mode(options=_FP8, card=_GTX, replayed="none"),
-        "--lowvram": Mode(("--lowvram",), replayed="none"),
+        "--lowvram": Mode(("--lowvram",), replayed=_OFFLOADED),
         **{flag: Mode((flag,)) for flag in ("--medvram", "--no-half-vae", "--upcast-sampling")},
         "--upcast-sampling in half mode": Mode(("--upcast-sampling",), _HALF),
     },
@@ -139,14 +139,15 @@ def test_the_same_picture(host, mode, family, match):
     assert {"group norm", "UNet block", "VAE decoder"} <= {row["rule"] for row in status["rules"]}
 
 
-@pytest.mark.parametrize(
-    ("mode", "family"), [(name, family) for name in MODES for family in MODES[name].families], indirect=["mode"]
-)
-def test_the_same_bits_with_replay(host, mode, family):
-    host.select(family)
-    said = replayed(host, {}, {"prompt": f"a red fox<lora:{family}-{'conv' if KIND == 'a1111' else 'lora'}:0.5>"})
-    assert re.match(mode.replayed, said[0])
-    assert re.match(".*does not know merge_lora_to_weight" if "LoRA" in mode.storage else mode.replayed, said[1])
+@pytest.mark.parametrize("mode", MODES, indirect=True)
+def test_the_same_bits_with_replay(host, mode):
+    """A step of a fork's larger models takes the solid card a minute."""
+    for family in mode.families if KIND == "a1111" or has_card() else mode.families[:1]:
+        host.select(family)
+        lora, steps = ("conv", 12) if KIND == "a1111" else ("lora", 4)  # A1111's filters settle after a LoRA is loaded
+        said = replayed(host, {"steps": steps}, {"prompt": f"a red fox<lora:{family}-{lora}:0.5>", "steps": steps})
+        assert re.match(mode.replayed, said[0])
+        assert re.match(".*does not know merge_lora_to_weight" if "LoRA" in mode.storage else mode.replayed, said[1])
 
 
 @only_on("a1111")

@@ -17,6 +17,7 @@ MODEL = "sd1" if IS_A1111 else "sd15"
 LORA = "sd1-conv" if IS_A1111 else "sd15-lora"
 CARD = None if not INSTALL or has_card() else USUAL_CARD
 LONG = {"steps": 2 * STEPS}
+PREVIEW = "Full" if IS_A1111 else "Approx cheap"  # the forks have no full previews
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def test_live_previews(host):
         return previews - {None}
 
     is_done = threading.Event()
-    previews = {"live_previews_enable": True, "show_progress_every_n_steps": 1, "show_progress_type": "Full"}
+    previews = {"live_previews_enable": True, "show_progress_every_n_steps": 1, "show_progress_type": PREVIEW}
     with host.options(**previews), ThreadPoolExecutor(1) as pool:
         seen = pool.submit(watch)
         try:

@@ -23,6 +23,8 @@ class Guard:
     def __init__(self, module: nn.Module, trace: Trace, arguments: Iterable[object]) -> None:
         reach = Reach(module, trace, arguments)
         self._holders, self._tables, self._bystanders = tuple(reach.holders), reach.tables, reach.bystanders
+        self._layers = [(operator.itemgetter(*names), dicts) for names, dicts in reach.layers.items()]
+        self._own_dicts = [*chain.from_iterable(reach.layers.values())]
         self._globals = [*zip(*reach.globals.values(), strict=True)]
         self._attributes = [*zip(*reach.attributes.values(), strict=True)]
         self._remember(self._objects_now(module))
@@ -74,6 +76,9 @@ class Guard:
     def _objects_now(self, module: nn.Module) -> tuple[Any, ...]:
         """The garbage collector's view lists what any kind of holder refers to, in one native loop."""
         found = gc.get_referents(*self._holders)
+        for entries_of, dicts in self._layers:
+            found += chain.from_iterable(map(entries_of, dicts))
+        found += map(len, self._own_dicts)
         found += type(module), *{**vars(module), edits.RECORD: None}.values()
         found += map(dict.get, *self._globals, repeat(ABSENT))
         found += map(getattr, *self._attributes, repeat(ABSENT))

@@ -32,6 +32,8 @@ class Reach:
         """Dicts, lists, cells and instances. Each must go on referring to the same objects."""
         self.dicts: list[dict[Any, Any]] = []
         """Those whose keys must stay too."""
+        self.layers: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+        """The inner modules' own dicts, by the names in them that a call can read."""
         self.tables: list[dict[str, Tensor | None]] = []
         """Of parameters and buffers, and last of all other tensors on the card. The tensors are not held."""
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
@@ -83,8 +85,9 @@ class Reach:
                 self._loose[str(id(value))] = value
         elif isinstance(value, nn.Module):
             if self._is_new(value):
-                self.holders += value, vars(value)
-                self.dicts.append(vars(value))
+                names = (name for name in vars(value) if name not in torch_compat.IDLE_TABLES)
+                self.holders.append(value)
+                self.layers.setdefault(tuple(names), []).append(vars(value))
                 self._contents(value)
         elif isinstance(value, type):
             self._class(value)
