@@ -30,7 +30,8 @@ def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
     """
     owner = owner if packs.have_room() else None
     try:
-        return _run(call, epilogue, owner)
+        with torch_compat.without_function_modes():  # an attention module's would see each of our many small calls
+            return _run(call, epilogue, owner)
     except (RuntimeError, MemoryError) as error:
         if owner is None or not shortage.has_run_out(error):
             raise

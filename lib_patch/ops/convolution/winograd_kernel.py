@@ -192,8 +192,13 @@ def _transform_filters(job: Any, rounds: bool, to: Any, taps: int, count: int, d
         place, step, point_step = (unrounded, PANEL, (SLICE + 1) * PANEL) if rounds else (start, width, to[1])
         for c in range(depth):
             at = (n * SLICE + c) * 9 * PANEL
-            left, middle = _down_a_filter(taps, at, factors), _down_a_filter(taps, at + PANEL, factors)
-            right = _down_a_filter(taps, at + 2 * PANEL, factors)
+            if row == 0 or row == POINTS - 1:  # these have one row of taps each
+                at, factor = at + (6 * PANEL if row else 0), splat(factors[0] + factors[2])
+                left, middle = get(taps, at) * factor, get(taps, at + PANEL) * factor
+                right = get(taps, at + 2 * PANEL) * factor
+            else:
+                left, middle = _down_a_filter(taps, at, factors), _down_a_filter(taps, at + PANEL, factors)
+                right = _down_a_filter(taps, at + 2 * PANEL, factors)
             _put_six(place, c * step, point_step, _filter_points(left, middle, right))
         for j in range(POINTS if rounds else 0):
             rounding.round_columns((start + j * to[1] * 4, width), (place + j * point_step * 4, PANEL), depth)
