@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import itertools
 import json
 import operator
@@ -50,6 +51,8 @@ def show(title, results):
 
 
 def vae_memory(card, how_many, sizes):
+    gc.collect()  # or the UNets' weights would be freed in the middle of a count
+
     def row(name, *counts):
         cells = (
             f"{c['card'] / 1e6:>6.0f} {c['ram'] / 1e6:>6.0f} {c['moved'] / 1e9:>4.0f} {c['launches']:>6} |"
@@ -153,6 +156,9 @@ def main():
         show(title, report[key])
     if "vae" in report and not arguments.unknown_wrappers:
         report["vae memory"] = vae_memory(card, arguments.sizes, vae.SIZES[: arguments.large])
+        report["vae memory"] |= {"beside a host": vae.count_beside_a_host(card), "in fp32": vae.count_in_float32(card)}
+        print("With 256 MB free and 6 GB that a host can evict:", report["vae memory"]["beside a host"])
+        print(f"In fp32 at 1024 x 1024, with cuDNN's workspace: {report['vae memory']['in fp32'] / 1e6:.0f} MB")
     for name in filter(OTHERS.__contains__, arguments.only):
         report[name] = listed(name, OTHERS[name](card, arguments.blocks))
     if arguments.json:

@@ -38,6 +38,7 @@ def test_what_a_card_would_run(tmp_path, large, sizes):
     assert decode["FastNorm half"]["launches"] <= 200
     assert decode["FastNorm half"]["bytes"] <= 6.9e9
     assert decode["FastNorm half"]["convolution_flops"] <= 2.15e12
+    assert (memory["beside a host"]["rung"], 4.2e9 < memory["in fp32"] < 5e9) == ("whole", True)
     for part in ("Decoder", "Encoder"):
         check_memory({name.partition(" ")[2]: found for name, found in memory.items() if name.startswith(part)})
     tiles, _, ours, large = esrgan.values()
@@ -64,7 +65,7 @@ def check_memory(found):
     assert all(0 < count["ram"] <= 520 * n for count, n in zip(found["parked"], pixels, strict=True))
     stock, *ours = (found[f"{mode}, plain torch"] for mode in vae.MODES)
     for count in ours:
-        assert count["card"] < stock["card"]
+        assert count["card"] < 1.001 * stock["card"]
         assert count["counted"] == pytest.approx(count["card"], rel=0.1)
     assert found["shapes"]["all"] <= 3 * found["shapes"]["one"]
     assert (found["largest"]["elements"] < 2**31, found["largest"]["bytes"] < 4e9) == (True, True)

@@ -125,17 +125,20 @@ class _Job:
         channels = self._input.shape[1 if self._verb == "decode" else -1]
         share = x.numel() / x.shape[1] / max(1, self._input.numel() / channels)
         call = functools.partial(self._method, x, *args, **kwargs)
-        y = runner.run_vae(self._part, call, lambda: contextlib.nullcontext(self._options(x, share)))
+        y = runner.run_vae(
+            self._part, call, lambda: contextlib.nullcontext(self._options(x, share, kwargs.get("output_buffer")))
+        )
         self._runs.append(runner.last_run(self._part) or runner.Run())
         self._advance(share, 1)
         self._done += share
         return y
 
-    def _options(self, x: Tensor, share: float) -> runner.Options:
+    def _options(self, x: Tensor, share: float, output: Tensor | None) -> runner.Options:
         return runner.Options(
             low_memory=self._choice.low_memory,
             channels_last=channels_last.pays_on(self._vae.device, x.dtype),
             wide_attention=self._verb == "encode",
+            output=output,
             progress=functools.partial(self._advance, share),
             make_room=functools.partial(self._make_room, x),
             reclaimable=functools.partial(host.reclaimable, self._vae.patcher),

@@ -22,7 +22,7 @@ from .replay import check as replay_check
 from .rules import resblock, upsample
 
 NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK, cudnn_attention.CHECK)
-RUNGS = record.Rung(), record.Rung(8), record.Rung(4, parks=True)
+RUNGS = record.Rung(), record.Rung(rows=8), record.Rung(rows=4, parks=True)
 _Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
 """A block, its input, and its forward: stock's and ours."""
 
@@ -92,7 +92,7 @@ def _normed(before: int, after: int) -> tuple[nn.Module, ...]:
 def _vae(rungs: tuple[record.Rung, ...] = RUNGS, streams: bool = False) -> _Case:
     def on_each_rung(model: nn.Module, x: Tensor) -> Tensor:
         options = (record.Options(channels_last=True, wide_attention=r.parks, streams=streams, rung=r) for r in rungs)
-        return torch.stack([record.run(lambda: model(x), each, record.Outcome()) for each in options])
+        return torch.stack([record.run(lambda: model(x), each) for each in options])
 
     return _Vae(), torch.randn(1, 4, 36, 520), _Vae.forward, on_each_rung  # wide enough for the upsampler's rewrite
 

@@ -1,129 +1,180 @@
 """Take the fastest way that fits the memory: whole, in strips, with strips parked in RAM, or else none."""
 
 import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..runtime import notices, parking, shortage
+from ..runtime.cuda import graphs
 from ..runtime.shortage import Room
 from . import passes
-from .execution import Execution
-from .graph import Node, Options, Rung, ordered
-from .memory import Count, Usage
-from .norm import Norm
-from .schedule import Plan
+from .errors import NotLocal
+from .nodes.convolution import tunes_each_shape
+from .nodes.graph import Node, is_map, ordered
+from .nodes.norms import GroupNorm
+from .nodes.output import Output, Result
+from .nodes.weighted import Conv3d
+from .options import Options, Rung
+from .plan.execution import Execution
+from .plan.memory import Count, Usage
+from .plan.schedule import Plan
 
-RUNGS = (Rung(), Rung(by_samples=True), Rung(32, True), Rung(32, True, parks=True), Rung(8, True, parks=True))
-"""The last has a third of the working memory, for four times the launches."""
-WITHOUT_GROUP_NORM = (*RUNGS[:3], Rung(16, True), Rung(8, True), RUNGS[-1])
-"""No whole picture waits, so thinner strips save more than parking does."""
-FOR_VIDEO = (Rung(), Rung(parks=True), Rung(128, True, parks=True), *RUNGS[-2:])
-"""Most of the memory is the frames that wait for later ones, which strips do not shrink."""
-FOR_BANDS = (Rung(), *(Rung(by_samples=True, parks=True, pixels=2**power) for power in (19, 18, 17, 16, 15, 14)))
+RUNGS = (
+    Rung(),
+    Rung(by_samples=True),
+    Rung(rows=32, by_samples=True),
+    Rung(rows=32, by_samples=True, parks=True),
+    Rung(rows=8, by_samples=True, parks=True),
+)
+"""The rungs for a picture's VAE. The last has a third of the working memory, for four times the launches."""
+WITHOUT_GROUP_NORM = (*RUNGS[:3], *(Rung(rows=rows, by_samples=True) for rows in (16, 8)), RUNGS[-1])
+"""No whole picture waits in such a VAE, so thinner strips save more than parking does."""
+_parked = functools.partial(Rung, by_samples=True, parks=True, few_shapes=False)
+FOR_VIDEO = (Rung(whole_video=True), *RUNGS[:2], *(_parked(rows=rows) for rows in (0, 128, 64, 32, 8)))
+"""Most of a video's memory is the frames that wait for later ones, which strips do not shrink."""
+FOR_UPSCALERS = (Rung(), *(_parked(pixels=2**power) for power in (19, 18, 17, 16, 15, 14)))
 MARGIN = 1.25
-"""For what a plan's count leaves out: the libraries' workspaces, and the gaps in torch's cache."""
+"""The room that a plan needs for each byte that it counts, since torch's cache has gaps."""
 MOST_ELEMENTS, MOST_BYTES = 2**31 - 1, 4 * 10**9
-"""Of one tensor. cuDNN before 9.3 and Apple's cards have the first limit, and Intel's Arc the second."""
+"""The limits of one tensor. cuDNN before 9.3 and Apple's cards have the first, and Intel's Arc the second."""
+FEW_FRAMES = 12
+"""A rung is first counted on so many frames of a long video, which take as much memory as all."""
 _CPU = torch.device("cpu")
 
 
-class Result(NamedTuple):
-    values: dict[Node, tuple[Tensor, float]]
-    """Each with its scale."""
+class Computed(NamedTuple):
+    tensors: dict[Result, Tensor]
     plan: Plan
     usage: Usage
 
 
 class Ladder:
-    def __init__(self, kept: Collection[Node], options: Options, is_final: bool, size: str) -> None:
-        self._kept, self._options, self._is_final, self._size = kept, options, is_final, size
-        self._device = next(iter(kept)).device
-        self._card, self._has_asked = self._room(), False
-        self._result = sum(node.size() for node in kept)
+    """Computes some outputs. `size` is the picture's, for a refusal. `tick` is called now and then while planning."""
+
+    def __init__(self, outputs: list[Output], options: Options, size: str, tick: Callable[[], object]) -> None:
+        self._outputs, self._options, self._size, self._tick = outputs, options, size, tick
+        self._nodes, self._device = ordered(outputs), outputs[0].device
+        self._simplified = functools.cache(functools.partial(passes.simplified, outputs, options))
+        self._results = sum(output.size() for output in outputs if output.result.destination is None)
+        self._card = self._room()
+        self._may_ask = bool(options.make_room)
         self._error: Exception | None = None
 
-    def compute(self) -> Result:
-        """It chooses beforehand, since on Windows a full card spills into RAM and crawls, with no error."""
-        rungs = self._rungs()
-        certain = 0 if self._options.to_ram else min(self._result, self._card.free)  # which needs no margin
-        budget = for_parking = 0 if self._options.rung else certain + (self._card.free - certain) / MARGIN
+    def compute(self, progress: Callable[[float], object]) -> Computed:
+        """The rung is chosen beforehand, since on Windows a full card spills into RAM and crawls, with no error."""
+        if self._options.is_local:
+            _require_local(ordered(self._simplified(False)))
+        self._refuse_at_a_glance()
+        rungs, most_parked = self._rungs(), math.inf
+        leanest = [rung for rung in rungs if not rung.parks or rung is rungs[0]][-1]
         for rung in rungs:
-            if rung.rows:
-                self._refuse_at_a_glance()
-            targets = passes.prepare(self._kept, self._options._replace(rung=rung), self._is_final)
-            count = Count(Plan(targets.values(), rung))
-            usage = count.within(for_parking) if rung.parks else count.on_the_card()
-            is_leanest = rung is [each for each in rungs if not each.parks or each is rungs[0]][-1]
-            if is_leanest and usage.card > budget and self._options.make_room and not self._has_asked:
-                self._options.make_room(MARGIN * count.on_the_card().card)
-                self._card, self._has_asked = self._room(), True
-                return self.compute()
-            self._refuse_if_hopeless(count, usage, rung, rung is rungs[-1])
-            if rung is not rungs[-1] and (usage.card > budget or _has_a_huge_tensor(count.plan)):
-                continue
-            try:
-                values = self._run(count, usage)
-            except (RuntimeError, MemoryError) as error:
-                if self._options.low_memory is False or not shortage.has_run_out(error):
-                    raise
-                self._error = error.with_traceback(None)  # which frees the attempt's tensors
-                for_parking = 0 if rung.parks else min(for_parking, usage.card / 2)
+            is_final = rung is rungs[-1]
+            for count in self._counts(rung):
+                needed = count.on_the_card().card
+                if needed > self._budget() and self._make_room(MARGIN * needed * (rung is leanest)):
+                    return self.compute(progress)  # a host unloads whole models, so a faster rung may fit now
+                usage = count.within(min(self._budget(), most_parked)) if rung.parks else count.on_the_card()
+                self._refuse_if_hopeless(count, usage, rung, is_final)
+                if not is_final and (usage.card > self._budget() or _has_a_huge_tensor(count.plan)):
+                    break
             else:
-                return Result({node: (values[each], each.scale) for node, each in targets.items()}, count.plan, usage)
+                try:
+                    return Computed(self._run(count, usage, progress), count.plan, usage)
+                except (RuntimeError, MemoryError) as error:
+                    if self._options.low_memory is False or not shortage.has_run_out(error):
+                        raise
+                    self._error = error.with_traceback(None)  # which frees the attempt's tensors
+                    most_parked = 0 if rung.parks else min(most_parked, usage.card / 2)
+                graphs.release(self._device)
         if self._error and not shortage.has_run_out(self._error, surely=True):
             raise self._error  # stock's steps may well work
         self._refuse(usage.card, self._card)
 
-    def _room(self) -> Room:
-        room, more = shortage.room(self._device), self._options.reclaimable
-        extra = more(self._device) if more else 0
-        return room._replace(free=room.free + extra, most=room.most + extra)
+    def _counts(self, rung: Rung) -> "map[Count]":
+        """Return the count of a long video's first frames, if that is cheaper, and then the count of all the work."""
+        outputs, options = self._simplified(rung.whole_video), dataclasses.replace(self._options, rung=rung)
+        choices = [outputs[:FEW_FRAMES], outputs] if len(outputs) > 2 * FEW_FRAMES else [outputs]
+        return map(lambda some: Count(Plan(passes.for_rung(some, options), rung, self._tick)), choices)  # noqa: C417
 
     def _rungs(self) -> list[Rung]:
-        options, is_batch = self._options, any(node.shape[:1] > (1,) for node in self._kept)
-        if options.rung or options.low_memory is False:
-            return [options.rung or Rung()]
-        rungs = (r for r in self._ladder() if r.is_cut() or not (options.low_memory or r.by_samples > is_batch))
-        return list(dict.fromkeys(rung._replace(parks=rung.parks and self._device != _CPU) for rung in rungs))
+        options, is_batch = self._options, any(output.shape[:1] > (1,) for output in self._outputs)
+        if options.rung:
+            return [options.rung]
+        # A card without our kernels would have to transpose a whole video, and a CPU's engines take only pictures.
+        keeps_video = options.channels_last and self._device != _CPU and options.low_memory is None
+        rungs = [rung for rung in self._ladder() if keeps_video or not rung.whole_video]
+        if options.low_memory is not None:
+            rungs = [rung for rung in rungs if rung.has_strips()] if options.low_memory else [Rung()]
+        rungs = [rung for rung in rungs if is_batch or rung != Rung(by_samples=True)]
+        if self._device == _CPU:
+            rungs = [dataclasses.replace(rung, parks=False) for rung in rungs if rung.has_strips() or not rung.parks]
+        return list(dict.fromkeys(rungs))
 
     def _ladder(self) -> tuple[Rung, ...]:
-        if self._options.is_local:
-            return FOR_BANDS[-3:] if self._device == _CPU else FOR_BANDS  # there, small strips reuse their memory
-        if any(len(node.shape) == 5 and node.height > 1 for node in self._kept):
+        if self._options.is_local and self._device == _CPU:
+            return FOR_UPSCALERS[-3:]  # small strips reuse their memory
+        if self._options.is_local:  # the host's tiles have one shape for all pictures, and so must we if it is tuned
+            return FOR_UPSCALERS[tunes_each_shape(self._device) :]
+        if any(len(node.shape) == 5 and node.shape[2] > 1 for node in self._nodes if type(node) in (Conv3d, Output)):
             return FOR_VIDEO
-        return RUNGS if any(type(node) is Norm for node in ordered(self._kept)) else WITHOUT_GROUP_NORM
+        return RUNGS if any(type(node) is GroupNorm for node in self._nodes) else WITHOUT_GROUP_NORM
 
-    def _run(self, count: Count, usage: Usage) -> dict[Node, Tensor]:
-        is_streamed = usage.ram and self._options.streams and self._device.type == "cuda"
-        lot = (
-            parking.StreamedLot(self._device, usage.ram, shortage.room(_CPU).free)
-            if is_streamed
-            else parking.Lot(self._device)
-        )
+    def _room(self) -> Room:
+        room, reclaimable = shortage.room(self._device), self._options.reclaimable
+        more = reclaimable(self._device) if reclaimable else 0
+        return room._replace(free=room.free + more - graphs.held(self._device), most=room.most + more)
+
+    def _budget(self) -> float:
+        """Return the most bytes that a plan may count. The results need no margin."""
+        certain = 0 if self._options.to_ram else min(self._results, self._card.free)
+        return 0 if self._options.rung else certain + (self._card.free - certain) / MARGIN
+
+    def _make_room(self, needed: float) -> bool:
+        """Free the memory of replayed steps, and ask the host once for any `needed` bytes. Return whether it asked."""
+        is_asked = bool(needed and self._may_ask)
+        if is_asked and self._options.make_room:
+            self._may_ask = False
+            self._options.make_room(needed)
+        if graphs.release(self._device) or is_asked:
+            self._card = self._room()
+        return is_asked
+
+    def _run(self, count: Count, usage: Usage, progress: Callable[[float], object]) -> dict[Result, Tensor]:
+        if usage.ram and self._options.streams and self._device.type == "cuda":
+            lot: parking.Lot = parking.StreamedLot(self._device, usage.ram, shortage.room(_CPU).free)
+        else:
+            lot = parking.Lot(self._device)
         ceiling = shortage.Ceiling(self._device, self._card.free)
         with contextlib.closing(lot):
-            return Execution(count, usage.stays, lot, ceiling).run(self._options.progress)
+            return Execution(count, usage.stays, lot, ceiling).run(progress)
 
     def _refuse_at_a_glance(self) -> None:
-        """A huge picture takes seconds to plan. But all that a norm reads must be in memory at once."""
-        normed = (node.inputs[0] for node in ordered(self._kept) if type(node) is Norm)
-        needed = max((node.size() // node.shape[0] for node in normed if node.inputs), default=0)
-        if needed > self._card.most and self._device == _CPU:
-            self._refuse(needed, self._card)
-        if needed > self._card.most and needed - self._card.most > (ram := shortage.room(_CPU)).most:
-            self._refuse(needed - self._card.most, ram)
+        """A huge picture takes seconds to plan. But the results must fit, and so must all that a group norm reads."""
+        normed = (node.inputs[0] for node in self._nodes if type(node) is GroupNorm)
+        waiting = max((node.size() // node.shape[0] for node in normed if node.inputs), default=0)
+        on_card, in_ram = (0, self._results) if self._options.to_ram else (self._results, 0)
+        if self._device == _CPU:
+            on_card = max(self._results, waiting)
+        if on_card > self._card.most:
+            self._make_room(math.inf)
+        if on_card > self._card.most:
+            self._refuse(on_card, self._card)
+        if (needed := max(in_ram, waiting - self._card.most)) > 0 and needed > (ram := shortage.room(_CPU)).most:
+            self._refuse(needed, ram)
 
-    def _refuse_if_hopeless(self, count: Count, usage: Usage, rung: Rung, is_last: bool) -> None:
-        in_ram = usage.ram + self._options.to_ram * self._result
+    def _refuse_if_hopeless(self, count: Count, usage: Usage, rung: Rung, is_final: bool) -> None:
+        in_ram = usage.ram + self._options.to_ram * self._results
         if in_ram and in_ram > (ram := shortage.room(_CPU)).most:
             self._refuse(in_ram, ram)
-        is_least = rung.is_cut() and (is_last or (rung.rows and (rung.parks or self._device == _CPU)))
+        is_least = rung.has_strips() and (is_final or (rung.rows and (rung.parks or self._device == _CPU)))
         if usage.card > self._card.most and is_least:
-            thinner = 0 if is_last else count.least().card * (1 - RUNGS[-1].rows / rung.rows)
+            thinner = 0 if is_final else count.least().card * (1 - RUNGS[-1].rows / rung.rows)
             if usage.card - thinner > self._card.most:
                 self._refuse(usage.card - thinner, self._card)
 
@@ -136,8 +187,14 @@ class Ladder:
         ) from self._error
 
 
+def _require_local(nodes: list[Node]) -> None:
+    """An upscaler may wait for a norm's moments or a picture's mean, but no step may need a whole picture at once."""
+    if not all(node.by_rows or not node.inputs or is_map(node, "mean of rows") for node in nodes):
+        raise NotLocal("a step that looks at the whole picture")
+
+
 def _has_a_huge_tensor(plan: Plan) -> bool:
-    """Among those that strips would avoid. A doubling convolution's own is a little larger than its result."""
-    made = (node for node in plan.nodes if node.inputs and not (node in plan.kept and len(node.shape) == 5))
+    """A doubling convolution makes a tensor of its own, which is a little larger than its result."""
+    made = (node for node in plan.nodes if node.inputs)
     sizes = ((max(n.size(), n.workspace(n.height)) // plan.samples, n.dtype) for n in made)
     return not plan.strips and any(size > min(MOST_ELEMENTS * dtype.itemsize, MOST_BYTES) for size, dtype in sizes)

@@ -5,11 +5,10 @@ host's question about memory, and `last_run` says how the last call went.
 """
 
 from ..record import GiveUp, Options
-from ..record import NotLocal as Refusal
 from .checks import CHECK, STREAM_CHECK, WIDE_CHECK, obstacle
 from .report import Run, file_of
 from .state import State, last_run, state_of
-from .upscaler import upscale
+from .upscaler import Refusal, upscale, upscale_or_step_aside
 from .vae import estimate, run_vae
 
 __all__ = [
@@ -28,4 +27,5 @@ __all__ = [
     "run_vae",
     "state_of",
     "upscale",
+    "upscale_or_step_aside",
 ]

@@ -55,10 +55,10 @@ STOPPED = Run(why_not="it was stopped", stopped=True)
 
 def describe(model: nn.Module, outcome: record.Outcome, result: object) -> Run:
     """Return the report of a recorded call that has ended with that result."""
-    if outcome.dtype is None:
-        return Run(why_not="its weights are of a kind that FastNorm cannot compute with")
     if outcome.has_given_up:
         return STOPPED
+    if outcome.dtype is None or outcome.has_stepped_aside:
+        return describe_loss(model, outcome)
     run = Run(
         width=outcome.width,
         height=outcome.height,
@@ -69,11 +69,19 @@ def describe(model: nn.Module, outcome: record.Outcome, result: object) -> Run:
         parked=outcome.parked,
         moved=outcome.moved,
     )
-    scaled = [file for _, is_scaled, file in outcome.shown if is_scaled]
-    large = [file for size, _, file in outcome.shown if 4 * size > outcome.largest]  # attention's pictures are small
+    scaled, large = [each for each in outcome.shown if each.was_scaled], outcome.large_shown()
     if scaled and isinstance(result, Tensor) and result.isnan().any():
-        return dataclasses.replace(run, lost="range", by=scaled[0] or _file_of_a_hook(model))
-    return dataclasses.replace(run, lost="memory", by=large[0] or _file_of_a_hook(model)) if large else run
+        return dataclasses.replace(run, lost="range", by=scaled[0].file or _file_of_a_hook(model))
+    return dataclasses.replace(run, lost="memory", by=large[0].file or _file_of_a_hook(model)) if large else run
+
+
+def describe_loss(model: nn.Module, outcome: record.Outcome) -> Run:
+    """Return the report for the calls of a model that runs as it is, since a record has gained nothing."""
+    if outcome.dtype is None:
+        return Run(why_not="its weights are of a kind that FastNorm cannot compute with")
+    files = (each.file for each in (*outcome.large_shown(), *outcome.shown) if each.file)
+    by = next(files, None) or _file_of_a_hook(model)
+    return Run(why_not="other code needs its whole pictures again and again", lost="memory", by=by)
 
 
 def _file_of_a_hook(model: nn.Module) -> str | None:

@@ -1,11 +1,13 @@
 """What the runner keeps about a model between calls. It is not stored on the model, which may be pickled or copied."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
+from .checks import fingerprint
 from .report import Run
 
 
@@ -18,6 +20,17 @@ class State:
     make_room: Callable[[float], object] | None = None
     """`Options.make_room` for the same calls."""
     last_run: Run | None = None
+    has_gained: bool = False
+    """Whether the last recorded call gained by it."""
+    _loss: tuple[Hashable, Run] | None = None
+
+    def note_loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype, run: Run) -> None:
+        """Remember that the model does not gain from a record, and the report that its later calls get."""
+        self._loss = fingerprint(model, device, dtype), run
+
+    def known_loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> Run | None:
+        """Return that report, unless the model has changed since in a way that deserves another try."""
+        return self._loss[1] if self._loss and self._loss[0] == fingerprint(model, device, dtype) else None
 
 
 _states: "weakref.WeakKeyDictionary[nn.Module, State]" = weakref.WeakKeyDictionary()

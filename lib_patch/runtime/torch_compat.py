@@ -334,3 +334,49 @@ def freezing() -> Any:
     from torch._inductor import config
 
     return config.patch(freezing=True)
+
+
+def drop_storage(x: Tensor, message: str) -> Tensor:
+    """Leave a tensor its dtype and its device, and have any use of its values raise an error with that message."""
+    torch._C._set_storage_access_error_msg(x, message)
+    return x
+
+
+class _CountsCalls(torch.overrides.TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+
+
+def _has_plain_placeholders() -> bool:
+    """Return whether a plain tensor without storage is safe to hand out.
+
+    On torch 2.1 a view of one crashes the process, and a mode is not told when a plain tensor is indexed by one number.
+    """
+    x = torch.empty(1, device="cpu")
+    with _CountsCalls() as mode:
+        x[0]
+    with contextlib.suppress(RuntimeError):
+        drop_storage(x, "").untyped_storage()
+        return False
+    return mode.calls > 0
+
+
+HAS_PLAIN_PLACEHOLDERS = _has_plain_placeholders()
+without_dispatch_modes = torch._C._DisableTorchDispatch
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+norms_of: Callable[..., Any] = torch._foreach_norm
+
+
+def restore_modes(depth: int, is_recording: bool) -> None:
+    """Take off the function modes that were entered after `function_modes()` gave that depth."""
+    _thread.is_recording = is_recording
+    while function_modes() > depth:
+        torch._C._pop_torch_function_stack()
+
+
+def attention_choices() -> tuple[bool, ...]:
+    """Return which of torch's attention kernels the user allows now."""
+    kinds = ("flash", "mem_efficient", "math", "cudnn")
+    return tuple(getattr(torch._C, f"_get_{kind}_sdp_enabled", bool)() for kind in kinds)

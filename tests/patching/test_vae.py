@@ -18,7 +18,9 @@ from lib_patch.measure import peak
 from lib_patch.ops.convolution import onednn
 from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
 from lib_patch.patching import on_card
-from lib_patch.record import Rung, attention, ladder, passes, pieces, products
+from lib_patch.record import Rung, ladder
+from lib_patch.record.nodes import attention, convolution, pieces
+from lib_patch.record.passes import precision
 from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
@@ -64,10 +66,10 @@ def test_strips_give_the_whole_picture(part, library, widths, sides, samples, ro
     expected = model(x)
     with pytest.MonkeyPatch.context() as patch, emulator.card() if place == "emulated" else contextlib.nullcontext():
         if place != "cpu":  # as on a card
-            patch.setattr(products.Conv, "is_on_engines", lambda _: False)
+            patch.setattr(convolution.Conv, "is_on_engines", lambda _: False)
             patch.setattr(pieces, "WIDTHS", (16, 4))
         apply(model, backend="naive" if place == "naive" else "auto")
-        for rung in (Rung(), Rung(rows, True), Rung(rows, True, parks=True)):
+        for rung in (Rung(), Rung(rows=rows, by_samples=True), Rung(rows=rows, by_samples=True, parks=True)):
             patch.setattr(ladder.Ladder, "_rungs", lambda _, rung=rung: [rung])
             patch.setattr(shortage, "room", lambda _: shortage.Room(0, math.inf, ""))
             y = model(x)
@@ -117,15 +119,32 @@ def test_a_vae_that_overflows_without_the_scale(part, low_memory, place, monkeyp
     model.load_state_dict(models.overflowing(model.state_dict()))
     with place():
         assert (in_half(model, x, low_memory=low_memory) - model(x)).abs().mean() < 0.2 * LEVEL
-        monkeypatch.setattr(passes, "SCALE", 1.0)
+        monkeypatch.setattr(precision, "streams", lambda *_, **__: {})
         assert in_half(model, x, low_memory=low_memory).isnan().all()
+
+
+@pytest.mark.parametrize("power", [0, -4, -7, -10])
+def test_a_stream_that_is_small_already_is_not_scaled_further(power):
+    exact, z = vaes.rescaled(vaes.in_diffusers(), 2.0**power).decoder, torch.randn(1, 4, 8, 12)
+    expected = exact.half().float()(z)
+    stock = vaes.with_fp16_rounding(exact)(z)
+    assert (in_half(exact, z) - expected).norm() < 10 ** (1 / 20) * (stock - expected).norm()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
+def test_a_stream_that_was_underestimated_is_computed_again(monkeypatch):
+    model, x = build("Decoder")
+    model.load_state_dict(models.overflowing(model.state_dict()))
+    monkeypatch.setattr(precision, "TARGET", 2.0**19)
+    assert (in_half(model, x) - model(x)).abs().mean() < 0.2 * LEVEL
 
 
 @each_part
 @pytest.mark.parametrize("low_memory", [False, True])
 @pytest.mark.parametrize("kernels", ["auto", "naive"])
-def test_eps_is_scaled_with_the_stream(part, low_memory, kernels):
+def test_eps_is_scaled_with_the_stream(part, low_memory, kernels, monkeypatch):
     """Here the stream's variance is near `eps`, so any other `eps` would show."""
+    monkeypatch.setattr(precision, "TARGET", 2.0**-4)
     model, x = build(part)
     for layer in model.modules():
         if isinstance(layer, nn.GroupNorm):
@@ -241,13 +260,13 @@ def test_memory_is_as_counted_and_grows_no_faster_than_the_pixels(part, monkeypa
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
 @pytest.mark.parametrize("rung", on_card.RUNGS)
 def test_the_self_check_tries_each_rung(card, rung, monkeypatch):
-    def compute(conv, *arguments, own=products.Conv.compute):
+    def compute(conv, *arguments, own=convolution.Conv.compute):
         is_wrong = conv.doubles and conv.options.rung == rung
         return own(conv, *arguments).flip(3) if is_wrong else own(conv, *arguments)
 
     on_card.try_on(emulator.CPU, runner.CHECK)
     assert "upsample" in card.driver.launches().decode()
-    monkeypatch.setattr(products.Conv, "compute", compute)
+    monkeypatch.setattr(convolution.Conv, "compute", compute)
     with pytest.raises(CudaError, match="off by"):
         on_card.try_on(emulator.CPU, runner.CHECK)
 

@@ -255,3 +255,28 @@ def test_trained_weights_on_photos(trained, name):
         )
         assert levels.max() < 0.2
         assert gain.mean() > 12
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("power", range(0, -11, -1))
+def test_trained_weights_with_a_smaller_stream(trained, power):
+    """With -s it prints the figures. The reference has the same rounded weights."""
+    vae, x = trained
+    z = vae.post_quant_conv(vae.encode(x[:2, :, :64, :64]).latent_dist.mode()).half()
+    decoder = vaes.rescaled(vae, 2.0**power).decoder.half()
+    exact, stock = copy.deepcopy(decoder).float()(z.float()), vaes.with_fp16_rounding(decoder)(z.float())
+    apply(decoder)
+    ours, stock = (signal_to_noise(y, exact).mean() for y in (decoder(z), stock))
+    print(f"\n2^{power}: {ours:.1f} dB, where stock has {stock:.1f}")
+    assert ours > (stock - 1 if stock.isfinite() else 50)
+
+
+@pytest.mark.full
+def test_a_photo_through_the_encoder_and_the_decoder(trained):
+    """With -s it prints the figures."""
+    vae, x = trained
+    exact = vae.decode(vae.encode(x).latent_dist.mode()).sample.clamp(-1, 1)
+    apply(half := copy.deepcopy(vae).half())
+    levels = (half.decode(half.encode(x.half()).latent_dist.mode()).sample.clamp(-1, 1) - exact).abs().mean((1, 2, 3))
+    print(f"\n{levels.min() / LEVEL:.2f} to {levels.max() / LEVEL:.2f} levels")
+    assert levels.max() < 2 * LEVEL

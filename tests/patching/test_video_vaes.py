@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lib_patch import apply, remove, runner
-from lib_patch.record import norm
+from lib_patch.record.nodes import norms
 from support import models
 from support.vaes import LEVEL
 
@@ -35,13 +35,13 @@ def both_ways(vae, x, z):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("samples", "frames"), [(2, 1), (1, 3)], ids=["pictures", "video"])
 def test_both_ways(vae, dtype, device, samples, frames, monkeypatch):
-    def compute(self, *arguments, own=norm.RmsNorm.compute):
+    def compute(self, *arguments, own=norms.RmsNorm.compute):
         fused.append((self.weight is not None, self.silu, self.dtype))
         return own(self, *arguments)
 
     x, z, fused = torch.randn(samples, 3, 4 * frames - 3, 40, 16), torch.randn(samples, 16, frames, 5, 2), []
     expected = both_ways(vae, x, z)
-    monkeypatch.setattr(norm.RmsNorm, "compute", compute)
+    monkeypatch.setattr(norms.RmsNorm, "compute", compute)
     vae.to(device, dtype)
     for low_memory in (False, True):
         apply(vae, low_memory=low_memory)

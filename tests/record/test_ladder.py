@@ -1,18 +1,21 @@
 """The choice between whole, strips, parking and a refusal, and what each of them takes."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 
 from lib_patch import apply, record, remove, runner
-from lib_patch.record import execution, ladder
-from lib_patch.runtime import parking, shortage
+from lib_patch.record import ladder
+from lib_patch.record.plan import execution
+from lib_patch.runtime import parking, shortage, torch_compat
 from support import device as doubles
 from support import models, solid, vaes
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 WHOLE, BY_SAMPLES, STRIPS, PARKED, THIN = ladder.RUNGS
+THIN_ON_A_CPU = dataclasses.replace(THIN, parks=False)
 
 
 def tall(device="cpu", samples=1, part="Decoder", rows=64):
@@ -39,6 +42,11 @@ def leave(monkeypatch, free, most=math.inf, ram=math.inf, device="cpu"):
     monkeypatch.setattr(shortage, "room", lambda place: rooms[place.type])
 
 
+def run_out_unless_recorded(*_):
+    if not torch_compat.is_on_our_record():
+        raise MemoryError
+
+
 def fail(monkeypatch, error, when):
     def make(self, step, *rest, own=execution.Execution._make):
         if step.node.inputs and when(step.node.options.rung):
@@ -48,9 +56,7 @@ def fail(monkeypatch, error, when):
     monkeypatch.setattr(execution.Execution, "_make", make)
 
 
-@pytest.mark.parametrize(
-    ("share", "rung"), [(1.3, WHOLE), (1.2, BY_SAMPLES), (0.6, STRIPS), (0, THIN._replace(parks=False))]
-)
+@pytest.mark.parametrize(("share", "rung"), [(1.3, WHOLE), (1.2, BY_SAMPLES), (0.6, STRIPS), (0, THIN_ON_A_CPU)])
 def test_the_fastest_rung_that_fits_is_the_only_one_tried(share, rung, tried, monkeypatch):
     model, x = tall(samples=2, rows=32)
     apply(model)
@@ -78,9 +84,12 @@ def test_after_running_out_it_steps_down_one_rung_and_in_the_end_gives_the_cause
     failing.add(32)
     models.assert_same(model(x), expected)
     failing.add(8)
+    models.assert_same(model(x), expected)
+    assert [rung.rows for rung in tried] == [0, 32, 0, 32, 8, 0, 32, 8]
+    assert runner.last_run(model).why_not == "the record ran out of memory"
+    model.conv_out.register_forward_hook(run_out_unless_recorded)
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"at 16 x 64, even in strips .*bad_alloc.* \d+ MB free"):
         model(x)
-    assert [rung.rows for rung in tried] == [0, 32, 0, 32, 8, 0, 32, 8]
     assert "out of memory" in runner.last_run(model).why_not
     apply(model, low_memory=False)
     with pytest.raises(RuntimeError, match=r"^std::bad_alloc"):
@@ -116,6 +125,38 @@ def test_the_host_makes_room_before_a_refusal(monkeypatch):
     models.assert_same(model(x), expected)
 
 
+def test_the_host_is_asked_only_if_no_strips_fit_and_only_for_what_they_need(tried, monkeypatch):
+    (model, x), asked = tall(rows=32), []
+    apply(model)
+    runner.state_of(model).make_room = lambda size: [asked.append(size), leave(monkeypatch, math.inf)]
+    leave(monkeypatch, 1)
+    model(x)
+    leave(monkeypatch, *asked)
+    model(x)
+    assert (asked, tried) == ([ladder.MARGIN * runner.last_run(model).bytes], [WHOLE, THIN_ON_A_CPU])
+
+
+def test_a_batch_that_only_our_estimate_let_through_goes_by_samples(monkeypatch):
+    (model, x), batches = tall(samples=3, rows=4), []
+    expected = model(x)
+    apply(model)
+    runner.state_of(model).make_room = lambda _: None
+    fail(monkeypatch, RuntimeError("a fault of ours"), lambda _: True)
+    model.conv_in.register_forward_pre_hook(
+        lambda _, x: None if torch_compat.is_on_our_record() else batches.append(len(x[0]))
+    )
+    models.assert_same(model(x), expected)
+    assert batches == [1, 1, 1]
+
+
+def test_progress_rises_once_although_a_hook_asks_for_values():
+    (model, x), seen = tall(rows=8), []
+    model.mid.attn_1.register_forward_hook(lambda _, __, y: y.roll(0))
+    apply(model, progress=seen.append)
+    model(x)
+    assert (seen == sorted(seen), seen.count(1), len(seen) > 20) == (True, 1, True)
+
+
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_progress_rises_to_one_and_its_error_stops_the_decode(low_memory):
     def stop(done):
@@ -126,7 +167,7 @@ def test_progress_rises_to_one_and_its_error_stops_the_decode(low_memory):
     (model, x), seen = tall(samples=2, rows=8), []
     apply(model, low_memory=low_memory, progress=seen.append)
     model(x)
-    assert seen == sorted(set(seen))
+    assert seen == sorted(seen)
     assert (len(seen) > 20, seen[-1]) == (True, 1)
     seen.clear()
     apply(model, low_memory=low_memory, progress=stop)
@@ -147,7 +188,7 @@ def test_attention_is_parked_too(part, name):
     model = getattr(vae, part)
     for rows in (48, 96):
         x, outcome = torch.randn(1, model.conv_in.in_channels, rows, 6), record.Outcome()
-        y = record.run(lambda: model(x), record.Options(rung=record.Rung(2, parks=True)), outcome)  # noqa: B023
+        y = record.run(lambda: model(x), record.Options(rung=record.Rung(rows=2, parks=True)), outcome)  # noqa: B023
         models.assert_same(y, model(x))
         peaks.append(outcome.bytes - y.nbytes)
     assert peaks[1] <= peaks[0] * 1.05
@@ -176,7 +217,7 @@ def test_a_card_parks_only_what_does_not_fit(part, mode, backend_name, tried, mo
             parked.append(run.parked)
     assert tried == [STRIPS, PARKED, THIN]
     assert 2 * parked[0] < parked[1] < in_strips
-    leave(monkeypatch, 1, ram=1000, device="cuda")
+    leave(monkeypatch, 1, 0.3 * in_strips, ram=1000, device="cuda")
     with pytest.raises(torch.cuda.OutOfMemoryError, match="the RAM has 0 MB free"):
         model(x)
 

@@ -16,15 +16,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lib_patch import record
-from lib_patch.record import execution
-from lib_patch.record.later import Later
+from lib_patch.record import lazy
+from lib_patch.record.plan import execution
 from support.models import assert_same
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 
 
 def recorded(call, **options):
-    return record.run(call, record.Options(**{"channels_last": True} | options), record.Outcome())
+    return record.run(call, record.Options(**{"channels_last": True} | options))
 
 
 @pytest.fixture
@@ -55,12 +55,10 @@ READS = {
     "NumPy": lambda x: torch.from_numpy(x.numpy()),
     "as an array": lambda x: torch.tensor(np.asarray(x)),
     "as a tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
-    "as a subclass": lambda x: x.as_subclass(nn.Parameter).data,
     "through an autograd function": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
     "through one that we record": lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
     "iterates": lambda x: torch.stack([*x]),
     "draws noise": lambda x: [torch.manual_seed(1), torch.randn_like(x)][1],
-    "another thread": in_a_thread,
     "an operator by name": lambda x: torch.ops.aten.add.Tensor(x, x, alpha=2),
     "with gradients": lambda x: torch.enable_grad()(lambda: x * torch.ones(1, requires_grad=True))().detach(),
 }
@@ -69,7 +67,7 @@ READS = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", READS)
 def test_a_hook_gets_stocks_tensor(net, name, mode):
-    if mode is torch.inference_mode and name in ("with gradients", "another thread"):
+    if mode is torch.inference_mode and name == "with gradients":
         pytest.skip("stock refuses that")
     (model, x), seen = net, []
     model[1].register_forward_hook(lambda _, __, y: seen.append(READS[name](y)))
@@ -152,10 +150,15 @@ def test_with_deterministic_algorithms(net):
     assert outcome.strips
 
 
-def test_code_that_goes_round_the_recorder_gets_an_error(net):
+@pytest.mark.parametrize("name", ["TorchScript", "another thread", "a subclass"])
+def test_code_that_goes_round_the_recorder_gets_an_error(net, name):
     model, x = net
-    double = torch.jit.trace(lambda y: y * 2.0, x)
-    with pytest.raises(RuntimeError):
+    double = {
+        "TorchScript": torch.jit.trace(lambda y: y[:1] * 2.0, x),
+        "another thread": in_a_thread,
+        "a subclass": lambda y: y.as_subclass(nn.Parameter) * 2,
+    }[name]
+    with pytest.raises(record.NeedsValues):
         recorded(lambda: double(model(x)))
 
 
@@ -179,7 +182,7 @@ def test_a_call_that_is_interrupted_frees_everything(net, low_memory, monkeypatc
     finally:
         gc.enable()
     assert caught.traceback
-    assert not any(type(thing) is Later for thing in gc.get_objects())
+    assert not any(map(lazy.handle_of, gc.get_objects()))
     assert kept[0].isnan().all()
     assert type(functional.conv2d(x, model[0].weight)) is torch.Tensor
 
@@ -207,4 +210,4 @@ def test_a_weight_that_does_not_last_is_copied_at_its_call():
 
     x, buffer = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3).numpy()
     expected = functional.conv2d(x, torch.from_numpy(buffer))
-    assert_same(record.run(forward, record.Options(lasting=()), record.Outcome()), expected)
+    assert_same(record.run(forward, record.Options(lasting=())), expected)

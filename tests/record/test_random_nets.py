@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from lib_patch import record
-from lib_patch.record import execution, memory, pieces
+from lib_patch.record.nodes import pieces
+from lib_patch.record.plan import execution, memory
 from support import emulator
 
 pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
@@ -107,7 +108,51 @@ class Net:
             y = (q @ k.mT * 0.5).softmax(-1) @ v
         return x + y.mT.reshape(x.shape) if self.random.random() < 0.8 else y.mT.reshape(samples, -1, width, height)
 
+    def blocks(self, x):
+        """Depth-to-space and its inverse, in several spellings."""
+        pick, (samples, channels, height, width) = self.random.choice, x.shape
+        if not (height % 2 or width % 2) and channels <= 16 and pick([0, 1]):
+            y = x.reshape(samples, channels, height // 2, 2, width // 2, 2)
+            y = y.permute(pick([(0, 3, 5, 1, 2, 4), (0, 1, 5, 3, 2, 4)])).reshape(
+                samples, -1, 2, height // 2, width // 2
+            )
+            return pick([y.mean(2), y.flatten(1, 2), functional.pixel_unshuffle(x, 2)])
+        if max(height, width) > 24:
+            return x
+        y = pick([x.repeat_interleave(4, 1), x.repeat(1, 4, 1, 1), x.tile(4, 1, 1)])
+        apart = y.view(samples, 2, 2, channels, height, width).permute(0, 3, 4, 1, 5, 2)
+        return pick([apart.reshape(samples, channels, 2 * height, 2 * width), functional.pixel_shuffle(y, 2)])
+
+    def means(self, x):
+        def layer_norm():
+            centred = x - x.mean(1, keepdim=True)
+            return (x - x.mean(1, keepdim=True)) / torch.sqrt(centred.pow(2).mean(1, keepdim=True) + 0.1)
+
+        last = x.movedim(1, -1)
+        return self.random.choice(
+            [
+                layer_norm,
+                lambda: x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 0.1) * self.numbers(x, x.shape[1], 1, 1),
+                lambda: (last * torch.rsqrt(last.square().mean(-1, keepdim=True) + 0.1)).movedim(-1, 1),
+                lambda: functional.layer_norm(last, x.shape[1:2], *self.numbers(x, 2, x.shape[1]), 0.1).movedim(-1, 1),
+                lambda: x * functional.adaptive_avg_pool2d(x, 1).sigmoid(),
+                lambda: x - x.mean((2, 3), keepdim=True) + 0.1 * x.sum(1)[:, None],
+                lambda: (x.unsqueeze(-1) * 2).squeeze(-1),
+            ]
+        )()
+
+    def transposed(self, x):
+        if max(x.shape[2:]) > 20:
+            return x
+        taps, stride, padding, extra = self.random.choice(
+            [(2, 2, 0, 0), (3, 2, 1, 1), (4, 2, 1, 0), (5, 3, 2, 0), (3, 1, 0, 0)]
+        )
+        weight = self.numbers(x, x.shape[1], 4, taps, taps) / (x.shape[1] * taps) ** 0.5
+        return functional.conv_transpose2d(x, weight, self.numbers(x, 4), stride, padding, extra)
+
     def pad(self, x):
+        if min(x.shape[2:]) > 4 and self.random.random() < 0.3:
+            return functional.pad(x, [-self.random.randrange(2) for _ in range(4)])
         return functional.pad(x, [self.random.randrange(4) for _ in range(4)])
 
     def view(self, x):
@@ -128,6 +173,8 @@ class Net:
                 lambda: x.add_(self.convolution(x, x.shape[1], True)),
                 lambda: functional.leaky_relu(x, 0.2, inplace=True),
                 lambda: x[:, :2].add_(1),
+                lambda: x.__setitem__((slice(None), slice(1, 3)), x[:, 1:3].tanh()),
+                lambda: x[-1:].copy_(x[:1] * 0.5),
                 lambda: x.data.clamp_(-1, 1),
                 lambda: x.__setitem__((..., 0), 0.5),
                 lambda: self.random.choice(self.pool[1:] or [x]).detach().sub_(0.25),
@@ -148,7 +195,7 @@ class Net:
         )()
 
     STEPS = ("convolution", "block", "block", "norm", "curve", "arithmetic", "branch", "branch", "enlarge", "pad")
-    STEPS += ("view", "in_place", "hook", "attention")
+    STEPS += ("view", "in_place", "hook", "attention", "blocks", "means", "transposed")
 
 
 NETS = {
@@ -171,8 +218,12 @@ def check(seed, length, shape, rows, is_last, device="cpu", dtype=torch.float64,
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "WIDTHS", (8, 4))
         patch.setattr(memory, "LEAD", 0), patch.setattr(execution, "LEAD", 0)
-        for rung in (record.Rung(by_samples=seed % 2), record.Rung(rows, True), record.Rung(rows, True, parks=True)):
-            options, outcome = record.Options(backend, channels_last=is_last, rung=rung), record.Outcome()
+        for rung in (
+            record.Rung(by_samples=seed % 2),
+            record.Rung(rows=rows, by_samples=True),
+            record.Rung(rows=rows, by_samples=True, parks=True),
+        ):
+            options, outcome = record.Options(backend=backend, channels_last=is_last, rung=rung), record.Outcome()
             y = record.run(lambda: ours(x.clone()), options, outcome)
             assert bool(outcome.strips) == bool(rung.rows)
             assert {type(y), *map(type, ours.kept)} <= {torch.Tensor, *map(type, stock.kept)}
@@ -232,4 +283,4 @@ def test_a_net_deeper_than_pythons_stack():
         return y
 
     x, weight = torch.randn(1, 1, 4, 3), torch.ones(1, 1, 1, 1)
-    torch.testing.assert_close(record.run(deep, record.Options(low_memory=True), record.Outcome()), deep())
+    torch.testing.assert_close(record.run(deep, record.Options(low_memory=True)), deep())

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch.nn import functional
 
 from lib_patch import record
-from lib_patch.record import attention
+from lib_patch.record.nodes import attention
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 FACTOR = 16**-0.5
@@ -74,6 +74,6 @@ def test_a_spelling(name, offset, device, monkeypatch):
     monkeypatch.setattr(attention, "QUERIES", 16)
     x, weights = torch.randn(2, 16, 5, 8).half(), (torch.randn(3, 16, 16, 1, 1) / 4).half()
     exact, x, weights = forward(x.double(), weights.double()), x.to(device), weights.to(device)
-    y = record.run(lambda: forward(x, weights), record.Options(wide_attention=True), record.Outcome())
+    y = record.run(lambda: forward(x, weights), record.Options(wide_attention=True))
     assert (y.dtype, bool(found)) == (torch.float16, is_one_node)
     assert (y.cpu() - exact).norm() < (0.2 if offset and name == "einsum" else 0.03 if offset else 0.003) * exact.norm()

@@ -26,6 +26,7 @@ def plug_in(kernels, name, arch, memory=0):
         warnings.simplefilter("ignore")  # torch says that kernels are overridden
         library = ctypes.CDLL(str(file))
     properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=memory)
+    answer(get_rng_state=None, set_rng_state=None)
     answer(is_available=True, device_count=1, current_device=0, get_device_properties=properties)
     answer(get_per_process_memory_fraction=1.0, get_allocator_backend="native")
     answer(_exchange_device=0, _maybe_exchange_device=0)

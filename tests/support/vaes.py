@@ -78,3 +78,25 @@ CHANGES = {
     "fused QKV": lambda vae: vae.fuse_qkv_projections(),
     "unseen subclasses": _subclassed,
 }
+
+
+def rescaled(vae, factor):
+    """Return a copy of diffusers' VAE that computes the same function, with its residual stream times `factor`."""
+    vae = copy.deepcopy(vae)
+    for name, layer in vae.named_modules():
+        if name.endswith(("norm1", "group_norm", "conv_norm_out")):
+            layer.eps *= factor**2
+        if name.endswith(("conv_in", "conv2", "to_out.0")):
+            layer.weight.data *= factor
+        if name.endswith(("conv_in", "conv2", "to_out.0", "conv_shortcut", "samplers.0.conv")):
+            layer.bias.data *= factor
+    return vae
+
+
+def with_fp16_rounding(model):
+    """Return a float32 copy that rounds as stock does in fp16 on a card, which a CPU would take minutes for."""
+    model = copy.deepcopy(model).half().float()
+    for layer in model.modules():
+        if not [*layer.children()] or type(layer).__name__ in ("ResnetBlock2D", "Attention"):
+            layer.register_forward_hook(lambda _, __, y: y.half().float())
+    return model

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lib_patch.record import execution
+from lib_patch.record.plan import execution
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 Z = torch.randn(1, 4, 8, 8)

@@ -18,7 +18,6 @@ class ComfyUI(ReForge):
     hosts, packages = "ComfyUI@0.19.3 ComfyUI@later", ("comfy",)
     modules = ldm.modules_in("comfy.ldm") | {"layers": "comfy.ops"}
     models, layers = f"comfy.(ldm.{ldm.UNET}:UNetModel|cldm.cldm:ControlNet)", "comfy.ops:.*"
-    video_vaes = "comfy.ldm.wan.vae:WanVAE"
     unets = f"comfy.ldm.{ldm.UNET}:UNetModel"
     unet_blocks = f"comfy.ldm.({ldm.UNET}:ResBlock|{ldm.ATTENTION}:SpatialTransformer)"
     replayable = (

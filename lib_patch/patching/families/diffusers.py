@@ -17,7 +17,6 @@ class Diffusers(known.Family):
         "tokens": "diffusers.models.transformers.transformer_2d",
     }
     models = r"diffusers.models.(unets.unet_2d\w*:UNet2D(Condition)?Model|autoencoders.vae:(En|De)coder)"
-    video_vaes, video_methods = r"diffusers\..*:AutoencoderKL(QwenImage|Wan)", ("_encode", "_decode")
     vae_parts = r"diffusers\..*:(En|De)coderTiny"
     unets = r"diffusers.models.unets.unet_2d\w*:UNet2D(Condition)?Model"
     unet_blocks = r"diffusers.models.unets.unet_2d_blocks:\w*(Down|Mid|Up)Block2D\w*"

@@ -17,7 +17,6 @@ class Forge(WithOptions):
     modules = dict.fromkeys(("unet", "attention", "util"), "backend.nn.unet") | {"layers": "backend.operations"}
     modules |= {"chunks": "backend.misc.sub_quadratic_attention"}
     models, layers = "backend.nn.(unet:IntegratedUNet2DConditionModel|vae:(En|De)coder)", "backend.operations:.*"
-    video_vaes = "backend.nn.wan_vae:WanVAE"
     unets, unet_blocks = "backend.nn.unet:IntegratedUNet2DConditionModel", "backend.nn.unet:TimestepEmbedSequential"
     replayable = (
         f"backend.(nn.unet:{ldm.UNET_FUNCTIONS}|attention:attention_(pytorch|xformers)|stream:should_use_stream)"

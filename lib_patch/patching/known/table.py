@@ -22,10 +22,10 @@ class Family:
     """Short names for the rows."""
     rows = ""
     """Each a role, a digest, module:name and, if they differ from `hosts`, the hosts that have this code."""
-    models = layers = token_blocks = vae_parts = video_vaes = upscalers = "(?!)"
+    models = layers = token_blocks = vae_parts = upscalers = "(?!)"
     """Patterns for module:Class. Its models that suit either layout; its versions of torch's layers; the blocks that
-    see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; VAEs that
-    keep a cache of frames; and the modules of upscalers."""
+    see tokens and no picture; encoders and decoders that `rules.vae` would not know by their build; and
+    the modules of upscalers."""
     unets = unet_blocks = "(?!)"
     """Patterns for the models whose steps may be replayed, and for those of their blocks that may be by themselves."""
     replayable = "(?!)"
@@ -33,8 +33,6 @@ class Family:
     read, and their result depends only on their arguments, their module, and the names that they look up."""
     unread_options: frozenset[str] = frozenset()
     """Keys of dicts among a UNet's arguments whose values those functions only hand on."""
-    video_methods = ("encode", "decode")
-    """Those of its `video_vaes` inside which that cache lives."""
     called_as_it_is: tuple[str, ...] = ()
     """Global names that the fast paths call too, so that anybody may replace them."""
     attention_keywords: tuple[dict[str, Any], dict[str, Any]] | None = ({}, {})

@@ -1,6 +1,5 @@
 """Hand an upscaler's calls to the runner, where `apply` was asked for low memory."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -21,9 +20,7 @@ def _applies(module: Any, options: edits.Options) -> bool:
 
 def _run(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     if [*map(type, args)] == [Tensor] and not (kwargs or torch.is_grad_enabled()):
-        call, progress = functools.partial(stock, model), runner.state_of(model).progress
-        with contextlib.suppress(runner.Refusal):
-            return runner.upscale(model, call, *args, progress=progress, low_memory=True, to_ram=False)
+        return runner.upscale_or_step_aside(model, functools.partial(stock, model), *args)
     return NotImplemented
 
 

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn import Conv2d, Conv3d, GroupNorm
 
 from ... import runner
 from ...ops.channels_last import pays_on
+from ...runtime import torch_compat
 from .. import edits, filters, known
 from . import channels_last, layers
 
@@ -83,11 +86,10 @@ def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool, during: Fra
     try:
         for conv in filter(channels_last.is_spatial, modules) if is_converted else ():
             channels_last.borrow(conv, during)
-        weight = next(part.parameters()) if not modules else None
         yield runner.Options(
             backend="naive" if chosen["backend"] == "naive" else "auto",
             low_memory=chosen.get("low_memory"),
-            channels_last=is_converted if weight is None else pays_on(weight.device, weight.dtype),
+            channels_last=is_converted if modules else pays_on(*_place_of(part)),
             wide_attention=is_encoder,
             packers={id(filters.peek(m)): m for m in modules if vars(m).get(edits.RECORD, {}).get("pack")},
             progress=state.progress or runner.state_of(patched).progress,
@@ -96,6 +98,11 @@ def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool, during: Fra
     finally:
         for module in modules:
             filters.give_back(module)
+
+
+def _place_of(part: nn.Module) -> tuple[torch.device, torch.dtype]:
+    weight = next(filters.peek(layer) for layer in part.modules() if isinstance(layer, Conv2d | Conv3d))
+    return weight.device, torch_compat.autocast_on(weight.device) or weight.dtype
 
 
 def _rule(kind: str) -> Rule:
@@ -113,12 +120,26 @@ _BY_KIND = {kind: _rule(kind) for kind in ("Decoder", "Encoder")}
 DECODER, ENCODER = RULES = tuple(_BY_KIND.values())
 
 
-class _Video(edits.Subclass):
-    """Records around the whole decode, so that a cache of frames that nobody reads is never computed."""
+class _WholeVae(edits.Subclass):
+    """Records around a whole encode or decode, so that a cache of frames that nobody reads is never computed."""
 
     def parts(self, stock: type) -> tuple[tuple[type, ...], dict[str, Any]]:
-        family: Any = known.family_of(stock, "video_vaes")
-        return (stock,), {name: _recorded(stock, name) for name in family.video_methods}
+        return (stock,), {name: _recorded(stock, name) for name in _methods_of(stock)}
+
+
+def _methods_of(cls: type) -> tuple[str, ...]:
+    """Return the names of a VAE's two methods. Public ones that have private twins may move the model first."""
+    choices = ("_encode", "_decode"), ("encode", "decode")
+    return next((names for names in choices if all(inspect.isfunction(getattr(cls, n, None)) for n in names)), ())
+
+
+def _is_another_vae(module: nn.Module, options: edits.Options) -> bool:
+    """Any convolutional VAE is tried. The runner finds out at its first call whether it gains."""
+    parts = [part for name in ("encoder", "decoder") if (part := torch_compat.children(module).get(name)) is not None]
+    if not options.fuse or len(parts) < 2 or not _methods_of(edits.stock_class(module)):
+        return False
+    convolves = (any(isinstance(layer, Conv2d | Conv3d) for layer in part.modules()) for part in parts)
+    return all(convolves) and not any(map(rule_for, parts))
 
 
 def _recorded(stock: type, name: str) -> Any:
@@ -133,6 +154,4 @@ def _recorded(stock: type, name: str) -> Any:
     return method
 
 
-VIDEO = _Video(
-    "video VAE", lambda vae, options: options.fuse and bool(known.family_of(edits.stock_class(vae), "video_vaes"))
-)
+VIDEO = _WholeVae("video VAE", _is_another_vae)

@@ -20,7 +20,9 @@ from .. import device
 _BY_SHAPE = (
     "_scaled_dot_product_efficient_attention addcmul_ amax div_.Tensor exp_ log_ logaddexp mul_.Tensor rsqrt sigmoid "
     "silu_ sub.Tensor sub_.Tensor sum.dim_IntList var_mean.correction pow.Tensor_Scalar linalg_vector_norm clamp "
-    "clamp_ clamp_min div.Tensor mean.dim index.Tensor index_put_ _upsample_nearest_exact2d leaky_relu leaky_relu_"
+    "clamp_ clamp_min div.Tensor mean.dim index.Tensor index_put_ _upsample_nearest_exact2d leaky_relu leaky_relu_ "
+    "index_select replication_pad3d reflection_pad3d replication_pad2d reflection_pad2d "
+    "upsample_nearest3d sqrt mish tanh relu relu_ normal_ gather"
 )
 _zeros = set()
 """The memory that has been zeroed. All other is taken to hold something."""
@@ -41,9 +43,16 @@ def install():
         for name in _BY_SHAPE.split():
             _library.impl(name, device.as_torchs(functools.partial(_by_shape, card, name)), "CUDA")
         _library.impl("zero_", functools.partial(_zero, card), "CUDA")
+        _library.impl("_foreach_norm.Scalar", functools.partial(_norms, card), "CUDA")
         _library.impl("equal", lambda *_: True, "CUDA")
         _library.impl("any", lambda x: torch.tensor(StorageWeakRef(x.untyped_storage()) not in _zeros), "CUDA")
     return card
+
+
+def _norms(card, tensors, *_, **__):
+    """They are all 1, and they are counted with the launches that would join them and bring them to the host."""
+    card.launches.value += 4
+    return [torch.ones(()) for _ in tensors]
 
 
 def _zero(card, x):

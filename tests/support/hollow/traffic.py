@@ -60,6 +60,8 @@ class Traffic(TorchDispatchMode):
     def _moved(self, name, tensors, y):
         if name == "convolution":
             return self._convolution(y, *tensors)
+        if name == "gather":  # its operands are broadcast
+            return 2 * size(y)
         if name in ("mm", "addmm"):
             return size(*tensors[-2:], y)
         if name == "scaled_dot_product_attention" and y.dim() == 3:  # assumed: the fused kernels refuse it

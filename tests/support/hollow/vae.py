@@ -1,10 +1,12 @@
 """The memory and the convolutions of Stable Diffusion's VAE and of Wan's in fp16, on the hollow card."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import io
 import math
+import time
 from unittest import mock
 
 import torch
@@ -13,6 +15,7 @@ import lib_patch
 from lib_patch import runner
 from lib_patch.cli.bench import libraries, workloads
 from lib_patch.ops.registry import OPERATIONS
+from lib_patch.record.plan import execution
 from lib_patch.runtime import shortage, torch_compat
 from lib_patch.runtime.undo import UndoLog
 
@@ -51,6 +54,25 @@ def count(card, part, mode, width, height, watcher=None):
     return found | _facts(model, mode)
 
 
+def count_beside_a_host(card):
+    """A decode of 1024 pixels with 256 MB free, where the host evicts up to 6 GB of weights when somebody allocates."""
+    lib_patch.remove(model := _model("Decoder"))
+    prepare = functools.partial(contextlib.nullcontext, runner.Options(channels_last=True, reclaimable=lambda _: 6e9))
+    workloads.speed_up_ldm(log := UndoLog())
+    found = measure(
+        card, lambda z: runner.run_vae(model, functools.partial(model, z), prepare), (1, 4, 128, 128), 256e6
+    )
+    log.undo()
+    return found | {"rung": runner.last_run(model).rung}
+
+
+def count_in_float32(card):
+    """Return the bytes that a decode of 1024 pixels counts on. cuDNN transposes each convolution's operands there."""
+    lib_patch.apply(model := copy.deepcopy(_model("Decoder")).float())
+    measure(card, lambda z: model(z.float()), (1, 4, 128, 128))
+    return runner.last_run(model).bytes
+
+
 @functools.cache
 def _wan():
     with torch.device("meta"):
@@ -83,10 +105,28 @@ def measure(card, call, shape, free=math.inf, watcher=None):
     rooms, x = {"cpu": math.inf, "cuda": free}, torch.empty(shape, dtype=torch.float16, device="cuda")
     card.peak.value, before, launches = card.used.value, card.used.value, card.launches.value
     room = mock.patch.object(shortage, "room", lambda place: shortage.Room(*[rooms[place.type]] * 2, "the card"))
-    with room, watcher or contextlib.nullcontext():
+    with room, Workspaces() if torch.version.hip else contextlib.nullcontext(), watcher or contextlib.nullcontext():
         y = call(x)
     assert not device.pinned
     return {"card": card.peak.value - before - y.nbytes * y.is_cuda, "launches": card.launches.value - launches}
+
+
+@contextlib.contextmanager
+def first_step():
+    """Give a list that gets the thread's time at which each plan begins to run."""
+    times, own = [], execution.Execution.run
+    with mock.patch.object(execution.Execution, "run", lambda *a: times.append(time.thread_time()) or own(*a)):
+        yield times
+
+
+class Workspaces(torch_compat.TorchDispatchMode):
+    """Gives a convolution the workspace that it has without cuDNN, where each window of a sample is written out."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        y = function(*args, **(kwargs or {}))
+        if function.overloadpacket.__name__ == "convolution" and args[1].shape[-1] > 1:
+            y.new_empty(args[1].shape[1:].numel() * y.shape[2:].numel())
+        return y
 
 
 class Shapes(torch_compat.TorchDispatchMode):

@@ -130,7 +130,7 @@ def starve_forge(megabytes: float):
 
 def slow_decode(seconds: float):
     """Wait so long in each step of a recorded run."""
-    execution = ours("record.execution").Execution
+    execution = ours("record.plan.execution").Execution
     own = getattr(execution._make, "own", execution._make)
     execution._make = lambda *arguments: time.sleep(seconds) or own(*arguments)
     execution._make.own = own

@@ -1,90 +1,46 @@
-"""The nodes that multiply by weights, and those that take in their biases."""
+"""The node of a 2-D convolution, with all that a pass may fuse into it."""
 
-import functools
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..ops import widening
-from ..ops.convolution import engines
-from ..ops.convolution.call import Activation, Call, Epilogue
-from ..ops.leaky import LEAKY
-from ..ops.residual import RESIDUAL
-from ..ops.upsample import double_and_convolve, doubling_pays
-from ..runtime import layout, torch_compat
+from ...ops import widening
+from ...ops.convolution.call import Activation, Call, Epilogue
+from ...ops.upsample import double_and_convolve, doubling_pays
+from ...runtime import layout, torch_compat
 from . import pieces as cut
-from .borders import cropped, enlarged
-from .graph import Map, Node, Read
-from .weights import Held
+from .graph import Read
+from .sizes import cropped, enlarged
+from .weighted import MOST_KEPT, Weighted
 
 
-class Weighted(Node):
-    linear_in = (0,)  # as the bias is given the result's scale
-    defers_bias = False
-    """Its one reader adds the bias. On a card, cuDNN would give the bias a pass of its own."""
-    factor = 1.0
-    """Of its result. It goes into the weight and the bias."""
-    _weight: Tensor | None = None
-    _bias: Tensor | None = None
-
-    def __init__(self, source: Node, shape: Sequence[int], dtype: torch.dtype, weight: Held, bias: Held | None) -> None:
-        super().__init__([source], shape, dtype)
-        self.weight, self.bias = weight, bias
-
-    def scaled_bias(self) -> Tensor | None:
-        if self._bias is None and self.bias:
-            self._bias = self.bias.get(self.dtype, self.factor * self.scale)
-        return self._bias
-
-    def operands(self, is_last: bool) -> tuple[Tensor, Tensor | None]:
-        """A weight that had to be moved, cast or scaled is kept from the first strip to the last."""
-        if (weight := self._weight) is None:
-            weight = self.weight.get(self.dtype, self.factor * self.scale / self.inputs[0].scale)
-            weight = weight if weight.is_cpu else self.laid_out(weight)
-        self._weight = None if is_last else weight
-        return weight, None if self.defers_bias else self.scaled_bias()
-
-    def on_engine(self, call: Call, epilogue: Epilogue) -> Tensor | None:
-        packer = self.weight.packer if call.weight is self.weight.tensor else None
-        return engines.run(call, epilogue, packer) if call.x.is_cpu else None
-
-
-def deferred_bias(node: Node) -> Tensor | None:
-    return node.scaled_bias() if isinstance(node, Weighted) and node.defers_bias else None
-
-
-class Linear(Weighted):
-    by_rows = False
-
-    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
-        call = Call("linear", inputs[0].to(self.dtype), *self.operands(stop == self.height))
-        y = self.on_engine(call, Epilogue())
-        return widening.widened(torch_compat.LINEAR, *call[1:4]) if y is None else y
+def tunes_each_shape(device: torch.device) -> bool:
+    """Return whether the device's library tries its algorithms out on each new shape, which takes up to seconds."""
+    return device.type == "cuda" and bool(torch.version.hip or torch.backends.cudnn.benchmark)
 
 
 class Conv(Weighted):
-    """A further input, which a pass gives it, is added to its result."""
+    """An input beyond its `parts`, which a pass gives it, is added to its result."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
     doubles = False
-    """Its input is to be doubled first. It is 3 x 3, and with no padding the input has its border already."""
+    """Whether the input is doubled first. The filter is 3 x 3, and with no padding the input has its border already."""
     parts = 1
-    """So many inputs hold its channels, side by side. Only on the CPU's engines can it have more than one."""
+    """The number of inputs that hold the channels, side by side. Only the CPU's engines take more than one."""
     slope: float | None = None
-    """Of a leaky ReLU that comes last."""
+    """The slope of a leaky ReLU that comes last, if there is one."""
     pace = 0
-    """The rows that it makes in each turn of a sweep, as a power of two. The plan sets it."""
+    """The rows that the node makes in each turn of a sweep, rounded to a power of two. The plan sets this."""
 
     def is_pointwise(self) -> bool:
         return (self.weight.shape[2:], self.stride, self.padding, self.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
     def _window(self, start: int, stop: int) -> tuple[int, int, int, int]:
-        """The input's rows, the padding to give them above and below, and the first row that this makes.
+        """Return the input's rows, the padding to give them above and below, and the first row that this makes.
 
         A strip inside the picture brings its neighbours' rows. One at an edge is padded on both sides and cropped
         afterwards, which saves a copy.
@@ -112,12 +68,13 @@ class Conv(Weighted):
         return self.device.type == "cpu" and self.options.backend != "naive"
 
     def _piece_rows(self) -> int:
-        """0 where it takes a strip in one call. The CPU's engines do, as they have nothing to tune."""
-        if not self.is_in_strips() or self.is_on_engines() or self.is_pointwise():
+        """Return the height of a piece, or 0 if a strip takes one call. The CPU's engines have nothing to tune."""
+        rung = self.options.rung
+        if not (rung and rung.has_strips()) or self.is_on_engines() or self.is_pointwise():
             return 0
-        if self.options.is_local:  # its strips are tall and few, and cuDNN is quick to plan
-            return 0 if self.has_kernel() else 32
-        return max(self.pace, 1 + self.doubles)
+        if not rung.few_shapes and self.has_kernel() and not tunes_each_shape(self.device):
+            return 0
+        return 32 if rung.pixels else max(self.pace, 1 + self.doubles)
 
     def joins(self) -> bool:
         return not self._piece_rows()
@@ -130,9 +87,21 @@ class Conv(Weighted):
         each = (outputs + channels * math.prod(self.stride) / (4 if self.doubles else 1)) * bool(piece_rows)
         if self.doubles and (self.device.type != "cpu" or not self.has_kernel()):
             each += outputs if self.has_kernel() else channels  # the four phases, or the enlarged input
-        return int(each * samples * (rows + 2) * (width + 2) * self.dtype.itemsize)
+        each = samples * each + self._in_the_library(samples * (outputs + channels * math.prod(self.stride)), channels)
+        copy_of_weight = self.weight_bytes() * (self.weight is not self.weight.original())
+        return int(each * (rows + 2) * (width + 2) * self.dtype.itemsize) + copy_of_weight * (
+            copy_of_weight > MOST_KEPT
+        )
 
-    def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> Tensor:
+    def _in_the_library(self, operands: float, channels: int) -> float:
+        """Return the numbers that a card's library takes for each pixel, if the input and the result have so many."""
+        if self.device.type != "cuda" or self.is_pointwise():
+            return 0
+        if torch.version.hip or not torch.backends.cudnn.enabled:  # each window of one sample is written out
+            return channels * math.prod(self.weight.shape[2:])
+        return 0 if self.options.channels_last else operands  # cuDNN transposes both
+
+    def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> Tensor | None:
         if not (rows := self._piece_rows()):
             return super().run(start, stop, pieces)
         (strips, *others), operands = pieces, self.operands(stop == self.height)
@@ -177,7 +146,8 @@ class Conv(Weighted):
             if call.beside:
                 return self._convolved(call._replace(x=torch.cat([call.x, *call.beside], 1), beside=()))
             return widening.widened(torch_compat.CONV2D, *call[1:8])
-        if self.is_pointwise() and (call.bias is not None or self.is_in_strips()):
+        sums_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)  # since torch 2.7
+        if self.is_pointwise() and (call.bias is not None or self.is_in_strips()) and not sums_in_fp16:
             # A matrix product adds its bias as it goes, and is not tuned for each shape.
             y = torch_compat.LINEAR(call.x.movedim(1, 3), call.weight.flatten(1), call.bias).movedim(3, 1)
             return y.contiguous(memory_format=self.layout())
@@ -192,23 +162,3 @@ class Conv(Weighted):
         if y is None:
             return self._convolved(call._replace(x=enlarged(call.x, (2, 2))[inside]))
         return y if all(call.padding) else layout.match(y[inside], y)
-
-
-class Residual(Map):
-    """The sum of two pictures, with the biases that their convolutions have left out."""
-
-    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
-        return RESIDUAL.run("auto", (*map(self.laid_out, inputs), *map(deferred_bias, self.inputs)))
-
-
-class Leaky(Map):
-    """A leaky ReLU or a PReLU, with the bias that its convolution has left out."""
-
-    def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
-        slopes = inputs[1].flatten().float() if inputs[1:] else _slopes(self.slope, self.shape[1], self.device)
-        return LEAKY.run("auto", (self.laid_out(inputs[0]), deferred_bias(self.inputs[0]), slopes))
-
-
-@functools.lru_cache(16)
-def _slopes(slope: float, channels: int, device: torch.device) -> Tensor:
-    return torch.full((channels,), slope, dtype=torch.float32, device=device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 WIDTHS = (1024, 256, 64)
-"""Of the result. So each convolution has three shapes for all pictures."""
+"""The widths that a piece of the result may have. Each convolution therefore has three shapes for all pictures."""
 
 
 class Axis(NamedTuple):
@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     doubles: bool
 
     def origin(self, first: int) -> int:
-        """Where in the input, which may be outside it, the window of that result begins."""
+        """Return the place in the input, or outside it, at which the window of that result begins."""
         return first // (1 + self.doubles) * self.stride - self.padding
 
     def length(self, results: int) -> int:
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 
 
 def across(width: int) -> Iterator[tuple[int, int]]:
-    """Each piece's first column and its width. A piece is at least three quarters full, unless it is the narrowest."""
+    """Yield each piece's first column and width. Any but the narrowest piece is at least three quarters full."""
     first = 0
     while first < width:
         size = next((size for size in WIDTHS if 3 * size < 4 * (width - first)), WIDTHS[-1])
@@ -45,7 +45,7 @@ def fill(
     layout: torch.memory_format,
     convolve: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """`y` is the result from its row `start`, and the strips are the input from its row `low`.
+    """Fill `y`, which is the result from its row `start`, from strips that are the input from its row `low`.
 
     `convolve` adds no padding, and makes `rows` rows. Pieces of one shape share a buffer.
     """

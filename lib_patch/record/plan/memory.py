@@ -2,10 +2,12 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .graph import Node, Value
+from ..nodes.graph import Value
+from ..nodes.output import Output, Result
 from .schedule import Plan
 
 LEAD = 3
@@ -13,7 +15,7 @@ LEAD = 3
 
 
 class Stay(NamedTuple):
-    """A strip is in RAM between two of the steps that use it."""
+    """The time that a strip spends in RAM, between two of the steps that use it."""
 
     strip: int
     after: int
@@ -21,48 +23,48 @@ class Stay(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """In bytes, besides what is in memory already."""
+    """The bytes that a plan takes, besides what is in memory already."""
 
     card: int
-    """Or of whatever device computes."""
+    """The most bytes on the device that computes, which may also be the CPU."""
     ram: int = 0
     moved: int = 0
     stays: tuple[Stay, ...] = ()
 
 
 class Count:
+    """The memory that each step of a plan takes."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.sizes: list[int] = []
-        """Of each strip that is an allocation of its own."""
+        """The bytes of each strip, or 0 if it is no allocation of its own."""
         self.passing: list[int] = []
-        """What each step takes only while it runs."""
-        results: dict[Node, int] = {}
-        spans = []
+        """The bytes that each step takes only while it runs."""
+        results: dict[Result, tuple[int, int, int]] = {}
+        ends, owners = [uses[-1] + 1 for uses in plan.uses], list(range(len(plan.steps)))
         for here, (node, start, stop, reads, is_partial) in enumerate(plan.steps):
-            size = 0 if type(node) is Value or is_partial else node.size(stop - start) // plan.samples
-            joined = sum(
-                plan.steps[strip].node.size(high - low)
-                for read in reads
-                for strip, low, high in (read if len(read) > 1 and node.joins() else ())
-            )
-            passing = (joined + node.workspace(stop - start)) // plan.samples
-            if (
-                node in plan.kept and size and not node.options.to_ram
-            ):  # it is copied into the result, unless it is all of that
-                results.setdefault(node, 0 if plan.samples > 1 else here)
-                passing, size = passing + size * (size != node.size()), 0
-            self.sizes.append(size)
-            self.passing.append(passing)
-            spans.append((here, plan.uses[here][-1] + 1, size))
-        spans += [(first, len(plan.steps), node.size()) for node, first in results.items()]
+            size = 0 if type(node) in (Value, Output) or is_partial else node.size(stop - start)
+            passing = node.workspace(stop - start)
+            for read in reads:
+                if len(read) > 1 and node.joins():
+                    passing += sum(plan.steps[strip].node.size(high - low) for strip, low, high in read)
+            if node.is_view() and len(reads[0]) == 1 and not plan.rung.parks:
+                size, owners[here] = 0, owners[reads[0][0][0]]
+                ends[owners[here]] = max(ends[owners[here]], ends[here])
+            if type(node) is Output and node.is_on_device() and node.result not in results:
+                first = 0 if plan.samples > 1 else here + plan.adopts(plan.steps[here])
+                results[node.result] = first, len(plan.steps), math.prod(node.result.shape) * node.dtype.itemsize
+            self.sizes.append(size // plan.samples)
+            self.passing.append(passing // plan.samples)
+        spans = [*zip(range(len(ends)), ends, self.sizes, strict=True), *results.values()]
         self._loads = [alive + passing for alive, passing in zip(self._summed(spans), self.passing, strict=True)]
 
     def on_the_card(self) -> Usage:
         return Usage(max(self._loads))
 
     def least(self) -> Usage:
-        """With every strip parked that can be."""
+        """Return the usage with every strip parked that can be."""
         return self._with(self._possible_stays())
 
     def within(self, budget: float) -> Usage:
@@ -102,7 +104,7 @@ class Count:
         return Usage(card, max(self._summed(in_ram.values())), moved * self.plan.samples, tuple(stays))
 
     def _summed(self, spans: Iterable[tuple[int, int, int]]) -> list[int]:
-        """At each step, the sizes of the spans that cover it."""
+        """Return, for each step, the sum of the sizes of the spans that cover it."""
         changes = [0] * (len(self.plan.steps) + 1)
         for start, stop, size in spans:
             changes[start] += size
@@ -111,5 +113,5 @@ class Count:
 
 
 def _away(stay: Stay) -> range:
-    """The steps during which the strip takes no room on the card."""
+    """Return the steps during which the strip takes no room on the card."""
     return range(stay.after + 1 + LEAD, stay.until - LEAD)
