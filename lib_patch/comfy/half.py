@@ -7,9 +7,8 @@ FastNorm's fp16 kernels are its fastest. Any step that other nodes' code takes p
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
+from torch import Tensor
 
 from ..patching import edits, report, visit
 from ..runtime import torch_compat

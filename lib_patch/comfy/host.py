@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-
 from comfy import model_management, utils
 
 _STEPS = 100

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aiohttp import web
-from server import PromptServer
-
 from comfy import model_management
+from server import PromptServer
 
 from ..runtime import notices
 

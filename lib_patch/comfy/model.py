@@ -8,10 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
-
 from comfy import model_management, sampler_helpers
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_wrappers_with_key
+from torch import Tensor, nn
 
 from ..ops import channels_last
 from ..ops.group_norm import GROUP_NORM

@@ -8,9 +8,8 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
-
 from comfy import ops
+from torch import nn
 
 from ..patching import known, layer_calls
 from ..runtime.undo import UndoLog

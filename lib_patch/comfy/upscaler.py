@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from comfy import model_management
 from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
 from torch import Tensor
 from torch.nn import functional
-
-from comfy import model_management
 
 from .. import runner
 from ..runtime import shortage

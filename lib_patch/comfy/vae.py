@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
 from comfy import model_management
 from comfy.sd import VAE
+from torch import Tensor, nn
 
 from .. import runner
 from ..ops import channels_last

@@ -287,6 +287,12 @@ def test_memory_that_is_needed_at_every_step_is_seldom_taken(twins, captures):
     assert len(totals) <= 8
 
 
+def test_a_graph_that_has_paid_is_captured_again_at_once(twins, monkeypatch):
+    monkeypatch.setattr(regions, "PAID_AFTER", 1)
+    twins.step(SETTLED), graphs.release()
+    assert twins.step(2) == WHOLE
+
+
 def test_two_prompts_a_step_and_a_weight_that_is_looked_at(twins, captures):
     """diffusers' `model.dtype` looks at the first filter."""
     for _ in range(SETTLED + 1):

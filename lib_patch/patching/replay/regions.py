@@ -91,6 +91,8 @@ class Region:
                     case.replays += 1
                     step.is_whole, step.blocks = self._is_whole, step.blocks + (not self._is_whole)
                     return case.recording.replay(arguments)
+                elif case.recording and case.replays >= PAID_AFTER:  # only its memory was taken, so the guard stays
+                    case.recording, case.replays, case.setbacks = None, 0, 0
                 elif case.recording:
                     case.set_back("its memory keeps being needed")
         return self._run_as_usual(module, forward, arguments, case, step)
@@ -164,9 +166,7 @@ class Region:
         result = recording.rehearse(forward, arguments)
         need = torch.cuda.memory_reserved(step.device) - reserved
         try:
-            if step.spares_memory and graphs.free_memory(step.device) < SPARE_MEMORY + 2 * need + graphs.held(
-                step.device
-            ):
+            if step.spares_memory and not _can_spare(step.device, need):
                 raise Refusal(_NO_ROOM)
             with graphs.QUIET, graphs.LOCK:
                 if not (case.guard and _holds(case.guard, module)):
@@ -182,6 +182,10 @@ class Region:
                 raise
             case.refuse(_NO_ROOM if shortage.has_run_out(error) else steps.give_up(error))
         return result
+
+
+def _can_spare(device: torch.device, need: int) -> bool:
+    return graphs.free_memory(device) - need >= SPARE_MEMORY + need + graphs.held(device)
 
 
 def _holds(guard: Guard, module: nn.Module) -> bool:
