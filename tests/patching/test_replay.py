@@ -158,6 +158,9 @@ CHANGES = {  # each kind of thing that known code reads
     "a function that a rule skips": doubled(lambda: functional, "gelu"),
     "a method of tensors": doubled(lambda: torch.Tensor, "float"),
     "a global name": doubled(lambda: models.library("ldm", "diffusionmodules.openaimodel"), "timestep_embedding"),
+    "a function's defaults": lambda _, patch: patch.setattr(
+        models.library("ldm", "diffusionmodules.util").timestep_embedding, "__defaults__", (100, False)
+    ),
     "a hypernetwork": hypernetwork,
     "a hook on every module": toggled(global_hook),
     "autocast": toggled(lambda: torch.autocast("cuda")),

@@ -43,7 +43,7 @@ class Guard:
             and self._dicts == self._copies  # their values are the same by now, so this compares their keys
             and self._names_now(module) == self._names
             and self._tensors_hold()
-            and None not in [bystander() for bystander in self._bystanders]
+            and not (self._bystanders and None in [bystander() for bystander in self._bystanders])
         )
 
     def _remember(self, objects: tuple[Any, ...]) -> None:

@@ -29,7 +29,7 @@ class Reach:
 
     def __init__(self, module: nn.Module, trace: Trace, arguments: Iterable[object]) -> None:
         self.holders: list[object] = []
-        """Dicts, lists, cells and instances. Each must go on referring to the same objects."""
+        """Dicts, lists, cells, functions, classes and instances. Each must go on referring to the same objects."""
         self.dicts: list[dict[Any, Any]] = []
         """Those whose keys must stay too."""
         self.layers: dict[tuple[str, ...], list[dict[str, Any]]] = {}
@@ -114,8 +114,7 @@ class Reach:
         if not (cls.__flags__ & _HEAP_TYPE and self._is_new(cls)):
             return
         (members,) = gc.get_referents(vars(cls))
-        self.holders.append(members)
-        self.attributes[id(cls), "__bases__"] = cls, "__bases__"
+        self.holders += cls, members
         for name, value in [*members.items()]:
             if type(value) is FunctionType:
                 self._function(value, is_stood_in_for="forward" in name)
@@ -130,11 +129,9 @@ class Reach:
         if not (matters and self._is_new(function)):
             return
         is_a_librarys = is_library(known.origin(function))
-        for name in () if is_a_librarys else ("__code__", "__defaults__"):
-            self.attributes[id(function), name] = function, name
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         closure = {name: value for name, cell in cells.items() for value in gc.get_referents(cell)}
-        self.holders += [] if is_a_librarys else [*cells.values(), *filter(None, [function.__kwdefaults__])]
+        self.holders += [] if is_a_librarys else [function, *cells.values(), *filter(None, [function.__kwdefaults__])]
         for value in closure.values():
             if type(value) is FunctionType:
                 self._function(value, is_stood_in_for)
