@@ -208,7 +208,7 @@ def cpu(arguments):
     from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
     from spandrel.architectures.PLKSR import RealPLKSR
 
-    from lib_patch.comfy import upscaler
+    from lib_patch.comfy import lines, upscaler
 
     model, *form = wan(False)
     call, _ = decoding(rungs.seeded(model), torch.randn(latents(*form, 5, arguments.side, arguments.side)))
@@ -218,7 +218,7 @@ def cpu(arguments):
         "Wan 2.2": (call, functools.partial(on_the_runner, model, call)),
         "RealPLKSR": (
             lambda: ImageUpscaleWithModel.execute(loaded, picture)[0],
-            lambda: upscaler.upscale(loaded, picture, wraps=False, show=lambda _: None),
+            lambda: upscaler.upscale(loaded, picture, wraps=False, show=lines.Line("FastNorm Upscale")),
         ),
     }
     for name in filter(races.__contains__, arguments.only):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from spandrel.architectures import ESRGAN, RCAN, SPAN, Compact
+from spandrel.architectures import ESRGAN, RCAN, SPAN, Compact, SwinIR
 
 sys.path.insert(0, ".")
 from comfy.cli_args import args
@@ -56,6 +56,9 @@ upscalers = {
     "ESRGAN": ESRGAN.ESRGAN(num_blocks=1, num_filters=16),
     "Real-ESRGAN": ESRGAN.ESRGAN(in_nc=12, num_blocks=1, num_filters=16, shuffle_factor=2),
     "Compact": Compact.Compact(num_feat=16, num_conv=8),
+    "SwinIR": SwinIR.SwinIR(
+        embed_dim=12, depths=[1], num_heads=[2], window_size=8, upscale=4, upsampler="pixelshuffle"
+    ),
     "grey": Compact.Compact(num_in_ch=1, num_out_ch=1, num_feat=16, num_conv=2),
     "SPAN": SPAN.SPAN(num_in_ch=3, num_out_ch=3, feature_channels=16, norm=False),
     "RCAN": RCAN.RCAN(n_resgroups=1, n_resblocks=1, n_feats=16, reduction=4),

@@ -163,7 +163,23 @@ class TestBesideOtherNodes:
         cpu.run(upscaling("Compact", node))
         assert "FastNorm" not in cpu.news
 
-    @pytest.mark.parametrize(("model", "frames", "channels"), [("grey", 1, 1), ("Compact", 0, 3), ("RCAN", 2, 3)])
+    def test_a_model_that_edits_its_input_leaves_the_loaded_picture(self, cpu):
+        nodes = upscaling("RCAN", picture="small.png")
+        nodes["upscale"][1]["image"] = ["picture", 0]  # which ComfyUI keeps for the next run
+        nodes["described"][1]["image"] = ["picture", 0]
+        before = cpu.run(nodes)
+        cpu.run(nodes | {"described": ("describe", {"image": ["upscale", 0]})})
+        assert np.array_equal(cpu.run(nodes), before)
+
+    def test_a_model_that_keeps_its_tiles_nearly_wraps_and_says_so(self, cpu):
+        nodes = upscaling("SwinIR", picture="small.png")
+        nodes["upscale"][1]["seamless"] = True
+        assert cpu.run(nodes).shape == (256, 256, 3)
+        assert "256 x 256, in ComfyUI's tiles, nearly seamless, as FastNorm" in cpu.news
+
+    @pytest.mark.parametrize(
+        ("model", "frames", "channels"), [("grey", 1, 1), ("Compact", 0, 3), ("RCAN", 2, 3), ("SwinIR", 1, 3)]
+    )
     def test_an_upscale_has_stocks_form(self, cpu, match, model, frames, channels):
         results = []
         for node in ("ImageUpscaleWithModel", "FastNormUpscale"):
