@@ -27,11 +27,12 @@ def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def pays(q: Tensor, k: Tensor) -> bool:
-    """Torch's kernel needs wider copies of fp16 operands, and its products leave out AVX-512 on AMD's processors."""
+    """On x86, torch's kernel needs wider copies of fp16 operands, and takes twice our time on AMD's AVX-512."""
     (queries, size), keys = q.shape[2:], k.shape[2]
     if queries < FEW_QUERIES or keys < FEW_KEYS or size > LARGEST_HEAD:
         return False
-    is_slow = q.dtype is torch.float16 or (identity.is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    vectors = torch.backends.cpu.get_cpu_capability()
+    is_slow = vectors.startswith("AVX") if q.dtype is torch.float16 else identity.is_amd() and vectors == "AVX512"
     return is_slow or (keys >= _MANY_KEYS and size <= _SMALL_HEAD)
 
 
