@@ -37,9 +37,8 @@ def run(call: Call, epilogue: Epilogue) -> Tensor | None:
     """The channels-last result, or None if it has a NaN or an infinity, which would have spread over whole tiles."""
     if (outputs := len(call.weight)) < PANEL:  # as in a model's last layer: they are repeated to fill a panel
         order = torch.arange(PANEL, device=call.x.device) % outputs
-        y = run(
-            call._replace(weight=call.weight[order], bias=None if call.bias is None else call.bias[order]), epilogue
-        )
+        bias = None if call.bias is None else call.bias[order]
+        y = run(call._replace(weight=call.weight[order], bias=bias), epilogue)
         return None if y is None else y[:, :outputs].clone(memory_format=torch.channels_last)
     shape: Any = call.output_shape()
     x, *beside = (part.contiguous(memory_format=torch.channels_last) for part in (call.x, *call.beside))
@@ -64,10 +63,8 @@ def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Te
     scratch = y.new_empty(workers * job.scratch_bytes + job.stored_bytes, dtype=torch.uint8)
     memory.prefer_huge_pages(scratch)
     job.y, job.weights, job.other, job.zeros = map(address, (y, call.weight, epilogue.other, zeros))
-    job.bias, job.chosen, job.refused, job.scratch = (
-        address(call.bias) or job.zeros,
-        *map(address, (chosen, refused, scratch)),
-    )
+    job.chosen, job.refused, job.scratch = map(address, (chosen, refused, scratch))
+    job.bias = address(call.bias) or job.zeros
     sources = call.x, *call.beside
     table = (ctypes.c_int64 * (2 * len(sources)))(*(n for part in sources for n in (part.data_ptr(), part.shape[1])))
     job.sources, job.source_count = ctypes.addressof(table), len(sources)
@@ -98,9 +95,19 @@ def _plan(x: tuple[int, ...], y: torch.Size, chosen: Tensor | None, rounds: bool
     block = _BLOCK if stores else _BLOCK << rounds  # a larger one transforms the filters less often
     job.block = pieces(pieces(job.tiles, pieces(job.tiles, block)), band) * band  # even shares, in whole bands
     job.blocks, job.stored_bytes = pieces(job.tiles, job.block), filter_bytes * stores
-    job.parts = 1 if job.blocks >= 4 * max_threads else min(max_threads, job.panels)
+    job.parts = 1 if job.blocks >= 4 * max_threads else _parts(job, max_threads)
     job.taps = job.slices * job.block * job.input_step * 4
     job.filters = job.taps + SLICE * 9 * width * 4
     job.products = job.filters + POINTS * job.filter_step * 4
     job.scratch_bytes = job.products + job.block * job.product_step * 4
     return job, min(max_threads, job.blocks * job.parts)
+
+
+def _parts(job: Job, threads: int) -> int:
+    """Among how many tasks to share a block's panels. Each transforms the input again, which costs about two panels."""
+
+    def time(parts: int) -> float:
+        turns = pieces(job.blocks * parts, threads) + 0.5  # as some thread will be late
+        return turns * (2 + pieces(job.panels, parts))
+
+    return min(range(1, min(threads, job.panels) + 1), key=time)
