@@ -14,6 +14,7 @@ import torch
 
 import lib_patch
 from lib_patch import runner
+from lib_patch.patching import replay
 
 sys.path.insert(0, ".")
 sys.path += ["packages_3rdparty", "modules_forge/packages"]
@@ -112,6 +113,21 @@ def try_wans_vae():
                 assert (run.why_not, bool(run.strips), bool(run.lost)) == (None, low_memory, False)
 
 
+def try_replay(unet, patch):
+    """The whole step is replayed, or under a patch the blocks that it does not reach."""
+    x, context = (torch.randn(shape).to("cuda", torch.half) for shape in ((1, 4, 8, 8), (1, 5, 16)))
+    results = []
+    for setting in (False, True):
+        lib_patch.apply(unet, channels_last=True, replay=setting)
+        for number in range(replay.PREPARING_CALLS + 1):
+            steps = torch.full((1,), 100.0 * number, device="cuda")
+            results.append(unet(x, steps, context, transformer_options=dict(PATCHES[patch])))
+    print("replayed:", replay.describe(unet))
+    assert all(map(torch.equal, results, results[len(results) // 2 :]))
+    step = replay.last_step(unet)
+    assert step.is_whole if patch == "no patch" else 0 < step.blocks < step.total_blocks
+
+
 @torch.inference_mode()
 def main():
     if Path("backend/nn/wan_vae.py").exists():
@@ -133,6 +149,8 @@ def main():
         print(storage, "with online LoRAs" * online_lora, patch, *(f"{error:.1e}" for error in errors))
         assert max(errors) < 5e-3
         seen.append(expected[0])
+        if storage != "offloaded" and not online_lora:
+            try_replay(models[0], patch)
     assert all((seen[0] - patched).norm() > 0.02 * seen[0].norm() for patched in seen[-2:]), "the patches must show"
 
 

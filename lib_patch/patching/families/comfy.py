@@ -11,7 +11,7 @@ from ...runtime import torch_compat
 from .. import edits, filters, known
 from ..layer_calls import Globals, Unknown
 from . import ldm
-from .reforge import ReForge
+from .reforge import CASTS, RUNS_WRAPPERS, ReForge
 
 
 class ComfyUI(ReForge):
@@ -24,8 +24,7 @@ class ComfyUI(ReForge):
         f"comfy.(ldm.{ldm.REPLAYABLE}|ldm.{ldm.UNET}:forward_timestep_embed"
         f"|ldm.{ldm.ATTENTION}:(wrapper|attention_(pytorch|xformers)|_reshape_qkv_to_heads)"
         "|ops:(run_every_op|scaled_dot_product_attention|(un)?cast_bias_weight)"
-        "|model_management:(throw_exception_if_processing_interrupted|cast_to|sync_stream|device_supports_non_blocking"
-        r"|is_device_\w+|is_intel_xpu)|patcher_extension:(get_all_wrappers|new_class_executor|__init__|execute))"
+        f"|model_management:(throw_exception_if_processing_interrupted|{CASTS})|{RUNS_WRAPPERS})"
     )
     rows = """
 UNet block          1a5c2c44cf322493  unet:ResBlock._forward

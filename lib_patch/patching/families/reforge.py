@@ -9,6 +9,9 @@ from ..layer_calls import Globals, Unknown
 from . import ldm
 from .patch_options import WithOptions
 
+RUNS_WRAPPERS = "patcher_extension:(get_all_wrappers|new_class_executor|__init__|execute)"
+CASTS = r"cast_to|sync_stream|device_supports_non_blocking|is_device_\w+|is_intel_xpu"
+
 
 class ReForge(WithOptions):
     hosts, packages = "reForge@3b56b268", ("ldm_patched",)
@@ -18,7 +21,8 @@ class ReForge(WithOptions):
     unet_blocks = f"ldm_patched.ldm.({ldm.UNET}:ResBlock|{ldm.ATTENTION}:SpatialTransformer)"
     replayable = (
         f"ldm_patched.(ldm.{ldm.REPLAYABLE}|ldm.{ldm.UNET}:forward_timestep_embed"
-        f"|ldm.{ldm.ATTENTION}:attention_(pytorch|xformers))"
+        f"|ldm.{ldm.ATTENTION}:attention_(pytorch|xformers)|modules.({RUNS_WRAPPERS}|ops:cast_bias_weight"
+        f"|model_management:(get_offload_stream|{CASTS})))"
     )
     called_as_it_is = ("optimized_attention", "optimized_attention_masked")
     rows = """

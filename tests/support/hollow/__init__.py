@@ -5,6 +5,7 @@ Its tensors really have the device "cuda", so autocast, the dispatcher and FastN
 
 import ctypes
 import functools
+import time
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +14,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
+from lib_patch.patching.replay import pace
 from lib_patch.runtime.cuda import driver, self_check
 
-from .. import device
+from .. import device, streams
 
 _BY_SHAPE = (
     "_scaled_dot_product_efficient_attention addcmul_ amax div_.Tensor exp_ log_ logaddexp mul_.Tensor rsqrt sigmoid "
@@ -37,6 +39,8 @@ def install():
         mem_get_info=(2**40,) * 2, memory_stats={"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
     )
     device.answer(memory_reserved=0)
+    # To replay's `auto`, this card takes no time, and the host's time does not depend on other programs.
+    streams.state.slowness, pace.time = 0.0, SimpleNamespace(perf_counter=time.thread_time)
     card = SimpleNamespace(**{name: ctypes.c_long.in_dll(library, name) for name in ("launches", "used", "peak")})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch says that kernels are overridden
