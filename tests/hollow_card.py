@@ -92,7 +92,12 @@ def esrgan(card, blocks):
     return {f"{mode} {side}": upscaler.count(card, mode, side, blocks, side == 1024) for mode, side in cases}
 
 
-OTHERS = {"wan": wan, "esrgan": esrgan}
+def upscalers(card, _):
+    cases = itertools.product(upscaler.WITH_BARRIERS, (False, True))
+    return {name + ", seamless" * wraps: upscaler.count_with_barriers(card, name, wraps) for name, wraps in cases}
+
+
+OTHERS = {"wan": wan, "esrgan": esrgan, "upscalers": upscalers}
 
 
 def listed(title, found):

@@ -57,6 +57,14 @@ def test_wans_vae_on_a_small_card(tmp_path):
     assert max(video["card"], longer["card"]) <= 2e9
 
 
+@pytest.mark.full
+def test_upscalers_with_barriers_on_a_small_card(tmp_path):
+    emulator.stand_in()
+    command = [sys.executable, ROOT / "tests/hollow_card.py", "--only", "upscalers", "--json", tmp_path / "counts"]
+    subprocess.run(command, check=True)
+    assert max(each["card"] for each in json.loads((tmp_path / "counts").read_text())["upscalers"].values()) <= 512e6
+
+
 def check_memory(found):
     pixels = [math.prod(size) for size in vae.SIZES[: len(found["stock"])]]
     assert found["stock"][0]["card"] > 1400 * pixels[0]

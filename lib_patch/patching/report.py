@@ -55,6 +55,7 @@ def coverage(*models: nn.Module) -> list[Row]:
             reason = None if vae.is_reached(module) else _WATCHED if rule.is_on(module) else "the rule needs fusing"
             found[rule.name].append(reason)
             recorded.update(() if reason else map(id, module.modules()))
+        recorded.update(map(id, module.modules()) if vae.VIDEO.is_on(module) else ())
         for name, reason in _verdicts(module, id(module) in inside):
             found[name].append(None if id(module) in recorded else reason)  # the runner takes any code
     return [

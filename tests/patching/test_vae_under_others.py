@@ -262,7 +262,7 @@ def test_trained_weights_on_photos(trained, name):
 def test_trained_weights_with_a_smaller_stream(trained, power):
     """With -s it prints the figures. The reference has the same rounded weights."""
     vae, x = trained
-    z = vae.post_quant_conv(vae.encode(x[:2, :, :64, :64]).latent_dist.mode()).half()
+    z = vae.post_quant_conv(vae.encode(x).latent_dist.mode()).half()
     decoder = vaes.rescaled(vae, 2.0**power).decoder.half()
     exact, stock = copy.deepcopy(decoder).float()(z.float()), vaes.with_fp16_rounding(decoder)(z.float())
     apply(decoder)

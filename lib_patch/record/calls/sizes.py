@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -138,7 +139,7 @@ def _repeat_interleave(tape: Tape, _: Function, input: Tensor, repeats: int, dim
 
 
 def _interleaved(node: Node, axis: int, times: int) -> Node:
-    return taken(node, axis, tuple(place // times for place in range(node.shape[axis] * times)))
+    return taken(node, axis, tuple(np.arange(node.shape[axis]).repeat(times).tolist()))
 
 
 @handles("cat concat concatenate stack")

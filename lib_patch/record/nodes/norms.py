@@ -25,6 +25,8 @@ class Moments(Node):
         self._groups, self._is_frame = norm.groups, is_frame
         self.measured: list[list[Tensor]] = []
         """For each sample, the moments of the strips so far."""
+        self.normalisers: list[parts.Normalise] = []
+        """For each sample, the function that normalises a strip, once the norm has worked it out."""
 
     def kernels(self) -> ModuleType:
         """Return the module that measures and normalises strips on this device."""
@@ -48,6 +50,7 @@ class Moments(Node):
     def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> None:
         source, before, strips = self.inputs[0], self.inputs[-1], [_as_picture(strip) for strip in pieces[0]]
         if start == 0:
+            self.normalisers = []
             self.measured = before.measured if type(before) is Moments else [[] for _ in range(len(strips[0]))]
         kernels, bias = self.kernels(), deferred_bias(source)
         for i, measured in enumerate(self.measured):
@@ -68,7 +71,6 @@ class GroupNorm(Node):
 
     is_cheap = True
     silu = False
-    _normalisers: tuple[list[list[Tensor]], list[parts.Normalise]] | None = None
 
     def __init__(self, source: Node, groups: int, weight: Weight | None, bias: Weight | None, eps: float) -> None:
         super().__init__([source], source.shape)
@@ -109,11 +111,14 @@ class GroupNorm(Node):
 
     def _for_each_sample(self, moments: Moments, strip: Tensor) -> list[parts.Normalise]:
         """Return the functions that normalise a strip. They are worked out once for each measurement."""
-        if not self._normalisers or self._normalisers[0] is not moments.measured:
+        if not moments.normalisers:
             like, (*tensors, eps) = moments.readable(strip[:1, :, :1]), self._operands(moments.inputs[0])
-            normaliser, settings = moments.kernels().normaliser, (self.groups, eps, self.silu)
-            self._normalisers = moments.measured, [normaliser(m, like, *tensors, *settings) for m in moments.measured]
-        return self._normalisers[1]
+            for measured in moments.measured:
+                moments.normalisers.append(
+                    moments.kernels().normaliser(measured, like, *tensors, self.groups, eps, self.silu)
+                )
+                measured.clear()  # a deep net's would add up to 100 MB
+        return moments.normalisers
 
     def _operands(self, source: Node) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
         weight, bias = (None if each is None else each.get() for each in (self.weight, self.bias))

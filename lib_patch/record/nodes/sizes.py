@@ -43,6 +43,10 @@ class Pad(Node):
         spans = (source.height - above, source.height), (low, high), (0, below)
         return [(source, *span) for span in spans if span[0] < span[1]]
 
+    def workspace(self, rows: int) -> int:
+        """A strip at the edge is first joined with the rows from the opposite edge."""
+        return self.size(rows) * (self.mode == "circular" and rows < self.height)
+
     def compute(self, start: int, stop: int, *inputs: Tensor) -> Tensor:
         if not self.by_rows:
             return on_frames(lambda x: self._padded(x, self.sizes), inputs[0])
