@@ -69,8 +69,8 @@ def upscale_or_step_aside(model: nn.Module, call: Upscale, x: Tensor) -> Tensor:
         rewind.restore()
         return call(x)
     if outcome.has_stepped_aside:
-        state.note_loss(model, x.device, x.dtype, run := _unknown(model, call))
-        notices.post("upscaler", f"an upscaler runs whole, as {run.why_not}.")
+        state.note_loss(model, x.device, x.dtype, _unknown(model, call))
+        notices.post("upscaler", f"{type(model).__name__} runs whole, as FastNorm cannot run it in strips.")
     return y
 
 
@@ -81,7 +81,7 @@ def _why_not(model: nn.Module, x: Tensor) -> str | None:
 
 def _unknown(model: nn.Module, call: Upscale) -> Run:
     name = getattr(getattr(call, "architecture", None), "name", type(model).__name__)
-    return Run(why_not=f"FastNorm cannot run {name} in strips")
+    return Run(why_not=f"FastNorm cannot run {name} without tiles")
 
 
 def _options(x: Tensor, progress: Callable[[float], object] | None) -> record.Options:

@@ -95,7 +95,7 @@ def test_any_other_model_is_refused_before_any_work_and_is_not_tried_again(step,
     model, calls = nn.Sequential(nn.Conv2d(3, 4, 3), step, nn.Tanh()), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     for _ in range(2):
-        with pytest.raises(runner.Refusal, match=r"^FastNorm cannot run Sequential in strips$"):
+        with pytest.raises(runner.Refusal, match=r"^FastNorm cannot run Sequential without tiles$"):
             runner.upscale(model, model, torch.rand(1, 3, 8, 8))
     assert calls == [1]
 
@@ -111,7 +111,7 @@ def test_a_transformer_under_low_memory_runs_once_as_it_is(caplog):
         torch.manual_seed(1)
         results.append(model(x))
     models.assert_same([*results[1:], *kept[1:]], [results[0]] * 2 + [kept[0]] * 2)
-    assert ["cannot run SwinIR in strips" in line for line in caplog.messages] == [True]
+    assert ["SwinIR runs whole" in line for line in caplog.messages] == [True]
 
 
 def test_a_write_to_the_input_reaches_it_under_apply_but_not_from_a_host():

@@ -100,7 +100,7 @@ def test_a_model_that_has_changed_gets_another_try(change):
 UNKNOWN = [
     lambda h: h.roll(1, 2),
     lambda h: h / h.std(),
-    lambda h: h.cumsum(3) / 4,
+    lambda h: h.cumsum(2) / 8,
     lambda h: [h[:, :, 0].zero_(), h][1],
     lambda h: h + 0.1 * torch.randn_like(h),
     lambda h: torch.from_numpy(h.numpy() * 0.9),

@@ -66,7 +66,7 @@ class Upscaling:
     def _with_attention_model(
         self, original: Callable[..., Any], img: Image.Image, model: Any, **options: Any
     ) -> Image.Image:
-        why_not = self._why_off() or "SwinIR and ScuNET have attention, which FastNorm cannot run in strips"
+        why_not = self._why_off() or f"FastNorm cannot run {_architecture(model)} without tiles"
         return self._in_tiles(lambda image: original(image, model, **options), model, img, why_not)
 
     def _without_tiles(self, model: Any, image: Image.Image) -> Image.Image:
