@@ -79,6 +79,16 @@ def test_a_weight_that_keeps_being_looked_at_stays_until_that_ends():
     assert states == [True, *[False] * (2 + filters.CALM_CALLS), True]
 
 
+def test_a_map_of_one_pixel_has_the_same_bits_whether_or_not_the_filters_are_converted():
+    """Such a map counts as contiguous in both layouts, and the layout chooses the kernel."""
+    apply(conv := nn.Conv2d(320, 320, 3, padding=1).cuda(), channels_last=True)
+    x, held = torch.randn(2, 320, 1, 1, device="cuda"), conv.weight
+    expected = conv(x)
+    del held
+    y = conv(x)
+    assert (is_converted(conv), y.stride(), torch.equal(y, expected)) == (True, expected.stride(), True)
+
+
 @contextlib.contextmanager
 def interrupted_at(count):
     """Press Ctrl+C before that line of all those that run. Yield a list that then holds the error."""

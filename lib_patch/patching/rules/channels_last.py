@@ -37,4 +37,5 @@ def enter(conv: Any, x: Tensor, during: FrameType, is_known: bool = False) -> Te
     lend = filters.borrow if is_known else borrow
     if not visit.is_last(conv) or (x.is_cuda and lend(conv, during)) or x.dim() != 4:
         return x
-    return x.contiguous(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=torch.channels_last)
+    return x.to(memory_format=torch.channels_last) if x.is_cuda else x  # only this restrides a map of one pixel
