@@ -47,7 +47,7 @@ class Operation:
 
     def __call__(self, backend: str, tensors: Tensors, options: tuple[Any, ...] = ()) -> Tensor:
         """`run`, for a caller that may be traced or trained."""
-        if is_recorded(*tensors):
+        if must_use_torch_ops(*tensors):
             return self.reference(*tensors, *options)
         if not needs_gradients(*tensors):
             return self.run(backend, tensors, options)
@@ -65,7 +65,7 @@ class Operation:
                 break
         else:
             launch = self._plan(backend, tensors, options)
-            if not is_recorded(*present):
+            if not must_use_torch_ops(*present):
                 if len(self._plans) >= _MOST_SHAPES:
                     self.forget()
                 plan = gaps, torch_compat.matcher(*present), launch
@@ -80,7 +80,7 @@ class Operation:
         self.check(*tensors, *options)
         x = tensors[0]
         chosen = self.resolve(backend, x.device, x.dtype)
-        if chosen == "naive" or x.numel() == 0 or is_recorded(*tensors):
+        if chosen == "naive" or x.numel() == 0 or must_use_torch_ops(*tensors):
             return self.reference
         return self.fallback if chosen == "torch" else self.kernels[chosen].plan(*tensors, *options)
 
@@ -122,9 +122,9 @@ class Operation:
         return kernel.prepare(device, dtype) if kernel else f"there is no fused kernel for {device.type} devices"
 
 
-def is_recorded(*tensors: Tensor | None) -> bool:
+def must_use_torch_ops(*tensors: Tensor | None) -> bool:
     """Whether a tracer, a transform or a tensor subclass is following torch's operations."""
-    return torch_compat.is_recording() or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    return torch_compat.is_tracing() or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:

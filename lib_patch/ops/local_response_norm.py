@@ -7,7 +7,7 @@ from torch.nn import functional
 from ..runtime.cpu import memory
 from ..runtime.operands import widened
 from . import checks
-from .dispatch import is_recorded, needs_gradients
+from .dispatch import must_use_torch_ops, needs_gradients
 
 _FORMATS = {3: ("NCL", "NLC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 _PIECE_ELEMENTS = 1 << 18  # its temporaries stay in a CPU's cache
@@ -30,7 +30,7 @@ def local_response_norm(
     checks.choice("data_format", data_format, (None, *_FORMATS[x.dim()]))
     axis = x.dim() - 1 if data_format and data_format.endswith("C") else 1
     arguments = (axis, int(size), float(alpha), float(beta), float(k))
-    if is_recorded(x) or needs_gradients(x) or not x.is_cpu:
+    if must_use_torch_ops(x) or needs_gradients(x) or not x.is_cpu:
         return _normalise(x, *arguments).to(x.dtype)
     y = torch.empty_like(x)
     memory.prefer_huge_pages(y)
@@ -66,7 +66,7 @@ def _window_sums(values: Tensor, axis: int, back: int, on: int) -> Tensor:
     sums = values.clone()
     for shift in shifts:
         part = values.narrow(axis, max(-shift, 0), channels - abs(shift))
-        if is_recorded(values):  # ONNX loses a write into a view
+        if must_use_torch_ops(values):  # ONNX loses a write into a view
             sums = sums + functional.pad(part, [0, 0] * (values.dim() - 1 - axis) + [max(shift, 0), max(-shift, 0)])
         else:
             sums.narrow(axis, max(shift, 0), channels - abs(shift)).add_(part)

@@ -79,7 +79,7 @@ class Hook(Rule):
     key: str = torch_compat.HOOK_KEY
 
     def __call__(self, *args: Any) -> Any:
-        return None if torch_compat.is_recording() else self.run(*args)
+        return None if torch_compat.is_tracing() else self.run(*args)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -158,7 +158,7 @@ class Override(Subclass):
         def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             own = getattr(stock, name)
             # There is no record once `remove` has run, but an extension may still hold this class or this method.
-            is_ours = not torch_compat.is_recording() and RECORD in self.__dict__ and is_known(own)
+            is_ours = not torch_compat.is_tracing() and RECORD in self.__dict__ and is_known(own)
             y = run(self, own, *args, **kwargs) if is_ours else NotImplemented
             return own(self, *args, **kwargs) if y is NotImplemented else y
 

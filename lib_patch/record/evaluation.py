@@ -42,7 +42,7 @@ class Evaluator:
         outputs = [n if type(n) is Output else Output(n, Result(n.shape, (strides or {}).get(n))) for n in kept]
         self._note(inside, is_final)
         try:
-            with torch.no_grad(), torch_compat.without_autocast(), torch_compat.while_recording(False):
+            with torch.no_grad(), torch_compat.without_autocast(), torch_compat.set_in_recorder(False):
                 outputs, tensors = self._in_range(outputs, is_final)
         except GiveUp:
             self.outcome.has_given_up = True

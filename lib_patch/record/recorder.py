@@ -63,18 +63,18 @@ class _Failure(BaseException):
 
 def _run(call: Callable[[], T], recorder: "Recorder") -> T:
     _drop_spent_recorders()
-    tape, depth, was_recording = recorder.tape, torch_compat.function_modes(), torch_compat.is_on_our_record()
+    tape, depth, was_in_recorder = recorder.tape, torch_compat.function_modes(), torch_compat.in_recorder()
     results: list[T] = []  # whoever takes the result out is its only holder
     try:
         try:
-            with torch_compat.while_recording(True):
+            with torch_compat.set_in_recorder(True):
                 recorder.__enter__()
                 results.append(call())
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or whoever keeps the error would keep the tensors
             raise
         finally:
-            recorder.leave(depth, was_recording)
+            recorder.leave(depth, was_in_recorder)
         return recorder.guarded(recorder.finish, results)
     except _Failure as failure:
         (cause,) = failure.args
@@ -96,14 +96,14 @@ def _run(call: Callable[[], T], recorder: "Recorder") -> T:
         traceback.clear_frames(error.__traceback__)
         raise
     finally:
-        recorder.leave(depth, was_recording)  # again, as Ctrl+C may have cut the first time short
+        recorder.leave(depth, was_in_recorder)  # again, as Ctrl+C may have cut the first time short
         tape.abandon()
 
 
 def _drop_spent_recorders() -> None:
     """After Ctrl+C under a debugger, torch may put a recorder back on its stack long after that one's run has ended."""
     while isinstance(mode := torch_compat.function_mode(), Recorder) and not mode.is_on:
-        torch_compat.restore_modes(torch_compat.function_modes() - 1, torch_compat.is_on_our_record())
+        torch_compat.restore_modes(torch_compat.function_modes() - 1, torch_compat.in_recorder())
 
 
 def _salvage(tape: Tape) -> None:
@@ -163,10 +163,10 @@ class Recorder(TorchFunctionMode):
             tape.keeper.note_move(args[0], y)
         return given[0] if placeholders and args and y is args[0] else y
 
-    def leave(self, depth: int, was_recording: bool) -> None:
+    def leave(self, depth: int, was_in_recorder: bool) -> None:
         """Ctrl+C may have come while torch had taken the mode off its stack, so the stack is not popped blindly."""
         self.is_on = False
-        torch_compat.restore_modes(depth, was_recording)
+        torch_compat.restore_modes(depth, was_in_recorder)
 
     def guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call code of our own, whose errors the model must not see. An upscaler may step aside, and not refuse."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import record
-from ..ops.dispatch import is_recorded
+from ..ops.dispatch import must_use_torch_ops
 from ..ops.registry import OPERATIONS
 from ..runtime import notices, shortage, torch_compat
 from . import checks, report
@@ -66,7 +66,7 @@ class _Call(Generic[T]):
         self._make_room: Callable[[float], object] | None = None
 
     def run(self) -> T:
-        if not self._inputs or torch.is_grad_enabled() or is_recorded(*self._inputs):
+        if not self._inputs or torch.is_grad_enabled() or must_use_torch_ops(*self._inputs):
             return self._as_it_is(Run(why_not="its input is not a usual one, or is followed for gradients"))
         device = torch.device(self._call.keywords.get("device") or self._inputs[0].device)  # an input may wait in RAM
         dtype = torch_compat.autocast_on(device) or self._inputs[0].dtype

@@ -59,31 +59,31 @@ is_compiling = getattr(torch.compiler, "is_compiling", _is_under_dynamo)
 
 
 class _Thread(threading.local):
-    is_recording = False
+    in_recorder = False
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def while_recording(is_on: bool) -> Iterator[None]:
+def set_in_recorder(is_on: bool) -> Iterator[None]:
     """For our own recorder, to which the rules must show torch's calls as they would to a compiler."""
-    before, _thread.is_recording = _thread.is_recording, is_on
+    before, _thread.in_recorder = _thread.in_recorder, is_on
     try:
         yield
     finally:
-        _thread.is_recording = before
+        _thread.in_recorder = before
 
 
-def is_on_our_record() -> bool:
-    return _thread.is_recording
+def in_recorder() -> bool:
+    return _thread.in_recorder
 
 
-def is_recording() -> bool:
+def is_tracing() -> bool:
     """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
     return (
         is_compiling()
-        or _thread.is_recording
+        or _thread.in_recorder
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
@@ -369,9 +369,9 @@ function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 norms_of: Callable[..., Any] = torch._foreach_norm
 
 
-def restore_modes(depth: int, is_recording: bool) -> None:
+def restore_modes(depth: int, was_in_recorder: bool) -> None:
     """Take off the function modes that were entered after `function_modes()` gave that depth."""
-    _thread.is_recording = is_recording
+    _thread.in_recorder = was_in_recorder
     while function_modes() > depth:
         torch._C._pop_torch_function_stack()
 

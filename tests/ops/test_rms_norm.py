@@ -23,13 +23,13 @@ def in_float64(x, weight, eps, act):
     dtype=st.sampled_from(DTYPES),
     channels=st.sampled_from([1, 7, 8, 24, 96, 384, 2056]),
     pixels=st.sampled_from([(), (5,), (3, 11), (1, 9, 7)]),
-    is_last=st.booleans(),
+    is_channels_last=st.booleans(),
     is_weighted=st.booleans(),
     act=st.sampled_from([None, "silu"]),
 )
-def test_values(backend, dtype, channels, pixels, is_last, is_weighted, act):
+def test_values(backend, dtype, channels, pixels, is_channels_last, is_weighted, act):
     x = (300 * torch.randn(2, *pixels, channels)).to(dtype).movedim(-1, 1)
-    x, weight = x if is_last else x.contiguous(), torch.randn(channels).to(dtype) if is_weighted else None
+    x, weight = x if is_channels_last else x.contiguous(), torch.randn(channels).to(dtype) if is_weighted else None
     y = ops.rms_norm(x, weight, 0.1, act=act, backend=backend)
     assert_near(y, in_float64(x, weight, 0.1, act))
     assert (y.dtype, y.is_contiguous()) == (dtype, x.is_contiguous())

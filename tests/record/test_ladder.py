@@ -43,7 +43,7 @@ def leave(monkeypatch, free, most=math.inf, ram=math.inf, device="cpu"):
 
 
 def run_out_unless_recorded(*_):
-    if not torch_compat.is_on_our_record():
+    if not torch_compat.in_recorder():
         raise MemoryError
 
 
@@ -143,7 +143,7 @@ def test_a_batch_that_only_our_estimate_let_through_goes_by_samples(monkeypatch)
     runner.state_of(model).make_room = lambda _: None
     fail(monkeypatch, RuntimeError("a fault of ours"), lambda _: True)
     model.conv_in.register_forward_pre_hook(
-        lambda _, x: None if torch_compat.is_on_our_record() else batches.append(len(x[0]))
+        lambda _, x: None if torch_compat.in_recorder() else batches.append(len(x[0]))
     )
     models.assert_same(model(x), expected)
     assert batches == [1, 1, 1]

@@ -75,7 +75,7 @@ def in_its_own_strips(layer, h):
 def test_a_model_with_its_own_strips_goes_on_as_it_is_and_is_not_recorded_again():
     (stock, ours, z), seen = both(convolve=in_its_own_strips), []
     ours.conv_out.register_forward_pre_hook(
-        lambda _, x: seen.append((torch_compat.is_on_our_record(), lazy.handle_of(x[0])))
+        lambda _, x: seen.append((torch_compat.in_recorder(), lazy.handle_of(x[0])))
     )
     assert runner.estimate(ours, z.shape, z.device, z.dtype, 1e12) < 1e9
     for _ in range(2):
@@ -200,7 +200,7 @@ def test_ctrl_c_at_any_line_reaches_the_caller_and_spoils_nothing():
                 ours(z)
         finally:
             sys.settrace(None)
-        assert not torch_compat.is_on_our_record()
+        assert not torch_compat.in_recorder()
         models.assert_same(ours(z), expected)
         assert (torch_compat.function_modes(), runner.last_run(ours).why_not) == (0, None)
 

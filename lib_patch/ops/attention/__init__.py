@@ -6,7 +6,7 @@ Its one option is the scale of the scores, as in torch's function.
 import torch
 from torch import Tensor
 
-from ..dispatch import Operation, is_recorded, needs_gradients
+from ..dispatch import Operation, must_use_torch_ops, needs_gradients
 from . import cpu
 from .reference import attention, with_torchs_kernel
 
@@ -15,5 +15,7 @@ ATTENTION = Operation("attention", attention, with_torchs_kernel, {"cpu": cpu}, 
 
 def gains(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether our kernel can take this call, and is the faster. In bfloat16, torch may have arithmetic that we lack."""
-    is_plain = q.is_cpu and q.dtype is not torch.bfloat16 and not (is_recorded(q, k, v) or needs_gradients(q, k, v))
+    is_plain = (
+        q.is_cpu and q.dtype is not torch.bfloat16 and not (must_use_torch_ops(q, k, v) or needs_gradients(q, k, v))
+    )
     return is_plain and cpu.takes(q, k, v) and cpu.pays(q, k) and ATTENTION.suits(q)

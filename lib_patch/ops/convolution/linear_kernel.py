@@ -114,8 +114,8 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
     weight_squares, rows_a_call = splat(0.0), (2 * HALF + bands * pieces - 1) // (bands * pieces)
     for index, first in enumerate(range(0, inputs, job.depth)):
         depth = min(job.depth, inputs - first)
-        is_last, fetched, words = first + depth == inputs, 0, depth >> rounds
-        next_sheet, next_first = (sheet + 1, 0) if is_last else (sheet, first + depth)
+        is_final, fetched, words = first + depth == inputs, 0, depth >> rounds
+        next_sheet, next_first = (sheet + 1, 0) if is_final else (sheet, first + depth)
         for column in range(0, width, LANES):
             to = scratch + _place(column, words + rounds) * 4
             _transpose_weights(job, kind, rounds, to, _output(job, sheet, column), first, depth)
@@ -129,7 +129,7 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
             for piece in range(pieces):
                 for row in range(piece, BAND, pieces):
                     fetch(left, (BAND + row) * step * 4, words * 4)
-                    if is_last:
+                    if is_final:
                         at = ((top + row) * job.columns + _output(job, sheet, 0)) * size
                         fetch(job.y, at, (width >> job.gates) * size)
                         fetch(job.other, at, width * size if job.other else 0)
@@ -141,7 +141,7 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
                 right = scratch + piece * (words + rounds) * WIDTH * 4, WIDTH
                 to = sums + piece * BAND * WIDTH * 4
                 _multiply(rounds, (to, WIDTH), (left, step), (scales, 1), right, depth, first)
-            if is_last:
+            if is_final:
                 if rounds:
                     _check_band(job, sums, top, sheet, weight_squares)
                 _write_band(job, kind, sums, top, sheet, width)

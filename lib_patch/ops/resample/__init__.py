@@ -12,7 +12,7 @@ from torch import Tensor
 from ...runtime import layout
 from ...runtime.operands import widened
 from .. import checks
-from ..dispatch import is_recorded
+from ..dispatch import must_use_torch_ops
 from ..upfirdn2d import dispatch
 from ..upfirdn2d.axis import Axis
 
@@ -132,7 +132,7 @@ class Resizer:
 
         if self._wraps:
             return y
-        if is_recorded(y):  # ONNX loses a write into a view
+        if must_use_torch_ops(y):  # ONNX loses a write into a view
             gains = torch.as_tensor(self._gains[outputs.start : outputs.stop], dtype=x.dtype, device=x.device)
             return y * (gains[:, None] if dim == 2 else gains)
         head, tail = self._borders

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.operands import ALL_KINDS
 from .. import checks
-from ..dispatch import BACKENDS, Operation, is_recorded, needs_gradients
+from ..dispatch import BACKENDS, Operation, must_use_torch_ops, needs_gradients
 from . import cases, cpu, cuda, reference
 from .axis import Axis
 
@@ -59,7 +59,7 @@ def dispatch(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis, backen
         return reference.gathering(*arguments)
     if backend == "naive":
         return reference.naive(*arguments)
-    if is_recorded(x, kernel) or x.numel() == 0:
+    if must_use_torch_ops(x, kernel) or x.numel() == 0:
         return reference.fastest(*arguments)
     if not needs_gradients(x, kernel):
         return UPFIRDN2D.run(backend, (x, kernel), (vertical, horizontal))

@@ -110,7 +110,7 @@ def why_not_now(device: torch.device) -> str | None:
     """What keeps this thread from replaying at this moment. Code between two blocks may change any of it."""
     if torch.is_grad_enabled():
         return "gradients are on"
-    if torch_compat.is_recording() or torch_compat.has_modes() or torch_compat.global_hooks():
+    if torch_compat.is_tracing() or torch_compat.has_modes() or torch_compat.global_hooks():
         return "other code is following all of torch's calls"
     if torch_compat.stream_reader(device.index)():
         return "it runs on a stream other than the default one"

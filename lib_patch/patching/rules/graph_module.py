@@ -38,7 +38,7 @@ class _Rule(edits.Rule):
 
         @functools.wraps(stock)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            fuses = not torch_compat.is_recording() and all(map(epilogues.is_torchs, activations))
+            fuses = not torch_compat.is_tracing() and all(map(epilogues.is_torchs, activations))
             return (fused if fuses else stock)(self, *args, **kwargs)
 
         vars(forward)["fusions"] = names

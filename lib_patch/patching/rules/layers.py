@@ -13,7 +13,7 @@ from torch.nn import Conv2d, ConvTranspose2d, Linear, functional  # by name, as 
 
 from ...ops.convolution import engines, packs
 from ...ops.convolution.call import Call, Epilogue
-from ...ops.dispatch import is_recorded, needs_gradients
+from ...ops.dispatch import must_use_torch_ops, needs_gradients
 from ...ops.widening import is_needed, widened
 from ...runtime import layout, torch_compat
 from .. import answering, edits, filters, known, layer_calls, visit
@@ -112,7 +112,7 @@ def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tens
 
 def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor | None:
     tensors = (call.x, call.weight, call.bias, epilogue.other)
-    if torch_compat.cpu_is_autocasting() or is_recorded(*tensors) or needs_gradients(*tensors):
+    if torch_compat.cpu_is_autocasting() or must_use_torch_ops(*tensors) or needs_gradients(*tensors):
         return None
     own = call.weight is filters.peek(layer)  # or it is made afresh for each call
     packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")

@@ -43,7 +43,7 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         x = input if x is None else x
         if not isinstance(self, CLGroupNorm):  # an extension has kept this method past `remove`
             return type(self).forward(self, x)
-        if torch_compat.is_recording():
+        if torch_compat.is_tracing():
             return super().forward(x)
         found = _kernel_for(self, x) if type(x) is Tensor else None
         if found is None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops.dispatch import is_recorded
+from ...ops.dispatch import must_use_torch_ops
 from ...ops.upsample import double_and_convolve, doubling_pays
 from .. import edits, visit
 from . import layers
@@ -20,7 +20,7 @@ def run(conv: Any, x: Tensor) -> Any:
     pays = doubling_pays(x) or (conv.padding_mode == "zeros" and layers.gains(conv, x))
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
     call = pays and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layers.call_of(conv, x)
-    if not call or is_recorded(call.weight, call.bias) or call.weight.shape[1:] != (x.shape[1], 3, 3):
+    if not call or must_use_torch_ops(call.weight, call.bias) or call.weight.shape[1:] != (x.shape[1], 3, 3):
         return NotImplemented
     if doubling_pays(x):
         return double_and_convolve(call.x, call.weight, call.bias, call.padding)

@@ -87,7 +87,7 @@ def _choose_for_the_vae(functions: Any, wanted: bool) -> None:
 
 @functools.cache
 def _when_recorded(sdp: Any, slow: Any) -> Any:
-    return functools.wraps(slow)(lambda self, x: (sdp if torch_compat.is_on_our_record() else slow)(self, x))
+    return functools.wraps(slow)(lambda self, x: (sdp if torch_compat.in_recorder() else slow)(self, x))
 
 
 def _unpin(unets: Sequence[nn.Module], classes: list[Any]) -> None:
