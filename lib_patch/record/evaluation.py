@@ -1,5 +1,6 @@
 """Compute part of a graph: choose what to keep of it, rewrite it for fp16, and hand it to the ladder."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -77,7 +78,10 @@ class Evaluator:
     ) -> tuple[list[Output], dict[Result, torch.Tensor]]:
         outputs = precision.scaled(outputs, {node: factor * precision.scale_for(peak) for node, peak in peaks.items()})
         outcome, size = self.outcome, f"{self.outcome.width} x {self.outcome.height}"
-        tensors, plan, usage = Ladder(outputs, self.options, size, self.progress.tick).compute(report)
+        # An encoder with so large a stream has huge scores too, and its attention magnifies each further rounding.
+        is_delicate = self.options.wide_attention and max(peaks.values(), default=0) > precision.TARGET
+        options = dataclasses.replace(self.options, may_round=False) if is_delicate else self.options
+        tensors, plan, usage = Ladder(outputs, options, size, self.progress.tick).compute(report)
         outcome.strips, outcome.bytes = max(outcome.strips, plan.strips), max(outcome.bytes, usage.card)
         outcome.parked, outcome.moved = max(outcome.parked, usage.ram), outcome.moved + usage.moved
         outcome.scaled |= outcome.has_fp16_norm and any(node.scale != 1 for node in plan.nodes)

@@ -42,6 +42,8 @@ class Options:
     """Whether to compute channels-last. The weights' layout is then not taken for stock's, as it may be converted."""
     wide_attention: bool = False
     """Whether fp16 attention computes its queries and keys in float32, as an encoder needs."""
+    may_round: bool = True
+    """Whether a CPU may multiply fp16 operands as 16-bit integers."""
     streams: bool = True
     """Whether parking may use pinned RAM and a second stream."""
     rung: Rung | None = None

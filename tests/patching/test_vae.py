@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from lib_patch import apply, runner
 from lib_patch.measure import peak
-from lib_patch.ops.convolution import onednn
+from lib_patch.ops.convolution import engines, onednn
 from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
 from lib_patch.patching import on_card
 from lib_patch.record import Rung, ladder
@@ -150,6 +150,15 @@ def test_eps_is_scaled_with_the_stream(part, low_memory, kernels, monkeypatch):
         if isinstance(layer, nn.GroupNorm):
             layer.eps = 0.1
     assert (in_half(model, x, low_memory=low_memory, backend=kernels) - model(x)).abs().mean() < 0.2 * LEVEL
+
+
+@pytest.mark.parametrize("part", ["Encoder", "Decoder"])
+def test_an_overflowing_encoder_takes_no_integer_products(part, monkeypatch):
+    (model, x), seen, own = build(part), set(), engines.run
+    model.load_state_dict(models.overflowing(model.state_dict()))
+    monkeypatch.setattr(engines, "run", lambda call, *rest: seen.add(call.may_round) or own(call, *rest))
+    in_half(model, x)
+    assert seen == {part == "Decoder"}
 
 
 def test_an_encoders_scores_may_pass_fp16s_range():

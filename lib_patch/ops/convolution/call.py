@@ -38,6 +38,8 @@ class Call(NamedTuple):
     """Each pixel of `x` stands for 2 x 2 of the layer's input. Only the Winograd kernel takes that."""
     beside: tuple[Tensor, ...] = ()
     """Pictures of the size of `x`, with the input's further channels. Only the Winograd kernel takes those."""
+    may_round: bool = True
+    """Whether fp16 operands may be multiplied as 16-bit integers, which rounds them once more."""
 
     def input_shape(self) -> tuple[int, ...]:
         shape: tuple[int, ...] = self.x.shape

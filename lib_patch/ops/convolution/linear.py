@@ -91,7 +91,7 @@ def _rounds(x: Tensor) -> bool:
 def _fill(y: Tensor, x: Tensor, call: Call, epilogue: Epilogue, *, may_round: bool = True) -> None:
     """Write the layer's result for the rows `x`. What the kernel refuses to round is multiplied again in float32."""
     (rows, inputs), outputs, other = x.shape, len(call.weight), epilogue.other
-    rounds = may_round and _rounds(x)
+    rounds = may_round and call.may_round and _rounds(x)
     job, workers = _plan(rows, inputs, outputs, torch.get_num_threads())
     job.gates, job.columns, job.rounds = epilogue.gates, y.shape[-1], rounds
     bias = x.new_zeros(outputs, dtype=torch.float32) if call.bias is None else call.bias.float().contiguous()

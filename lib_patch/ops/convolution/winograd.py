@@ -47,7 +47,8 @@ def run(call: Call, epilogue: Epilogue) -> Tensor | None:
         epilogue = epilogue._replace(other=epilogue.other.contiguous(memory_format=torch.channels_last))
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     memory.prefer_huge_pages(y)
-    rounds = x.dtype == torch.float16 and call.weight.shape[1] >= 32 and instructions.integers_pay()
+    fits = x.dtype == torch.float16 and call.weight.shape[1] >= 32
+    rounds = fits and call.may_round and instructions.integers_pay()
     return y if _fill(y, call, epilogue, rounds=rounds) else None
 
 

@@ -57,7 +57,7 @@ class Weighted(Node):
     def on_engine(self, call: Call, epilogue: Epilogue) -> Tensor | None:
         """Return the result from one of the CPU's engines, or None if none takes the call."""
         packer = self.weight.packer if call.weight is self.weight.tensor else None
-        return engines.run(call, epilogue, packer) if call.x.is_cpu else None
+        return engines.run(call._replace(may_round=self.options.may_round), epilogue, packer) if call.x.is_cpu else None
 
 
 def deferred_bias(node: Node) -> Tensor | None:
