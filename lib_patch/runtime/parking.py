@@ -1,7 +1,8 @@
 """Keep a card's tensors in RAM for a while."""
 
+import bisect
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,14 @@ class Lot:
         self.stored.clear()
 
 
+class _Span(NamedTuple):
+    """Some bytes of one block of RAM."""
+
+    block: int
+    start: int
+    stop: int
+
+
 class StreamedLot(Lot):
     """Copies on a second stream, which runs beside the computing where the RAM is pinned.
 
@@ -46,7 +55,8 @@ class StreamedLot(Lot):
         super().__init__(device)
         self._block, self._may_pin = min(BLOCK, _aligned(size)), min(MOST_PINNED, free_ram / 2)
         self._stream, self._main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-        self._vacant: list[Tensor] = []
+        self._blocks: list[Tensor] = []
+        self._vacant: list[_Span] = []  # in order
         self._pinned: list[Tensor] = []
         self._moving: dict[int, tuple[Any, Tensor]] = {}  # or torch would give the tensor's memory to another
 
@@ -55,10 +65,8 @@ class StreamedLot(Lot):
             x = x.new_empty_strided(x.shape, like.stride()).copy_(x)
         pieces, wanted = [], _aligned(x.nbytes)
         while wanted:
-            piece = self._vacant.pop() if self._vacant else self._new_block()
-            self._vacant += [piece[wanted:]] if len(piece) > wanted else []
-            pieces.append(piece[:wanted])
-            wanted -= len(pieces[-1])
+            pieces.append(span := self._take(wanted))
+            wanted -= span.stop - span.start
         self.stored[key] = like, pieces
         self._copy(key, x, to_card=False)
 
@@ -72,8 +80,8 @@ class StreamedLot(Lot):
         self._stream.wait_stream(self._main)  # which is making the tensor, or still using that memory for another
         self._moving[key] = None, x
         with torch.cuda.stream(self._stream):
-            for piece in self.stored[key][1]:
-                in_ram = piece.view(x.dtype)[: len(rest)]
+            for block, start, stop in self.stored[key][1]:
+                in_ram = self._blocks[block][start:stop].view(x.dtype)[: len(rest)]
                 on_card, rest = rest[: len(in_ram)], rest[len(in_ram) :]
                 (on_card if to_card else in_ram).copy_(in_ram if to_card else on_card, non_blocking=True)
         self._moving[key] = self._stream.record_event(), x
@@ -83,7 +91,26 @@ class StreamedLot(Lot):
         del self._moving[key]
 
     def forget(self, key: int) -> None:
-        self._vacant += reversed(self.stored.pop(key)[1])
+        """Neighbouring vacant spans are merged. Over a long video the RAM would otherwise crumble into tiny copies."""
+        vacant = self._vacant
+        for block, start, stop in self.stored.pop(key)[1]:
+            low = high = bisect.bisect(vacant, (block, start, stop))
+            if low and (vacant[low - 1].block, vacant[low - 1].stop) == (block, start):
+                low, start = low - 1, vacant[low - 1].start
+            if high < len(vacant) and vacant[high][:2] == (block, stop):
+                high, stop = high + 1, vacant[high].stop
+            vacant[low:high] = [_Span(block, start, stop)]
+
+    def _take(self, wanted: int) -> _Span:
+        """Return as many of those bytes as lie together: from the smallest span that has all, or else the largest."""
+        if not self._vacant:
+            self._vacant.append(_Span(len(self._blocks), 0, self._block))
+            self._blocks.append(self._new_block())
+        sizes = [span.stop - span.start for span in self._vacant]
+        place = sizes.index(min((size for size in sizes if size >= wanted), default=max(sizes)))
+        block, start, stop = self._vacant[place]
+        self._vacant[place : place + 1] = [_Span(block, start + wanted, stop)] if start + wanted < stop else []
+        return _Span(block, start, min(start + wanted, stop))
 
     def _new_block(self) -> Tensor:
         """Torch's own pinned tensors are rounded up to a power of two, and older versions never give them back."""
@@ -101,7 +128,7 @@ class StreamedLot(Lot):
         self._stream.synchronize()
         for block in self._pinned:
             torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
-        for holder in (self._pinned, self._vacant, self._moving, self.stored):
+        for holder in (self._blocks, self._pinned, self._vacant, self._moving, self.stored):
             holder.clear()
 
 

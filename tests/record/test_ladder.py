@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 
 import pytest
 import torch
@@ -244,6 +245,22 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
     with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
         model(x)
     assert solid.card.used.value < before + 1000
+
+
+@pytest.mark.gpu
+def test_the_ram_does_not_crumble_as_strips_of_many_sizes_come_and_go(monkeypatch):
+    monkeypatch.setattr(parking, "BLOCK", 2**16)
+    lot, pick = parking.StreamedLot(torch.device("cuda", 0), 2**20, 0), random.Random(0)
+    for key in range(600):
+        lot.store(key, torch.full((pick.randrange(1, 3000),), float(key), device="cuda"))
+        lot.wait(key)
+        if len(lot.stored) > 20:
+            x = lot.load(old := pick.choice([*lot.stored]))
+            lot.wait(old)
+            assert x.unique().tolist() == [old]
+            lot.forget(old)
+    assert sum(len(spans) for _, spans in lot.stored.values()) < 40
+    lot.close()
 
 
 @pytest.mark.gpu
