@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .geometry import convolved_size, spans_of, transposed_size
+
 
 class Activation(NamedTuple):
     """In oneDNN's terms."""
@@ -54,18 +56,19 @@ class Call(NamedTuple):
             fits = len(x) > 1 and len(weight) == 2 and x[-1] == weight[1]
             shape, channels = (*x[:-1], weight[0]), weight[0]
         elif len(x) == len(weight) == 4 and min(*self.stride, *self.dilation) > 0 <= min(self.padding):
-            spans = [(taps - 1) * step + 1 for taps, step in zip(weight[2:], self.dilation, strict=True)]
-            axes = list(zip(x[2:], spans, self.stride, self.padding, self.output_padding or (0, 0), strict=True))
+            spans = spans_of(weight[2:], self.dilation)
+            size: list[int] | None
             if self.kind == "conv2d":
                 fits, channels = x[1] == weight[1] * self.groups, weight[0]
-                sides = [(size + 2 * pad - span) // step + 1 for size, span, step, pad, _ in axes]
-            else:  # oneDNN takes no negative padding
-                fits = x[1] == weight[0] and all(extra <= min(pad, step - 1) for *_, step, pad, extra in axes)
-                channels = weight[1] * self.groups
-                sides = [(size - 1) * step + span - 2 * pad + extra for size, span, step, pad, extra in axes]
+                size = convolved_size(x[2:], spans, self.stride, self.padding)
+            else:
+                fits, channels = x[1] == weight[0], weight[1] * self.groups
+                size = transposed_size(x[2:], spans, self.stride, self.padding, self.output_padding or (0, 0))
+            if size is None:  # oneDNN takes no negative padding
+                return None
             # torch 2.7's oneDNN crashes on some kernels that lie wholly in the padding.
-            fits = fits and all(pad < span and size > 1 for size, span, _, pad, _ in axes)
-            shape = (x[0], channels, *sides)
+            fits = fits and min(x[2:]) > 1 and all(pad < span for pad, span in zip(self.padding, spans, strict=True))
+            shape = (x[0], channels, *size)
         else:
             return None
         fits = fits and (self.bias is None or self.bias.shape == (channels,))

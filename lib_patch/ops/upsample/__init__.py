@@ -6,11 +6,13 @@ of the small input runs them all, and a kernel puts the results in their places.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ...runtime import layout
+from ..convolution.call import Call
 from ..dispatch import Operation
 from . import cases, cuda
 from .reference import interleave
@@ -24,8 +26,25 @@ def doubling_pays(x: Tensor) -> bool:
     return UPSAMPLE.suits(x) and x.numel() >= FEW_PIXELS * x.shape[1]
 
 
-def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Any) -> Tensor:
-    """Along an axis with no `padding`, `x` has its border of one pixel already. No gradient may be wanted."""
+def convolve_doubled(call: Call, on_engine: Callable[[Call], Tensor | None]) -> Tensor | None:
+    """Return the call's result for its input doubled, or None if the caller must build the doubled picture.
+
+    A card uses the four filters. On a CPU, `on_engine` runs the Winograd kernel, which reads each pixel twice.
+    Along an axis with no padding, the input must have its border of one pixel already.
+    """
+    if doubling_pays(call.x):
+        return double_and_convolve(call.x, call.weight, call.bias, call.padding)
+    y = on_engine(call._replace(doubled=True))
+    return y if y is None or all(call.padding) else layout.match(trim_border(y, call.padding), y)
+
+
+def trim_border(x: Tensor, padding: Sequence[int]) -> Tensor:
+    """Take one pixel off both ends of each axis with no `padding`, because doubling made its border two pixels wide."""
+    return x[(..., *(slice(None) if pad else slice(1, -1) for pad in padding))]
+
+
+def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int | Sequence[int]) -> Tensor:
+    """Convolve the small picture with the four filters, and interleave the results. No gradient may be wanted."""
     outputs, channels = weight.shape[:2]
     if weight.element_size() == 1:  # FP8, which autocast would widen
         weight = weight.to(x.dtype)

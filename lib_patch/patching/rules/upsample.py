@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...ops.dispatch import must_use_torch_ops
-from ...ops.upsample import double_and_convolve, doubling_pays
+from ...ops.upsample import convolve_doubled, doubling_pays
 from .. import edits, visit
 from . import layers
 
@@ -22,9 +22,7 @@ def run(conv: Any, x: Tensor) -> Any:
     call = pays and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layers.call_of(conv, x)
     if not call or must_use_torch_ops(call.weight, call.bias) or call.weight.shape[1:] != (x.shape[1], 3, 3):
         return NotImplemented
-    if doubling_pays(x):
-        return double_and_convolve(call.x, call.weight, call.bias, call.padding)
-    y = layers.on_engine(conv, call._replace(doubled=True))
+    y = convolve_doubled(call, functools.partial(layers.on_engine, conv))
     return (
         layers.compute(conv, call._replace(x=functional.interpolate(call.x, scale_factor=2.0)))[0] if y is None else y
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.convolution.geometry import convolved_size, spans_of, transposed_size
 from ...runtime import torch_compat
 from .. import meta
 from ..nodes.convolution import Conv
@@ -38,11 +39,11 @@ def _geometry(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *step
 def _worked_out(x: torch.Size, weight: torch.Size, groups: int, stride: Any, padding: Any, dilation: Any) -> Geometry:
     count = len(x) - 2
     stride, dilation = sides(stride, count), sides(dilation, count)
-    spans = [step * (taps - 1) + 1 for step, taps in zip(dilation, weight[2:], strict=True)]
+    spans = spans_of(weight[2:], dilation)
     if padding == "same" and set(stride) == {1} and all(span % 2 for span in spans):
         padding = [span // 2 for span in spans]
     padding = sides(0 if padding == "valid" else padding, count)
-    size = [(n + 2 * pad - span) // step + 1 for n, pad, span, step in zip(x[2:], padding, spans, stride, strict=True)]
+    size = convolved_size(x[2:], spans, stride, padding)
     if x[1] != weight[1] * groups or weight[0] % groups or min(*stride, *dilation, *size) < 1 or min(padding) < 0:
         raise ValueError(x)
     return Geometry((x[0], weight[0], *size), stride, padding, dilation)
@@ -105,15 +106,14 @@ def _conv_transpose2d(
     if not (are_usual(input, weight, bias) and (dtype := product_dtype(input, weight, bias))):
         return NotImplemented
     (samples, inputs, *size), (_inputs, channels, *taps), stride = x.shape, weight.shape, sides(stride)
-    axes = list(zip(size, taps, stride, sides(padding), sides(output_padding), strict=True))
-    kept = [range(pad, (n - 1) * step + span - pad + extra) for n, span, step, pad, extra in axes]
-    fits = all(pad >= 0 <= extra <= min(pad, step - 1) for *_, step, pad, extra in axes) and all(kept)
+    new_size = transposed_size(size, taps, stride, sides(padding), sides(output_padding))
     if (
-        not fits
+        not (new_size and min(new_size) > 0)
         or (inputs, groups, sides(dilation)) != (_inputs, 1, (1, 1))
         or (bias is not None and bias.shape != (channels,))
     ):
         return NotImplemented
+    kept = [range(pad, pad + n) for pad, n in zip(sides(padding), new_size, strict=True)]
     phases = Phases(tape.hold(weight), stride)
     geometry = _worked_out(x.shape, phases.shape, 1, 1, tuple(n - 1 for n in phases.shape[2:]), 1)
     node: Node = _conv(

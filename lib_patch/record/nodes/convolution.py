@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...ops import widening
 from ...ops.convolution.call import Activation, Call, Epilogue
-from ...ops.upsample import double_and_convolve, doubling_pays
+from ...ops.upsample import convolve_doubled, trim_border
 from ...runtime import layout, torch_compat
 from . import pieces as cut
 from .graph import Read
@@ -155,10 +155,7 @@ class Conv(Weighted):
 
     def _doubled(self, call: Call) -> Tensor:
         may_rewrite = self.options.backend != "naive" and layout.inspect(call.x)[0]
-        if may_rewrite and doubling_pays(call.x):
-            return double_and_convolve(call.x, call.weight, call.bias, call.padding)
-        inside = (..., *(slice(None) if pad else slice(1, -1) for pad in call.padding))  # the border is doubled too
-        y = self.on_engine(call._replace(doubled=True), Epilogue()) if may_rewrite else None
+        y = convolve_doubled(call, lambda doubled: self.on_engine(doubled, Epilogue())) if may_rewrite else None
         if y is None:
-            return self._convolved(call._replace(x=enlarged(call.x, (2, 2))[inside]))
-        return y if all(call.padding) else layout.match(y[inside], y)
+            return self._convolved(call._replace(x=trim_border(enlarged(call.x, (2, 2)), call.padding)))
+        return y

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from . import driver
+from . import driver, nvml
 from .errors import CudaError
 
 
@@ -47,14 +47,8 @@ def nvidia(device: torch.device) -> Card | None:
 
 
 def free_by_nvml(device: torch.device) -> float:
-    """What all programs together have left of the card. Infinite where NVML cannot be asked."""
+    """Return the bytes that all programs together have left free on the card, or infinity if NVML cannot tell."""
     try:
-        import pynvml
-    except ImportError:  # under --skip-install
-        return math.inf
-    try:
-        pynvml.nvmlInit()  # which only counts, after the first time
-        card = pynvml.nvmlDeviceGetHandleByPciBusId(driver.bus_id(find(device).index))
-        return pynvml.nvmlDeviceGetMemoryInfo(card).free
-    except (pynvml.NVMLError, CudaError):
+        return nvml.free_memory(lambda: driver.bus_id(find(device).index))
+    except CudaError:
         return math.inf

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
+from . import nvml
 from .errors import CudaError
 
-LIBRARY, MANAGEMENT_LIBRARY = (
-    ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
-)
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (POINTER(c_int),),
@@ -66,15 +65,7 @@ def version() -> str:
     cuda = c_int()
     if hasattr(_library(), "cuDriverGetVersion"):
         _call("cuDriverGetVersion", byref(cuda))
-    release = ctypes.create_string_buffer(b"unknown", 96)
-    try:
-        nvml = ctypes.CDLL(MANAGEMENT_LIBRARY)
-        if nvml.nvmlInit_v2() == 0:
-            nvml.nvmlSystemGetDriverVersion(release, len(release))
-            nvml.nvmlShutdown()
-    except (OSError, AttributeError):
-        pass
-    return f"{release.value.decode()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
+    return f"{nvml.driver_release()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
 
 
 def bus_id(card_index: int) -> bytes:

@@ -97,7 +97,6 @@ def card(source=None, arch=86, boot=None, strict=False):
     compare = on_card.compare
     replacements = [
         (driver, "LIBRARY", emulated.driver._name),
-        (driver, "MANAGEMENT_LIBRARY", "no such library"),
         (torch.cuda, "current_device", lambda: 0),
         (torch.cuda, "get_device_properties", emulated.properties),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: emulated.stream and index << 40 | emulated.stream),

@@ -43,7 +43,7 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
     torch.UntypedStorage.clone = _clone_storage
     torch.Generator = type("Generator", (torch.Generator,), {"__new__": _host_generator})
 
-    driver.LIBRARY, driver.MANAGEMENT_LIBRARY = emulator.Card(None, CARDS[name]).driver._name, "no such library"
+    driver.LIBRARY = emulator.Card(None, CARDS[name]).driver._name
     hook = ctypes.c_void_p.in_dll(emulator.stand_in(), "put_off_kernel_hook")
     hook.value = ctypes.cast(library.put_off_kernel, ctypes.c_void_p).value
     tests = str(Path(__file__).parents[2])
