@@ -182,10 +182,10 @@ def override(
 
     `needs` are names of `Options`. `suits` is a further test of the module.
     """
-    (class_name, method_name), formulas = method.split("."), known.of(name)
+    (class_name, method_name), digests = method.split("."), known.of(name)
 
     def is_known(function: Any) -> bool:
-        return known.formula(function) in formulas
+        return known.verified_digest(function) in digests
 
     def applies(module: Any, options: Options) -> bool:
         cls = stock_class(module)

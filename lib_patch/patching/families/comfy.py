@@ -117,7 +117,7 @@ def _attention(
 
 
 def _is_comfyuis(forward: Any) -> bool:
-    entry = known.of("attention").get(known.formula(forward))
+    entry = known.of("attention").get(known.verified_digest(forward))
     return bool(entry and isinstance(entry.family, ComfyUI))
 
 

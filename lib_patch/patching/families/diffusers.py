@@ -68,7 +68,7 @@ def _is_usual(block: Any) -> bool:
 
 
 def _geglu(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_known = known.formula(getattr(module.gelu, "__func__", None)) in known.of("diffusers GELU")
+    is_known = known.verified_digest(getattr(module.gelu, "__func__", None)) in known.of("diffusers GELU")
     return geglu.run(module, None, hidden_states) if is_known and not (args or kwargs) else NotImplemented
 
 

@@ -85,12 +85,12 @@ def _attention(
 
 
 def _is_slow(forward: Any) -> bool:
-    entry = known.of("attention").get(known.formula(forward))
+    entry = known.of("attention").get(known.verified_digest(forward))
     if not (entry and isinstance(entry.family, Forge)):
         return False
     function = known.globals_of(forward)["attention_function"]
     inner = getattr(function, "__globals__", {}).get("efficient_dot_product_attention", function)
-    return all(known.formula(each) in known.of("slow attention") for each in (function, inner))
+    return all(known.verified_digest(each) in known.of("slow attention") for each in (function, inner))
 
 
 def _applies(module: Any, options: edits.Options) -> bool:

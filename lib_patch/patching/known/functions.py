@@ -33,7 +33,7 @@ class _Facts:
         return self.original if type(self.original) is str else digest(self.original)
 
     @functools.cached_property
-    def formula(self) -> str | None:
+    def verified_digest(self) -> str | None:
         as_it_is = {name for family in FAMILIES for name in family.called_as_it_is}
         replaced = (
             callee
@@ -89,9 +89,9 @@ def digest(function: Any) -> str | None:
     return found.digest if (found := _facts_of(function)) else None
 
 
-def formula(function: Any) -> str | None:
+def verified_digest(function: Any) -> str | None:
     """Its digest, unless somebody has replaced a function that it calls by name."""
-    return found.formula if (found := _facts_of(function)) else None
+    return found.verified_digest if (found := _facts_of(function)) else None
 
 
 def was_examined(function: Any) -> bool:
@@ -154,7 +154,7 @@ def _closure(function: Any) -> Iterator[Any]:
 
 
 def globals_of(function: Any) -> dict[str, Any]:
-    """Of a function with a known formula, which may be inside a wrapper that has the same."""
+    """Of a function with a known digest, which may be inside a wrapper that has the same."""
     return getattr(function, "__wrapped__", function).__globals__
 
 

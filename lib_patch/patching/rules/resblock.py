@@ -55,7 +55,7 @@ def _unet_block(block: Any, stock: Any, x: Tensor, emb: Tensor, transformer_opti
     first, second, third = parts["in_layers"], parts["out_layers"], parts["emb_layers"]
     if not (edits.may_fuse(x) and _is_usual(block)):
         return NotImplemented
-    if transformer_options and known.of("UNet block")[known.formula(stock)].family.is_patched(
+    if transformer_options and known.of("UNet block")[known.verified_digest(stock)].family.is_patched(
         transformer_options, "UNet block"
     ):
         return NotImplemented

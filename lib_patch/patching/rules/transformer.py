@@ -26,7 +26,7 @@ _LAYER_NORM = known.is_torchs(functional.layer_norm, "layer_norm") and functiona
 def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Any:
     if not visit.is_last(module):
         return NotImplemented
-    family, parts = known.of(RULE.name)[known.formula(stock)].family, torch_compat.children(module)
+    family, parts = known.of(RULE.name)[known.verified_digest(stock)].family, torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]
     options = {} if transformer_options is None else transformer_options
     record = module.__dict__[edits.RECORD]
@@ -61,13 +61,13 @@ def to_image(tokens: Tensor, like: Tensor) -> Tensor:
 
 def unknown_in(cls: Any) -> Any:
     """The function, if any, that keeps us from knowing what a call of this class of block does."""
-    block = _BLOCKS.get(formula := known.formula(cls.forward))
+    block = _BLOCKS.get(digest := known.verified_digest(cls.forward))
     if block is None:
-        return None if formula in _STEPS else cls.forward
-    steps, checkpoint = _STEPS.get(known.formula(cls._forward)), known.globals_of(cls.forward)["checkpoint"]
+        return None if digest in _STEPS else cls.forward
+    steps, checkpoint = _STEPS.get(known.verified_digest(cls._forward)), known.globals_of(cls.forward)["checkpoint"]
     if steps is None or steps.family is not block.family:
         return cls._forward
-    return None if known.formula(checkpoint) in _CHECKPOINTS else checkpoint
+    return None if known.verified_digest(checkpoint) in _CHECKPOINTS else checkpoint
 
 
 def is_usual(block: Any) -> bool:
@@ -94,7 +94,7 @@ def _run_block(block: Any, x: Tensor, context: Any, family: known.Family, by_cud
 def _steps_of(attention: Any, x: Tensor) -> Any:
     """If we can run an attention's steps ourselves: its family, its forward's globals, and its last linear layer."""
     forward = type(attention).forward
-    entry = _ATTENTIONS.get(known.formula(forward))
+    entry = _ATTENTIONS.get(known.verified_digest(forward))
     if entry is None or edits.RECORD in attention.__dict__:  # on a CPU it has a rule of its own
         return None
     scope, last = known.globals_of(forward), torch_compat.children(attention)["to_out"]
@@ -106,7 +106,7 @@ def _steps_of(attention: Any, x: Tensor) -> Any:
 def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any, by_cudnn: bool) -> Any:
     parts, forward = torch_compat.children(attention), type(attention).forward
     if not steps:
-        entry = torch_compat.is_unwatched(attention) and _OTHERS.get(known.formula(forward))
+        entry = torch_compat.is_unwatched(attention) and _OTHERS.get(known.verified_digest(forward))
         readers = _readers(parts, context, entry.family.adapter(forward.__globals__)) if entry else ()
         return attention(_normed(norm, x, readers), context=context, **keywords)
     family, scope, last = steps

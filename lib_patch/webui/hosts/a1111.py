@@ -89,7 +89,7 @@ class A1111(Host):
             wrapper = inspect.getclosurevars(forward).nonlocals.get("self") if inspect.isfunction(forward) else None
             original, substitute, condition = (getattr(wrapper, f"_CondFunc__{part}_func", None) for part in _PARTS)
             is_idle = condition is for_upcasting and not shared.cmd_opts.upcast_sampling
-            if is_idle or known.formula(substitute) in known.of("same as it wraps"):
+            if is_idle or known.verified_digest(substitute) in known.of("same as it wraps"):
                 known.vouch(forward, original)
             elif condition is for_upcasting:
                 known.CHOSEN[forward] = "--upcast-sampling"
