@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("group_norm", "elementwise", "upfirdn2d", "gpu")
-TRIAL = "from lib_patch.patching.on_card import NAMES, main; main(0, *(name for name in NAMES if name != 'replay'))"
+TRIAL = "from lib_patch.self_checks.on_card import NAMES, main; main(0, *(name for name in NAMES if name != 'replay'))"
 """Replay's check breaks a capture on purpose, and needs torch's allocator."""
 _EVERY_REPORT = ("--print-limit", "0", "--show-backtrace", "no")
 _IN_A_KERNEL_OF_OURS = re.compile(r" at (fold|[a-z0-9]+_b?float\d\d(_[a-z]+)?)\b")
@@ -24,7 +24,7 @@ def steps(device, out):
     tests = [*python, "-m", "pytest", "-q", *(f"tests/ops/test_{name}.py" for name in SUITES)]
     tests += [
         "tests/record",
-        *(f"tests/patching/test_{name}.py" for name in ("card_modes", "strangers", "vae", "vae_under_others")),
+        *(f"tests/patching/test_{name}.py" for name in ("card_modes", "unknown_code", "vae", "vae_under_others")),
         *(f"tests/patching/test_{name}.py" for name in ("filters", "replay", "replay_arguments", "cudnn_attention")),
         "tests/runtime/test_graphs.py",
     ]

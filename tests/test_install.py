@@ -15,7 +15,7 @@ import torch
 
 from lib_patch.ops import registry
 from lib_patch.ops.dispatch import Operation
-from lib_patch.patching import on_card
+from lib_patch.self_checks import on_card
 from support import ROOT, emulator
 
 

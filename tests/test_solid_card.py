@@ -46,7 +46,11 @@ def test_the_card_and_every_mode_on_it(tmp_path):
         "gpu and not full",
         "tests/patching/test_card_modes.py",
     ]
-    command += ["tests/record/test_ladder.py", "tests/patching/test_strangers.py", "tests/patching/test_upscalers.py"]
+    command += [
+        "tests/record/test_ladder.py",
+        "tests/patching/test_unknown_code.py",
+        "tests/patching/test_upscalers.py",
+    ]
     command += ["tests/patching/test_filters.py", "tests/runtime/test_parking.py", "tests/runtime/test_graphs.py"]
     command += [f"tests/patching/test_{name}.py" for name in ("replay", "replay_arguments", "cudnn_attention")]
     command += ["-k", "not queued"]

@@ -14,7 +14,20 @@ from torch import nn
 from lib_patch.ops.registry import OPERATIONS
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["__version__", "runtime", "ops", "record", "runner", "patching", "measure", "webui", "comfy", "cli"]
+LAYERS = [
+    "__version__",
+    "runtime",
+    "ops",
+    "record",
+    "runner",
+    "adapters",
+    "patching",
+    "self_checks",
+    "measure",
+    "webui",
+    "comfy",
+    "cli",
+]
 FILES = [file.relative_to(ROOT) for file in sorted(ROOT.glob("lib_patch/**/*.py"))]
 
 
@@ -45,8 +58,8 @@ def test_a_subprocess_is_the_only_way_up():
         for file, text in sources.items()
         for words in re.findall(r"from (lib_patch\S*) import (\w+)", text)
     }
-    assert found == {("self_check.py", "lib_patch.patching.on_card", "main")}
-    assert callable(importlib.import_module("lib_patch.patching.on_card").main)
+    assert found == {("self_check.py", "lib_patch.self_checks.on_card", "main")}
+    assert callable(importlib.import_module("lib_patch.self_checks.on_card").main)
 
 
 def test_no_digest_stands_outside_the_families():
@@ -88,16 +101,16 @@ def test_no_rule_names_a_host(file):
     assert not re.findall(HOSTS, ast.unparse(tree), re.I)
 
 
-INSIDE = "pickles known filters edits answering visit layer_calls rules families replay"
+INSIDE = "state registry pickles known filters edits intercept layout_guard layer_calls rules families replay"
 
 
 @pytest.mark.parametrize("file", [file for file in FILES if file.parts[1] == "patching"], ids=str)
 def test_imports_inside_patching_go_down(file):
-    order = [*INSIDE.split(), "report", "imports", "stylegan", "walk", "builders", "on_card", "stored", "__init__"]
+    order = [*INSIDE.split(), "report", "walk", "builders", "migrations", "__init__"]
     used = {path[2] for path in imports(file) if path[:2] == ["lib_patch", "patching"]}
     assert all(order.index(name) <= order.index(file.parts[2].removesuffix(".py")) for name in used)
 
 
 def test_the_migrations_are_not_loaded_until_they_are_needed():
-    code = "import lib_patch, sys; assert not {'lib_patch.patching.stored', 'lib_patch.cpu'} & set(sys.modules)"
+    code = "import lib_patch, sys; assert not {'lib_patch.patching.migrations', 'lib_patch.cpu'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

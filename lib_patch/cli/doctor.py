@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from ..measure import diagnosis
-from ..patching import on_card, report, walk
+from ..patching import report, walk
 from ..patching.edits import Options
 from ..runtime.cuda import cards, self_check
 from ..runtime.notices import one_line
+from ..self_checks import on_card
 from .bench import workloads
 
 

@@ -10,7 +10,7 @@ import torch
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, get_all_wrappers
 from torch import Tensor
 
-from ..patching import edits, report, visit
+from ..patching import edits, layout_guard, report
 from ..runtime import torch_compat
 from ..runtime.undo import UndoLog
 
@@ -24,7 +24,11 @@ def use_where_possible(patcher: Any, options: dict[str, Any]) -> None:
     if patcher.load_device.type != "cpu" or not is_widened or "manual_cast_dtype" in patcher.object_patches:
         return  # in the last case, the workflow has asked for float32
     is_all_ours = all(row["taken"] == row["total"] for row in report.coverage(unet))
-    if is_all_ours and torch_compat.is_unwatched(*edits.modules_of(unet)[1:]) and not visit.stranger_in(unet, {}):
+    if (
+        is_all_ours
+        and torch_compat.is_unwatched(*edits.modules_of(unet)[1:])
+        and not layout_guard.unknown_code_in(unet, {})
+    ):
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, "fastnorm", _apply_model, options)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..runtime import torch_compat
-from . import known, pickles
+from . import known, pickles, registry
 
 RECORD = "_fastnorm"
 BUILT = "_fastnorm_built"
@@ -57,7 +57,7 @@ class Rule:
     """For the report, such as "conv1 + LeakyReLU"."""
 
     def __post_init__(self) -> None:
-        pickles.RULES[self.name] = self
+        registry.RULES[self.name] = self
 
     def make(self, module: Any) -> None:
         """Doing so twice equals doing so once."""

@@ -12,12 +12,12 @@ from torch.nn import Conv2d, Dropout, Linear, Sequential, functional
 from ..runtime import torch_compat
 from ..runtime.torch_compat import is_unwatched
 from . import edits, known
-from .visit import thread
+from .layout_guard import thread
 
-Reader = Any
+WeightGetter = Any
 """A function from a layer and its input to the weight and the bias, or to None if the layer must be called."""
 
-_readers: dict[tuple[type, type], tuple[Reader, Any]] = {}
+_readers: dict[tuple[type, type], tuple[WeightGetter, Any]] = {}
 
 
 class Unknown(NamedTuple):
@@ -31,7 +31,7 @@ class Unknown(NamedTuple):
         return None
 
 
-def reader(layer: Any, kind: type) -> Reader:
+def weight_getter(layer: Any, kind: type) -> WeightGetter:
     """If its forward comes down to that of torch's class `kind`. Its hooks are the caller's business."""
     key, kept = (type(layer), kind), thread.readers
     if kept is not None and (found := kept.get(key)):
@@ -55,18 +55,18 @@ def facts() -> list[tuple[Any, str]]:
 
 def is_known(layer: Any, kind: type) -> bool:
     """Whether `layer(x)` would run no code but what we know."""
-    is_known = is_unwatched(layer) and type(reader(layer, kind)) is not Unknown
+    is_known = is_unwatched(layer) and type(weight_getter(layer, kind)) is not Unknown
     return is_known and (kind is not Conv2d or torch_compat.convolves_as_torch_does(layer))
 
 
 def prepared(layer: Any, kind: type, x: Tensor) -> Any:
     """The weight and the bias that `layer(x)` would hand to torch, or None if the layer must be called."""
-    return reader(layer, kind)(layer, x) if is_unwatched(layer) else None
+    return weight_getter(layer, kind)(layer, x) if is_unwatched(layer) else None
 
 
 def linear(layer: Any, x: Tensor) -> Any:
     """`layer(x)`, for a caller that has checked `edits.may_fuse`. A layer with a rule of its own is called."""
-    found = edits.RECORD not in layer.__dict__ and is_unwatched(layer) and reader(layer, Linear)(layer, x)
+    found = edits.RECORD not in layer.__dict__ and is_unwatched(layer) and weight_getter(layer, Linear)(layer, x)
     return functional.linear(x, *found) if found else layer(x)
 
 
@@ -92,19 +92,19 @@ class _Chain:
         self.facts.append((owner, name, value := getattr(owner, name, None)))
         return value
 
-    def follow(self, owner: Any, name: str) -> Reader:
+    def follow(self, owner: Any, name: str) -> WeightGetter:
         """Once one link is unknown, so is every wrapper on it."""
         forward = self.look(owner, name)
         self.look(forward, "__code__")
         if entry := known.of("layer").get(known.digest(forward)):
-            found = entry.family.reader(self, forward, entry.name)
+            found = entry.family.weight_getter(self, forward, entry.name)
         else:
             is_torchs = known.is_torchs(forward, "forward") and forward.__qualname__ == f"{self.kind.__name__}.forward"
             found = torch_compat.weight_and_bias if is_torchs else Unknown(forward)
         self._unknown = self._unknown or (found if type(found) is Unknown else None)
         return self._unknown or found
 
-    def inherited(self, forward: Any) -> Reader:
+    def inherited(self, forward: Any) -> WeightGetter:
         """Of `super().forward`, as that forward would look it up."""
         return self.follow(super(forward.__closure__[0].cell_contents, self.cls), "forward")
 

@@ -5,8 +5,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-RULES: dict[str, Any] = {}
-"""Every rule, by name."""
+from .registry import RULES
+
 _GONE = (
     "blocks channels_last classes forwards graphs layers model norm response_norm spatial_transformer state_dict undo"
 )
@@ -25,13 +25,13 @@ def revive(rule: str, stock: Any = None, *outer_rules: str) -> Any:
 
 def named(rule: str) -> Any:
     if rule not in RULES:
-        stored()
+        migrations()
     return RULES[rule]
 
 
-def stored() -> Any:
+def migrations() -> Any:
     """The migrations, which are loaded only when an old pickle is met."""
-    return importlib.import_module(".stored", __package__)
+    return importlib.import_module(".migrations", __package__)
 
 
 class _Finder:
@@ -39,7 +39,9 @@ class _Finder:
     def find_spec(name: str, *rest: Any) -> ModuleSpec | None:
         package, _, path = name.partition(".")
         return (
-            ModuleSpec(name, stored(), is_package=True) if package == "lib_patch" and path in _FIRST_RELEASE else None
+            ModuleSpec(name, migrations(), is_package=True)
+            if package == "lib_patch" and path in _FIRST_RELEASE
+            else None
         )
 
 

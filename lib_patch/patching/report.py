@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import Conv2d, GroupNorm, Linear
 
 from ..runtime import notices, torch_compat
-from . import edits, known, layer_calls, pickles, visit
+from . import edits, known, layer_calls, layout_guard, registry
 from .rules import transformer, vae
 
 TOPIC = "unknown code"
@@ -55,7 +55,7 @@ def coverage(*models: nn.Module) -> list[Row]:
             reason = None if vae.is_reached(module) else _WATCHED if rule.is_on(module) else "the rule needs fusing"
             found[rule.name].append(reason)
             recorded.update(() if reason else map(id, module.modules()))
-        recorded.update(map(id, module.modules()) if vae.VIDEO.is_on(module) else ())
+        recorded.update(map(id, module.modules()) if vae.WHOLE_VAE.is_on(module) else ())
         for name, reason in _verdicts(module, id(module) in inside):
             found[name].append(None if id(module) in recorded else reason)  # the runner takes any code
     return [
@@ -81,12 +81,14 @@ def tell(rows: list[Row]) -> None:
 def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str | None]]:
     """Each rule that is meant for the module, and why it does not take it, if so."""
     cls = edits.stock_class(module)
-    is_guarded = visit.RULE.is_on(module) and vars(module)[edits.RECORD]["channels_last"] and not vae.rule_for(module)
-    if is_guarded and (function := visit.stranger_in(module, {})):
+    is_guarded = (
+        layout_guard.RULE.is_on(module) and vars(module)[edits.RECORD]["channels_last"] and not vae.rule_for(module)
+    )
+    if is_guarded and (function := layout_guard.unknown_code_in(module, {})):
         yield "channels-last layout", f"{known.named(function)} gets the usual one"
     for name, kind in _KINDS.items():
         if (issubclass(cls, kind) or known.kind_of(cls) is kind) and (is_in_known_model or kind is GroupNorm):
-            reader = layer_calls.reader(module, kind)
+            reader = layer_calls.weight_getter(module, kind)
             if type(reader) is layer_calls.Unknown:
                 yield name, known.unknown(*reader)
             else:
@@ -115,7 +117,7 @@ def _rules_for(cls: type) -> list[edits.Override]:
     lineage = {(base.__module__, base.__name__) for base in cls.__mro__}
     return [
         rule
-        for rule in pickles.RULES.values()
+        for rule in registry.RULES.values()
         if isinstance(rule, edits.Override)
         and hasattr(cls, rule.method)
         and any(

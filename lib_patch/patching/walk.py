@@ -8,10 +8,11 @@ from torch import fx, nn
 from torch.nn import Conv2d
 
 from .. import runner
+from ..adapters import stylegan
 from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
-from . import edits, filters, pickles, report, stylegan
+from . import edits, filters, pickles, registry, report
 from .edits import Options, known_parts
 from .report import Report
 from .rules import BLOCKS, NORMS, layers, untiled, vae
@@ -69,7 +70,7 @@ def apply(
         fused = (
             f"{name}.{fusion}".lstrip(".")
             for name, module in named.items()
-            for rule in pickles.RULES.values()
+            for rule in registry.RULES.values()
             if rule.is_on(module)
             for fusion in rule.fusions(module)
         )
@@ -119,16 +120,16 @@ def remove(model: Any) -> None:
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
     for module in model.modules():
-        if any(rule.is_on(module) for rule in (*vae.RULES, vae.VIDEO, untiled.RULE)):
+        if any(rule.is_on(module) for rule in (*vae.RULES, vae.WHOLE_VAE, untiled.RULE)):
             runner.state_of(module).progress = progress
 
 
 def bring(module: nn.Module, options: Options | None) -> None:
     """Bring one module to the rules that apply under the options, or to none."""
     if "_fastnorm_undo" in vars(module):
-        pickles.stored().strip(module)
+        pickles.migrations().strip(module)
     before = [*map(pickles.named, vars(module).get(edits.RECORD, {}).get("rules", ()))]
-    wanted = [] if options is None else [rule for rule in pickles.RULES.values() if rule.applies(module, options)]
+    wanted = [] if options is None else [rule for rule in registry.RULES.values() if rule.applies(module, options)]
     for rule in reversed(before):
         if rule not in wanted:
             rule.undo(module)

@@ -11,8 +11,9 @@ import torch
 from modules import call_queue, devices, modelloader, sd_models, shared
 from torch import nn
 
+from ..adapters import stylegan
 from ..ops.convolution import packs
-from ..patching import report, stylegan
+from ..patching import report
 from ..patching.builders import Builders
 from ..patching.edits import Options, known_parts
 from ..patching.rules import channels_last

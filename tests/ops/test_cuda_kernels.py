@@ -18,8 +18,8 @@ from lib_patch.cli.bench import group_norm as bench_norm
 from lib_patch.ops import elementwise
 from lib_patch.ops.group_norm import cuda_tiles
 from lib_patch.ops.group_norm.cuda_tiles import PROGRAM, cut
-from lib_patch.patching import on_card
 from lib_patch.runtime.cuda.program import THREADS
+from lib_patch.self_checks import on_card
 from support import emulator, models
 from support.reference import DTYPES, LAYOUTS, assert_near, channels_last, check_huge_tensor, reference
 

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 from lib_patch import apply
-from lib_patch.patching import on_card
 from lib_patch.runtime.cuda import cards, cudnn_attention, self_check
 from lib_patch.runtime.cuda.errors import CudaError
+from lib_patch.self_checks import on_card
 from support import a1111_code, models
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]

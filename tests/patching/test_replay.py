@@ -16,11 +16,12 @@ from torch import nn
 from torch.nn import functional
 
 from lib_patch import apply, remove
-from lib_patch.patching import filters, on_card, replay
+from lib_patch.patching import filters, replay
 from lib_patch.patching.replay import guard, pace, recording, regions
 from lib_patch.runtime import notices, torch_compat
 from lib_patch.runtime.cuda import graphs
 from lib_patch.runtime.cuda.errors import CudaError
+from lib_patch.self_checks import on_card
 from support import a1111_code, models, solid, streams
 
 pytestmark = [pytest.mark.gpu, pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]

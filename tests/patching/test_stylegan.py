@@ -12,8 +12,8 @@ from torch import nn
 
 import lib_patch
 from lib_patch import ops
+from lib_patch.adapters import stylegan
 from lib_patch.cli.bench import libraries
-from lib_patch.patching import stylegan
 from support import emulator
 from support.reference import assert_near
 

@@ -17,13 +17,13 @@ from lib_patch import apply, runner
 from lib_patch.measure import peak
 from lib_patch.ops.convolution import engines, onednn
 from lib_patch.ops.group_norm import GROUP_NORM, cuda, parts
-from lib_patch.patching import on_card
 from lib_patch.record import Rung, ladder
 from lib_patch.record.nodes import attention, convolution, pieces
 from lib_patch.record.passes import precision
 from lib_patch.runtime import shortage
 from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
+from lib_patch.self_checks import on_card
 from support import emulator, models, vaes
 from support.models import EDITS, assert_as_stock, pad_with
 from support.vaes import LEVEL

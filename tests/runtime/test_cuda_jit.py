@@ -183,7 +183,7 @@ def test_verdict_is_kept_for_the_card_driver_and_source(unchecked, card, checks,
 
 
 def test_the_digest_covers_all_that_the_self_check_runs(monkeypatch):
-    code = "import sys, lib_patch.patching.on_card; print(*(name for name in sys.modules if 'lib_patch.' in name))"
+    code = "import sys, lib_patch.self_checks.on_card; print(*(name for name in sys.modules if 'lib_patch.' in name))"
     root = Path(cache.__file__).parents[3]
     used = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
     read = []

@@ -34,7 +34,7 @@ layer               b3098e66cd909b89  networks:network_LayerNorm_forward
 layer               16f0e5828297bacd  modules.devices:manual_cast_forward.forward_wrapper
 """
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         if name.startswith("manual_cast"):
             return _with_manual_cast(chain, forward, Globals(forward))
         is_its_own = name == f"network_{chain.kind.__name__}_forward"

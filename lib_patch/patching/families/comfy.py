@@ -48,7 +48,7 @@ weight lookup       d232f721d88ad97a  layers:cast_bias_weight  ComfyUI@0.19.3
 weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
 """
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         """All its layers have one forward, which looks for Interrupt, and a second method that casts."""
         host, rest = Globals(forward), chain.inherited(forward)
         method = chain.look(chain.cls, "forward_comfy_cast_weights")

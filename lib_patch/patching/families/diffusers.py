@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import edits, known, layer_calls, visit
+from .. import edits, known, layer_calls, layout_guard
 from ..rules import epilogues, geglu, norm, resblock, transformer, upsample
 
 
@@ -83,8 +83,10 @@ def _upsample(module: Any, _: Any, hidden_states: Tensor, output_size: Any = Non
 
 def _output(module: Any, _: Any, hidden_states: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Stock leaves channels-last here, and the next layers would each have to turn the picture round again."""
-    is_last = visit.is_last(module) and residual.is_contiguous(memory_format=torch.channels_last)
-    if not (is_last and edits.may_fuse(hidden_states)):
+    is_channels_last = layout_guard.is_channels_last(module) and residual.is_contiguous(
+        memory_format=torch.channels_last
+    )
+    if not (is_channels_last and edits.may_fuse(hidden_states)):
         return NotImplemented
     if module.use_linear_projection:
         tokens = epilogues.run(module.proj_out, hidden_states, epilogues.add_to, transformer.to_tokens(residual))

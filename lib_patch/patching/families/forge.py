@@ -45,7 +45,7 @@ stream worker       8d70bbb7a1fb40bd  layers:main_stream_worker
 stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
 """
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         """Its functions cast, fetch offloaded weights and add online LoRAs. On a second stream, we step aside."""
         if name != f"ForgeOperations.{chain.kind.__name__}.forward":
             return Unknown(forward)

@@ -51,7 +51,7 @@ GEGLU               ec99854047d9684a  attention:GEGLU.forward
 layer               22686ac32540c199  util:GroupNorm32.forward
 """
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         """Our kernel needs none of GroupNorm32's copies to float32."""
         return chain.follow(GroupNorm, "forward") if chain.cls.__base__ is GroupNorm else Unknown(forward)
 

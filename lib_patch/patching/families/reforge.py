@@ -40,7 +40,7 @@ casting layer       f9d7a547c3b4c481  layers:GroupNorm.forward_ldm_patched_cast_
 casting layer       b7424cabde3e8240  layers:LayerNorm.forward_ldm_patched_cast_weights
 """
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         """All its layers have one forward, and a second method that casts."""
         host, rest = Globals(forward), chain.inherited(forward)
         method = chain.look(chain.cls, "forward_ldm_patched_cast_weights")

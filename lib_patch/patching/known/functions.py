@@ -127,7 +127,7 @@ def _is_own(place: str) -> bool:
     return is_pythons or package in _EVERYONES or any(package in family.packages for family in FAMILIES)
 
 
-def stranger(function: Any, depth: int = 4) -> Any:
+def unknown_code(function: Any, depth: int = 4) -> Any:
     """A function, if any, that this one is, wraps or calls by name, and that may mind the tensors' layout."""
     function = function.__func__ if type(function) is MethodType else function
     if (place := origin(function)).startswith("lib_patch."):
@@ -141,7 +141,7 @@ def stranger(function: Any, depth: int = 4) -> Any:
     else:
         return function
     for each in (*inner, *_closure(function)) if depth else ():
-        if found := stranger(each, depth - 1):
+        if found := unknown_code(each, depth - 1):
             return found
     return None
 

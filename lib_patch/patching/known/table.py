@@ -46,7 +46,7 @@ class Family:
             places = [(*host.split("@"), cls.modules.get(module, module)) for host in (hosts or cls.hosts).split()]
             TABLE[role].setdefault(digest, Known(family, name, [])).places.extend(places)
 
-    def reader(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
         """For the role "layer". See `layer_calls`."""
         raise NotImplementedError
 

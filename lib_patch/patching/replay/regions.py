@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...runtime import shortage, torch_compat
 from ...runtime.cuda import graphs, self_check
-from .. import edits, known, visit
+from .. import edits, known, layout_guard
 from . import steps
 from .arguments import Arguments
 from .guard import Guard
@@ -82,7 +82,9 @@ class Region:
             step.why_not = step.why_not or str(refusal)
             return forward(*args, **kwargs)
         with graphs.LOCK:
-            case = self._case_for((arguments.signature, torch_compat.numerical_settings(), visit.has_stranger()))
+            case = self._case_for(
+                (arguments.signature, torch_compat.numerical_settings(), layout_guard.has_unknown_code())
+            )
             if case.guard and not step.only_looks:
                 if not _holds(case.guard, module):
                     self._forget_graphs()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import Conv2d
 
 from ...ops.channels_last import pays_on
-from .. import edits, filters, layer_calls, visit
+from .. import edits, filters, layer_calls, layout_guard
 
 
 def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
@@ -29,13 +29,13 @@ def is_new_to(model: nn.Module) -> bool:
 
 def borrow(conv: Any, during: FrameType) -> bool:
     """Only code that we know may get the channels-last filters."""
-    return layer_calls.is_known(conv, Conv2d) and not visit.has_stranger() and filters.borrow(conv, during)
+    return layer_calls.is_known(conv, Conv2d) and not layout_guard.has_unknown_code() and filters.borrow(conv, during)
 
 
 def enter(conv: Any, x: Tensor, during: FrameType, is_known: bool = False) -> Tensor:
     """Before a call, which `filters.give_back` follows. Where the filters cannot lead the way, the input does."""
     lend = filters.borrow if is_known else borrow
-    if not visit.is_last(conv) or (x.is_cuda and lend(conv, during)) or x.dim() != 4:
+    if not layout_guard.is_channels_last(conv) or (x.is_cuda and lend(conv, during)) or x.dim() != 4:
         return x
     x = x.contiguous(memory_format=torch.channels_last)
     return x.to(memory_format=torch.channels_last) if x.is_cuda else x  # only this restrides a map of one pixel

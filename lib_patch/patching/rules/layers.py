@@ -16,7 +16,7 @@ from ...ops.convolution.call import Call, Epilogue
 from ...ops.dispatch import must_use_torch_ops, needs_gradients
 from ...ops.widening import is_needed, widened
 from ...runtime import layout, torch_compat
-from .. import answering, edits, filters, known, layer_calls, visit
+from .. import edits, filters, intercept, known, layer_calls, layout_guard
 from . import channels_last
 
 TYPES = (Conv2d, ConvTranspose2d, Linear)
@@ -68,7 +68,7 @@ def _convolution_of(conv: Any, x: Tensor) -> Call | None:
     is_usual = mode == "zeros" or (mode == "circular" and known.is_torchs(functional.pad, "pad"))
     if not (is_usual and type(padding) is tuple and torch_compat.convolves_as_torch_does(conv)):
         return None
-    read = layer_calls.reader(conv, Conv2d)
+    read = layer_calls.weight_getter(conv, Conv2d)
     if type(read) is layer_calls.Unknown or not torch_compat.is_unwatched(conv):
         return None
     if conv.kernel_size == (1, 1):
@@ -127,14 +127,16 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         x = channels_last.enter(layer, x, sys._getframe(2))  # torch's call of the layer, which is running this hook
     elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
         return None
-    if _suits_engines(layer, x) or (layer.__dict__.get("padding_mode") == "circular" and visit.is_last(layer)):
-        return answering.Arguments((x, *args[1:])).answered(layer, _ANSWERS)
+    if _suits_engines(layer, x) or (
+        layer.__dict__.get("padding_mode") == "circular" and layout_guard.is_channels_last(layer)
+    ):
+        return intercept.Arguments((x, *args[1:])).answered(layer, _ANSWERS)
     return None if x is args[0] else (x, *args[1:])
 
 
 def _after(layer: Any, *_: Any) -> None:
     filters.give_back(layer)
-    answering.end(layer)
+    intercept.end(layer)
 
 
 def _padded(layer: Any, _: Any, x: Tensor, sizes: Any, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -168,7 +170,9 @@ def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
 
 
 def _wrap_around(layer: Any, x: Tensor, sizes: Any) -> Tensor:
-    return layout.wrap_around(x, sizes) if visit.is_last(layer) else torch_compat.PAD(x, sizes, "circular")
+    return (
+        layout.wrap_around(x, sizes) if layout_guard.is_channels_last(layer) else torch_compat.PAD(x, sizes, "circular")
+    )
 
 
 def _suits_engines(layer: Any, x: Tensor) -> bool:

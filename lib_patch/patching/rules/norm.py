@@ -10,8 +10,8 @@ from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
 from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
-from .. import edits, known, layer_calls, visit
-from ..answering import Answering
+from .. import edits, known, layer_calls, layout_guard
+from ..intercept import Interceptor
 
 SMALL = 1 << 19
 """Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
@@ -50,7 +50,7 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
             return super().forward(x)
         if not torch.is_grad_enabled() and (y := _run(self, *found, None, None, False)) is not None:
             return y
-        with Answering(self, {"group_norm": _answer}):
+        with Interceptor(self, {"group_norm": _answer}):
             return super().forward(x)
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
@@ -98,7 +98,7 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     is_small = on_cpu and x.dtype is torch.float32 and x.numel() < (SMALL if x.is_contiguous() else SMALL >> 4)
     if backend == "auto" and (is_small or not GROUP_NORM.suits(x)):
         return None
-    if not (x.is_contiguous() or visit.is_last(norm)):
+    if not (x.is_contiguous() or layout_guard.is_channels_last(norm)):
         x = x.contiguous(memory_format=torch_compat.suggest_memory_format(x) if on_cpu else torch.contiguous_format)
     return backend, x
 
@@ -108,7 +108,7 @@ def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) ->
     if type(norm) is CLGroupNorm and _is_seen_in_float32(x):  # a host's class would cast the result back
         return None
     is_torchs = torch.group_norm is _TORCHS and known.is_torchs(functional.group_norm, "group_norm")
-    found = is_torchs and layer_calls.reader(norm, GroupNorm)(norm, x)
+    found = is_torchs and layer_calls.weight_getter(norm, GroupNorm)(norm, x)
     if not found:
         return None
     return _unless_refused(norm, GROUP_NORM.run, backend, (x, *found, add, bias), (norm.num_groups, norm.eps, silu))
@@ -125,7 +125,7 @@ def _answer(norm: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> T
 
 def _is_seen_in_float32(x: Tensor) -> bool:
     """Under a card's autocast stock's result is float32, and a stranger could tell."""
-    return visit.has_stranger() and x.is_cuda and torch_compat.autocast_dtype() is not None
+    return layout_guard.has_unknown_code() and x.is_cuda and torch_compat.autocast_dtype() is not None
 
 
 def _unless_refused(norm: Any, operation: Any, *arguments: Any) -> Tensor | None:

@@ -12,7 +12,7 @@ from torch.nn import LayerNorm, Linear, functional
 from ...ops.residual import RESIDUAL
 from ...runtime import torch_compat
 from ...runtime.cuda import cudnn_attention
-from .. import edits, known, layer_calls, visit
+from .. import edits, known, layer_calls, layout_guard
 from ..layer_calls import is_idle, linear, steps_of
 from . import geglu, layers
 from .resblock import folds_biases
@@ -24,7 +24,7 @@ _LAYER_NORM = known.is_torchs(functional.layer_norm, "layer_norm") and functiona
 
 
 def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Any:
-    if not visit.is_last(module):
+    if not layout_guard.is_channels_last(module):
         return NotImplemented
     family, parts = known.of(RULE.name)[known.verified_digest(stock)].family, torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ...ops.dispatch import must_use_torch_ops
 from ...ops.upsample import convolve_doubled, doubling_pays
-from .. import edits, visit
+from .. import edits, layout_guard
 from . import layers
 
 
@@ -31,7 +31,7 @@ def run(conv: Any, x: Tensor) -> Any:
 def attempt(module: Any, conv: Any, x: Tensor, size: Any) -> Any:
     suits = (
         edits.may_fuse(x)
-        and visit.is_last(module)
+        and layout_guard.is_channels_last(module)
         and isinstance(conv, layers.Conv2d)
         and x.dim() == 4
         and (size is None or tuple(size)[-2:] == (2 * x.shape[2], 2 * x.shape[3]))

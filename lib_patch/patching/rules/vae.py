@@ -149,9 +149,9 @@ def _recorded(stock: type, name: str) -> Any:
         is_encoder = "encode" in name
         part = self.encoder if is_encoder else self.decoder
         prepare = functools.partial(_prepared, self, part, is_encoder, sys._getframe(1))
-        return runner.run_vae(part, forward, prepare) if VIDEO.is_on(self) else forward()
+        return runner.run_vae(part, forward, prepare) if WHOLE_VAE.is_on(self) else forward()
 
     return method
 
 
-VIDEO = _WholeVae("video VAE", _is_another_vae)
+WHOLE_VAE = _WholeVae("video VAE", _is_another_vae)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...ops import attention
 from ...ops.widening import PRODUCTS, is_needed, widened
 from ...runtime import torch_compat
-from .. import answering, edits
+from .. import edits, intercept
 
 
 def _widened(_: nn.Module, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def _begin(module: nn.Module, args: Any, kwargs: Any) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.is_cpu and not x.is_nested]
     is_large = tensors and tensors[0].dim() == 3 and tensors[0].shape[1] >= attention.cpu.FEW_QUERIES
     if (is_large and _may_use_the_kernel(module)) or any(map(is_needed, tensors)):
-        return answering.Arguments(args).answered(module, _ANSWERS), kwargs
+        return intercept.Arguments(args).answered(module, _ANSWERS), kwargs
     return None
 
 
@@ -55,4 +55,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     return bool(named) and not isinstance(module, torch.jit.ScriptModule)
 
 
-RULE = edits.around("attention's products", _applies, _begin, answering.end, with_keywords=True)
+RULE = edits.around("attention's products", _applies, _begin, intercept.end, with_keywords=True)

@@ -24,7 +24,7 @@ def name(kind: str, *key: object) -> str:
 
 def source_digest() -> str:
     """Changes with the kernels, the code that launches them, and all other code that the self-check tries."""
-    packages = ("runtime", "ops", "record", "runner", "patching")
+    packages = ("runtime", "ops", "record", "runner", "adapters", "patching", "self_checks")
     files = (file for package in packages for file in (Path(__file__).parents[2] / package).rglob("*"))
     sources = sorted(file for file in files if file.suffix in (".py", ".cu", ".cuh"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -30,7 +30,7 @@ _PASSING_TROUBLES = (
 
 # The search path goes by argument, as the embedded Python of one-click installs ignores PYTHONPATH.
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
-_MAIN = "from lib_patch.patching.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
+_MAIN = "from lib_patch.self_checks.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
 
 
 def require_pass(card: Card, operation: str, afresh: bool = False) -> None:

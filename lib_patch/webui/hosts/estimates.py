@@ -21,7 +21,7 @@ def answer_for(vae: Any, manager: Any) -> None:
 
 def _patched(vae: Any, part: Any) -> Any:
     """The module that hands that part's work to the runner, if any does."""
-    return vae.first_stage_model if rules.VIDEO.is_on(vae.first_stage_model) else rules.is_reached(part) and part
+    return vae.first_stage_model if rules.WHOLE_VAE.is_on(vae.first_stage_model) else rules.is_reached(part) and part
 
 
 class _Answer:

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from lib_patch import apply
-from lib_patch.patching import on_card
 from lib_patch.patching.rules import layers
 from lib_patch.runtime.cuda import self_check
 from lib_patch.runtime.cuda.errors import CudaError
+from lib_patch.self_checks import on_card
 from support import emulator, models
 from support.models import EDITS, assert_as_stock
 

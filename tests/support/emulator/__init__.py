@@ -11,9 +11,9 @@ from unittest import mock
 import torch
 
 from lib_patch.ops.registry import OPERATIONS
-from lib_patch.patching import on_card
 from lib_patch.runtime.cuda import driver, nvrtc, self_check
 from lib_patch.runtime.cuda.errors import CudaError
+from lib_patch.self_checks import on_card
 
 from .. import native
 from ..native import need

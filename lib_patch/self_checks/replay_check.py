@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ... import ops
-from ...runtime.cuda import graphs
-from ...runtime.cuda.errors import CudaError
+from .. import ops
+from ..runtime.cuda import graphs
+from ..runtime.cuda.errors import CudaError
 
 
 def try_on(device: torch.device) -> None:

@@ -17,10 +17,9 @@ from torch.nn import functional
 from lib_patch import apply, remove
 from lib_patch.ops.attention import ATTENTION
 from lib_patch.ops.convolution import packs
-from lib_patch.patching import filters, visit
+from lib_patch.patching import filters, layout_guard
 from support import models
 from support.models import assert_same
-from support.reference import is_channels_last
 
 pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -76,7 +75,7 @@ def places(model, patch, edit):
 
 @each_device
 @pytest.mark.parametrize("build", [models.unet, "with views", in_diffusers])
-def test_a_stranger_gets_stocks_strides_dtype_and_noise(build, device, monkeypatch):
+def test_unknown_code_gets_stocks_strides_dtype_and_noise(build, device, monkeypatch):
     def edit(y):
         seen.append((type(y), y.dtype, y.stride()[1:]))
         return y + 0.1 * torch.randn_like(y) if y.dim() == 4 else y
@@ -101,8 +100,8 @@ def test_a_stranger_gets_stocks_strides_dtype_and_noise(build, device, monkeypat
         assert (found[0][0] - found[1][0]).norm() < (1e-4 if device == "cpu" else 1e-2) * found[1][0].norm(), name
 
 
-def test_the_layout_is_lost_only_while_a_stranger_gets_pictures(kernel_calls, monkeypatch):
-    def is_last():
+def test_the_layout_is_lost_only_while_unknown_code_gets_pictures(kernel_calls, monkeypatch):
+    def is_channels_last():
         kernel_calls.clear()
         model(*inputs)
         return all(is_channels_last(call.x) for call in kernel_calls)
@@ -112,15 +111,15 @@ def test_the_layout_is_lost_only_while_a_stranger_gets_pictures(kernel_calls, mo
 
     model, _, inputs = twins(models.unet)
     model.middle_block[1].transformer_blocks[0].attn2.register_forward_hook(hook)
-    assert is_last()
+    assert is_channels_last()
     handle = model.middle_block.register_forward_hook(hook)
-    assert not is_last()
+    assert not is_channels_last()
     assert f"hook in {__name__}" in str(apply(model).rules)
     models.know(monkeypatch, "neighbour", hook, "neighbours")
-    assert is_last()
+    assert is_channels_last()
     handle.remove()
     assert model.input_blocks[0](inputs[0], None).is_contiguous(), "called from outside the model's call"
-    assert visit.thread.visits == []
+    assert layout_guard.thread.visits == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

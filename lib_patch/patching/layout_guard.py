@@ -33,23 +33,23 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def is_last(module: nn.Module) -> bool:
+def is_channels_last(module: nn.Module) -> bool:
     """Whether the module may make channels-last pictures now."""
     record = module.__dict__.get(edits.RECORD)
     return bool(record and record["channels_last"] and (thread.readers is not None or not record.get("guarded")))
 
 
-def has_stranger() -> bool:
+def has_unknown_code() -> bool:
     return bool(thread.visits) and thread.readers is None
 
 
-def stranger_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
+def unknown_code_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
     family, census = known.family_of(edits.stock_class(model), "models"), Census.of(model)
     code = [*torch_compat.global_hooks(), *(family.patches(kwargs) if family else ())]
     for module in (model, *census.watched):
         code += [*torch_compat.hooks_of(module), *(vars(module)[name] for name in _METHODS if name in vars(module))]
     code += [own[name] for own in census.classes for name in _METHODS if name in own]
-    return next(filter(None, map(known.stranger, code)), None)
+    return next(filter(None, map(known.unknown_code, code)), None)
 
 
 class Census:
@@ -91,13 +91,13 @@ class Census:
 
 def _begin(model: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
     _forget(model)  # Ctrl+C skips `_end`
-    thread.readers = None if stranger_in(model, kwargs) else {}
+    thread.readers = None if unknown_code_in(model, kwargs) else {}
     thread.visits.append(Visit(id(model), thread.readers))
 
 
 def _end(model: nn.Module, _: Any, output: Any) -> Any:
     """Callers get the layout that they had."""
-    was_converted = is_last(model) and model.__dict__[edits.RECORD]["guarded"]
+    was_converted = is_channels_last(model) and model.__dict__[edits.RECORD]["guarded"]
     _forget(model)
     return contiguous(output) if was_converted else None
 

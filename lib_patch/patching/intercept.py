@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..runtime import torch_compat
 
 
-class Answering(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
     def __init__(self, module: nn.Module, answers: dict[Any, Callable[..., Any]]) -> None:
         """By the function's name. Each takes the module, the function and its arguments. None leaves it to torch."""
         super().__init__()
@@ -30,10 +30,10 @@ class Answering(TorchFunctionMode):
 class Arguments(tuple[Any, ...]):
     """For a hook before a forward to return. They hold a mode until `end`, or until Ctrl+C has unwound the call."""
 
-    mode: Answering
+    mode: Interceptor
 
     def answered(self, module: nn.Module, answers: dict[Any, Callable[..., Any]]) -> "Arguments":
-        self.mode = Answering(module, answers).__enter__()
+        self.mode = Interceptor(module, answers).__enter__()
         return self
 
     def __del__(self) -> None:
@@ -42,5 +42,5 @@ class Arguments(tuple[Any, ...]):
 
 
 def end(module: nn.Module, *_: Any) -> None:
-    if type(mode := torch_compat.function_mode()) is Answering and mode.module is module:
+    if type(mode := torch_compat.function_mode()) is Interceptor and mode.module is module:
         mode.__exit__(None, None, None)

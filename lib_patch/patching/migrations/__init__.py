@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import ops
-from ..runtime import torch_compat
-from . import edits, filters, known, visit
-from .report import Report
-from .rules import layers, vae, widening
-from .rules.norm import RULE, CLGroupNorm
-from .walk import bring
+from ... import ops
+from ...runtime import torch_compat
+from .. import edits, filters, known, layout_guard
+from ..report import Report
+from ..rules import layers, vae, widening
+from ..rules.norm import RULE, CLGroupNorm
+from ..walk import bring
 
 _LOG, _OPTIONS = "_fastnorm_undo", "_fastnorm_options"
 _ATTRIBUTES = (_LOG, _OPTIONS, "_fastnorm_backend", "_fastnorm_pack", "_fastnorm_forward")
@@ -97,7 +97,7 @@ def _migrate(model: nn.Module, *_: Any) -> None:
 
 def _contiguous_output(model: nn.Module, _: Any, output: Any) -> Any:
     _migrate(model)
-    return visit.contiguous(output)
+    return layout_guard.contiguous(output)
 
 
 def _as_today(rule: edits.Hook) -> Callable[..., Any]:

@@ -13,13 +13,13 @@ from torch.nn import functional
 from .. import record, runner
 from ..ops.geglu import GEGLU
 from ..ops.registry import OPERATIONS
+from ..patching import edits, replay, walk
+from ..patching.rules import resblock, upsample
 from ..runtime.cuda import cards, cudnn_attention
 from ..runtime.cuda.errors import CudaError
 from ..runtime.cuda.self_check import PASSED, REPORT
 from ..runtime.notices import one_line
-from . import edits, replay, walk
-from .replay import check as replay_check
-from .rules import resblock, upsample
+from . import replay_check
 
 NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK, cudnn_attention.CHECK)
 RUNGS = record.Rung(), record.Rung(rows=8), record.Rung(rows=4, parks=True)

@@ -1,0 +1,1 @@
+"""Adapters that put FastNorm's operations where other packages expect a compiled extension."""
