@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..ops import channels_last
 from ..ops.group_norm import GROUP_NORM
 from ..patching import edits, known, replay, report, walk
+from ..patching.families.comfy import ComfyUI
 from ..runtime import notices, torch_compat
 from ..runtime.undo import UndoLog
 from . import half, paging
@@ -76,8 +77,9 @@ def _try_to_patch(guider: Any, arguments: tuple[Any, ...], log: UndoLog) -> str 
     """Return None, or else leave the models stock and return why."""
     try:
         sigmas, extra_args, _, noise, *_ = arguments
-        if not (reason := patch_for_sampling(guider, noise, len(sigmas) - 1, log)):
-            half.use_where_possible(guider.model_patcher, extra_args["model_options"]["transformer_options"])
+        options = extra_args["model_options"]["transformer_options"]
+        if not (reason := patch_for_sampling(guider, noise, log, steps=len(sigmas) - 1, transformer_options=options)):
+            half.use_where_possible(guider.model_patcher, options)
             return None
     except model_management.InterruptProcessingException:
         raise
@@ -109,7 +111,9 @@ def _is_streamed(patcher: Any) -> bool:
     return patcher.load_device.type != "cpu" and patcher.model.model_lowvram and model_management.NUM_STREAMS > 0
 
 
-def patch_for_sampling(guider: Any, noise: Tensor, steps: int, log: UndoLog) -> str | None:
+def patch_for_sampling(
+    guider: Any, noise: Tensor, log: UndoLog, *, steps: int, transformer_options: dict[str, Any]
+) -> str | None:
     """Patch the guider's models until the log is undone. Return why not, if they cannot gain."""
     main = guider.model_patcher
     if reason := _obstacle(main):
@@ -117,6 +121,8 @@ def patch_for_sampling(guider: Any, noise: Tensor, steps: int, log: UndoLog) -> 
     device, dtype = main.load_device, main.model.get_dtype_inference()
     on_cpu = device.type == "cpu"
     replays = None if steps >= _FEWEST_REPLAYED_STEPS else False  # None leaves it to a timing of the first steps
+    if not on_cpu and ComfyUI().is_patched(transformer_options, "transformer block"):
+        return "another node patches its attention, so its steps cannot be replayed"
     if not on_cpu and steps * noise[:, 0].numel() < LEAST_WORK:
         return "it is too short to gain"
     models = {main: main.model.diffusion_model}

@@ -202,6 +202,22 @@ class TestModel:
         assert comfy.sample(ours, lambda: walk.count_norms(unet)) == 0
         assert reason in comfy.line()
 
+    @pytest.mark.parametrize(
+        "patch",
+        [
+            {"patches": {"attn2_patch": [print]}},
+            {"patches_replace": {"attn2": {("middle", 0): print}}},
+            {"optimized_attention_override": print},
+        ],
+    )
+    def test_an_attention_patch_is_left_to_comfyui_on_a_card_only(self, comfy, monkeypatch, patch):
+        ours = comfy.node("FastNormModel", model=model_of(unet := models.unet()[0]))
+        monkeypatch.setattr(GROUP_NORM, "obstacle", lambda *_: None)
+        assert comfy.sample(ours, lambda: walk.count_norms(unet), patch) > 0
+        ours.load_device, ours.model.model_lowvram = torch.device("cuda"), False
+        assert comfy.sample(ours, lambda: walk.count_norms(unet), patch) == 0
+        assert "not by FastNorm, as another node patches its attention" in comfy.line()
+
     def test_another_model_is_passed_on_with_a_word(self, comfy):
         assert comfy.node("FastNormModel", model=(model := model_of(nn.Linear(1, 1)))) is model
         assert "is passed on" in comfy.line()

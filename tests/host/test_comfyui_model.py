@@ -10,6 +10,7 @@ from .comfyui import saving, started
 CHANGES = ["", "LoRA", "hook", "ControlNet", "attention patch", "attention override", "noise", "FP8", "offloaded, LoRA"]
 IN_FP16 = "--fp16-unet", "--fp32-vae"
 TAKEN, WHOLE = "FastNorm Model: Last sampling: fused", "Replayed: the whole step"
+LEFT_ALONE = "Last sampling: not by FastNorm, as another node patches its attention"
 
 
 def sampling(name, change="", node=False, steps=4):
@@ -67,8 +68,13 @@ def assert_as_stock(comfy, match, name, change, line=TAKEN, steps=4):
 
 
 @pytest.fixture(scope="class", params=["cpu", "card"])
-def comfy(comfy_folder, request):
-    with started(comfy_folder, *(["--cpu"] if request.param == "cpu" else IN_FP16)) as comfy:
+def place(request):
+    return request.param
+
+
+@pytest.fixture(scope="class")
+def comfy(comfy_folder, place):
+    with started(comfy_folder, *(["--cpu"] if place == "cpu" else IN_FP16)) as comfy:
         yield comfy
 
 
@@ -82,8 +88,9 @@ def paging(comfy_folder):
 class TestSampling:
     @pytest.mark.parametrize("change", CHANGES)
     @pytest.mark.parametrize("name", ["sd15", "sdxl"])
-    def test_the_picture_is_stocks(self, comfy, match, name, change):
-        assert_as_stock(comfy, match, name, change)
+    def test_the_picture_is_stocks(self, comfy, place, match, name, change):
+        is_left_alone = place == "card" and change.startswith("attention")
+        assert_as_stock(comfy, match, name, change, LEFT_ALONE if is_left_alone else TAKEN)
 
     def test_sd2(self, comfy, match):
         assert_as_stock(comfy, match, "sd2", "")
@@ -101,8 +108,8 @@ class TestOnACard:
     def test_whole_steps_are_replayed(self, card, match, name, change):
         assert_as_stock(card, match, name, change, WHOLE, steps=10)
 
-    def test_beside_an_attention_patch_the_other_blocks_are_replayed(self, card, match):
-        assert_as_stock(card, match, "sd15", "attention patch", "blocks, because FastNorm does not know", steps=10)
+    def test_a_long_sampling_with_an_attention_patch_is_left_alone_too(self, card, match):
+        assert_as_stock(card, match, "sd15", "attention patch", LEFT_ALONE, steps=10)
 
     def test_a_short_sampling_is_left_alone(self, card, match):
         assert_as_stock(card, match, "sd15", "short", "not by FastNorm, as it is too short to gain")

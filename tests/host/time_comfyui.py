@@ -118,7 +118,8 @@ def step_on_a_card(name, mode, log):
     options = {"patches": {change: [patches[change]]}} if change in patches else {}
     if log:
         start = time.thread_time()
-        reason = model.patch_for_sampling(SimpleNamespace(model_patcher=patcher, loaded_models=[]), x[:1], 20, log)
+        guider = SimpleNamespace(model_patcher=patcher, loaded_models=[])
+        reason = model.patch_for_sampling(guider, x[:1], log, steps=20, transformer_options=options)
         print(f"\nPatching took {1e3 * (time.thread_time() - start):.0f} ms. {reason or ''}", end="")
     return lambda: unet(x, steps, transformer_options={"sigmas": steps, "cond_or_uncond": [1, 0], **options}, **inputs)
 

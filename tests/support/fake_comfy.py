@@ -176,12 +176,13 @@ class Host:
         request = SimpleNamespace(method="POST", path="/api/settings/FastNorm.EveryWorkflow")
         asyncio.run(self.server.app.middlewares[0](request, save))
 
-    def sample(self, patcher, sampler):
+    def sample(self, patcher, sampler, patches=()):
         """Return `sampler()`, inside the wrapper that the MODEL or the switch has added, if any."""
         self.helpers.prepare_model_patcher(patcher, {}, options := {"transformer_options": {}})
         guider = SimpleNamespace(model_patcher=patcher, loaded_models=[])
         self.options = options["transformer_options"]
         for wrapper in [*self.options.values()]:
+            self.options.update(patches)
             return wrapper(
                 lambda *_: sampler(), guider, torch.ones(21), {"model_options": options}, None, torch.zeros(1, 4, 8, 8)
             )
