@@ -1,4 +1,4 @@
-"""ComfyUI imports this folder as a custom node. A WebUI starts from scripts/fastnorm.py instead."""
+"""The entry point for ComfyUI, which imports this folder as a custom node. A WebUI starts from scripts/fastnorm.py."""
 
 import importlib.util
 import sys
@@ -9,7 +9,10 @@ WEB_DIRECTORY = "lib_patch/comfy/web"
 
 
 def __getattr__(name: str) -> Any:
-    """The package must go by its own name, and this folder's other names must not come onto Python's path."""
+    """Return the nodes' mappings, for which `lib_patch` is imported under its own name.
+
+    This folder stays off Python's path, where its other names could hide modules of ComfyUI or of other nodes.
+    """
     if name not in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
         raise AttributeError(name)
     if "lib_patch" not in sys.modules:

@@ -1,4 +1,4 @@
-"""Adds --force-fp16 to the WebUI's flags. It runs before torch is imported."""
+"""Add --force-fp16 to the WebUI's flags. The WebUI runs this file before torch is imported."""
 
 import argparse
 import contextlib

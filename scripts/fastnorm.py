@@ -1,4 +1,4 @@
-"""Registers FastNorm with the WebUI."""
+"""Register FastNorm with the WebUI, which runs every file in an extension's scripts folder."""
 
 try:
     from lib_patch.webui import extension

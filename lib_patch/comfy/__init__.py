@@ -1,1 +1,1 @@
-"""The ComfyUI custom nodes and their switch in Settings. Only this package imports ComfyUI."""
+"""FastNorm's custom nodes for ComfyUI, and its switch in Settings. Only this package imports ComfyUI."""

@@ -1,15 +1,15 @@
 """What the runner needs from ComfyUI: a progress bar that obeys Interrupt, and a count of the memory it can evict."""
 
-from typing import Any
-
 import torch
 from comfy import model_management, utils
+
+from .protocols import Patcher
 
 _STEPS = 100
 
 
 class Progress:
-    """The bar of the running node. It never falls, also when a part of the work starts again."""
+    """The progress bar of the running node, which never falls, even when a part of the work starts again."""
 
     def __init__(self) -> None:
         self._bar = utils.ProgressBar(_STEPS)
@@ -20,7 +20,7 @@ class Progress:
             self._bar.update_absolute(int(done * _STEPS))
 
 
-def reclaimable(patcher: Any, device: torch.device) -> float:
+def reclaimable(patcher: Patcher, device: torch.device) -> float:
     """Return the bytes of weights that dynamic VRAM holds outside torch, and evicts as soon as torch needs the room."""
     if device.type == "cpu":
         return 0

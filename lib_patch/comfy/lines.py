@@ -1,6 +1,6 @@
-"""The line of text on each of our nodes, which says how its last run went.
+"""Keep the line of text on each FastNorm node, which says how the node's last run went.
 
-The server keeps the lines of each workflow, and web/fastnorm.js fetches those of the workflow in sight. So a line
+The server keeps the lines of each workflow, and web/fastnorm.js fetches the lines of the workflow in sight. So a line
 survives a reload of the page, and never lands on a node of another tab that has the same number.
 """
 
@@ -22,7 +22,7 @@ _KEPT_WORKFLOWS = 100
 
 class _Workflow(NamedTuple):
     prompt: dict[str, Any]
-    """The nodes of its latest run, by their ids."""
+    """The nodes of the workflow's latest run, by their ids."""
     lines: dict[str, str]
 
 
@@ -51,7 +51,7 @@ class Line:
 
     @contextlib.contextmanager
     def noting_errors(self, subject: str) -> Iterator[None]:
-        """Say so if the work inside is stopped or fails, so that the line of the run before does not stand."""
+        """Show that the work inside was stopped or failed, so that the line of the run before does not stand."""
         try:
             yield
         except model_management.InterruptProcessingException:

@@ -1,7 +1,7 @@
-"""Patch a UNet and its ControlNets for the length of one sampling.
+"""Patch a UNet and its ControlNets in ComfyUI, for the length of one sampling.
 
-All copies of a MODEL share one set of modules. So nothing of ours stays on those between samplings, and a workflow
-that does not ask for FastNorm gets stock's bits.
+All copies of a MODEL share one set of modules. So FastNorm leaves nothing on the modules between samplings, and a
+workflow that does not ask for FastNorm gets stock's bits.
 """
 
 import functools
@@ -20,16 +20,17 @@ from ..runtime import notices, torch_compat
 from ..runtime.undo import UndoLog
 from . import half, paging
 from .lines import Line
+from .protocols import Executor, Guider, Patcher
 
 _KEY = "fastnorm"
-"""Of our wrapper and our callback, among those of other nodes."""
+"""The key that tells FastNorm's wrapper and callback from those of other nodes."""
 LEAST_WORK = 8 * 64 * 64
 """On a card, a sampling with fewer steps times latent pixels is over before it has earned the time of patching."""
 _FEWEST_REPLAYED_STEPS = 10
-"""Each sampling captures its own graphs, which takes its first four steps and the host's time for about ten."""
+"""Each sampling captures its own graphs, which takes its first four steps and costs the processor about ten."""
 
 
-def with_wrapper(patcher: Any, show: Line) -> Any:
+def with_wrapper(patcher: Patcher, show: Line) -> Patcher:
     """Return a copy of the MODEL that samples on FastNorm, or the MODEL itself if FastNorm does not know it."""
     if not _is_known(getattr(patcher.model, "diffusion_model", None)):
         show(f"FastNorm speeds up SD 1.5, SD 2 and SDXL. This model, {type(patcher.model).__name__}, is passed on.")
@@ -42,9 +43,16 @@ def with_wrapper(patcher: Any, show: Line) -> Any:
 
 
 def wrap_samplers(log: UndoLog, show: Line) -> None:
-    """Until the log is undone, every sampling of a known model gets the wrapper, in options that it alone uses."""
+    """Until the log is undone, add FastNorm's wrapper to the options of every sampling of a known model."""
 
-    def prepare(original: Any, model: Any, conds: Any, model_options: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare(
+        original: Callable[..., object],
+        model: Patcher,
+        conds: object,
+        model_options: dict[str, Any],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         result = original(model, conds, model_options, *args, **kwargs)
         options, unet = model_options["transformer_options"], getattr(model.model, "diffusion_model", None)
         if _is_known(unet) and not get_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, options):
@@ -54,14 +62,14 @@ def wrap_samplers(log: UndoLog, show: Line) -> None:
     log.wrap(sampler_helpers, "prepare_model_patcher", prepare)
 
 
-def _is_known(model: Any) -> bool:
-    """Stable Video Diffusion has the same class of UNet, with blocks for time."""
+def _is_known(model: object) -> bool:
+    """Return whether FastNorm knows the model. Stable Video Diffusion has a known class, but with blocks for time."""
     is_known = isinstance(model, nn.Module) and known.family_of(edits.stock_class(model), "models")
     return bool(is_known) and not getattr(model, "use_temporal_resblocks", False)
 
 
-def _sample(show: Line, executor: Callable[..., Tensor], guider: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """ComfyUI calls this around the sampler, when it has loaded the weights."""
+def _sample(show: Line, executor: Executor, guider: Guider, *args: object, **kwargs: object) -> Tensor:
+    """Run one sampling with its models patched. ComfyUI calls this around the sampler, once the weights are loaded."""
     log = UndoLog()
     try:
         with show.noting_errors("Last sampling"):
@@ -73,8 +81,8 @@ def _sample(show: Line, executor: Callable[..., Tensor], guider: Any, *args: Any
         log.undo()
 
 
-def _try_to_patch(guider: Any, arguments: tuple[Any, ...], log: UndoLog) -> str | None:
-    """Return None, or else leave the models stock and return why."""
+def _try_to_patch(guider: Guider, arguments: tuple[Any, ...], log: UndoLog) -> str | None:
+    """Patch the sampling's models and return None, or else leave the models stock and return why."""
     try:
         sigmas, extra_args, _, noise, *_ = arguments
         options = extra_args["model_options"]["transformer_options"]
@@ -89,7 +97,7 @@ def _try_to_patch(guider: Any, arguments: tuple[Any, ...], log: UndoLog) -> str 
     return reason
 
 
-def _obstacle(patcher: Any) -> str | None:
+def _obstacle(patcher: Patcher) -> str | None:
     """Return why this sampling cannot gain, in words that can follow "as", or None."""
     unet, device = patcher.model.diffusion_model, patcher.load_device
     is_compiled = patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile")
@@ -106,13 +114,16 @@ def _obstacle(patcher: Any) -> str | None:
     return None if device.type == "cpu" else GROUP_NORM.obstacle(device, patcher.model.get_dtype_inference())
 
 
-def _is_streamed(patcher: Any) -> bool:
-    """Only a layer's own forward can have ComfyUI's other streams bring its weights while the card computes."""
+def _is_streamed(patcher: Patcher) -> bool:
+    """Return whether other streams bring offloaded weights while the card computes.
+
+    Only a layer's own forward can ask for that.
+    """
     return patcher.load_device.type != "cpu" and patcher.model.model_lowvram and model_management.NUM_STREAMS > 0
 
 
 def patch_for_sampling(
-    guider: Any, noise: Tensor, log: UndoLog, *, steps: int, transformer_options: dict[str, Any]
+    guider: Guider, noise: Tensor, log: UndoLog, *, steps: int, transformer_options: dict[str, Any]
 ) -> str | None:
     """Patch the guider's models until the log is undone. Return why not, if they cannot gain."""
     main = guider.model_patcher
@@ -146,7 +157,8 @@ def patch_for_sampling(
     return None
 
 
-def _in_words(guider: Any) -> str:
+def _in_words(guider: Guider) -> str:
+    """Return what FastNorm took in the sampling that has just ended, for the node's line."""
     unet = guider.model_patcher.model.diffusion_model
     if not walk.count_norms(unet):
         return "in part not by FastNorm, as ComfyUI loaded the model again"

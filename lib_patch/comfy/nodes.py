@@ -1,4 +1,4 @@
-"""The nodes that a workflow sees. Importing this module also starts their lines and the switch."""
+"""Define FastNorm's three ComfyUI nodes. Importing this module also starts their status lines and the switch."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from . import lines, switch, upscaler
 from .lines import Line
 from .model import with_wrapper
+from .protocols import Patcher, Upscaler
 from .vae import Choice, marked
 
 _STRIPS = {"auto": None, "on": True, "off": False}
@@ -22,7 +23,7 @@ class FastNormModel:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"model": ("MODEL",)}, "hidden": _HIDDEN}
 
-    def patch(self, model: Any, node: str | None = None) -> tuple[Any]:
+    def patch(self, model: Patcher, node: str | None = None) -> tuple[Patcher]:
         return (with_wrapper(model, Line(self.TITLE, node)),)
 
 
@@ -37,8 +38,8 @@ class FastNormVae:
         strips = [*_STRIPS], {"default": "auto", "tooltip": hint}
         return {"required": {"vae": ("VAE",), "strips": strips}, "hidden": _HIDDEN}
 
-    def patch(self, vae: Any, strips: str, node: str | None = None) -> tuple[Any]:
-        return (marked(vae, Choice(Line(self.TITLE, node), _STRIPS[strips])),)
+    def patch(self, vae: object, strips: str, node: str | None = None) -> tuple[object]:
+        return (marked(vae, Choice(show=Line(self.TITLE, node), low_memory=_STRIPS[strips])),)
 
 
 class FastNormUpscale:
@@ -52,7 +53,7 @@ class FastNormUpscale:
         required = {"upscale_model": ("UPSCALE_MODEL",), "image": ("IMAGE",), "seamless": seamless}
         return {"required": required, "hidden": _HIDDEN}
 
-    def upscale(self, upscale_model: Any, image: Tensor, seamless: bool, node: str | None = None) -> tuple[Tensor]:
+    def upscale(self, upscale_model: Upscaler, image: Tensor, seamless: bool, node: str | None = None) -> tuple[Tensor]:
         return (upscaler.upscale(upscale_model, image, wraps=seamless, show=Line(self.TITLE, node)),)
 
 

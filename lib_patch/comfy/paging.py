@@ -1,7 +1,8 @@
 """Keep a model's weights in place for one sampling, under ComfyUI's dynamic VRAM.
 
-There a layer borrows its weights for each call, from pages that are evicted whenever torch needs room. Fused blocks
-and replay need weights that stay. So each layer borrows them once, with its LoRAs merged, and returns them at the end.
+Under dynamic VRAM a layer borrows its weights for each call, from pages that are evicted whenever torch needs room.
+Fused blocks and replay need weights that stay. So each layer borrows its weights once, with its LoRAs merged, and
+returns them when the sampling ends.
 """
 
 import functools
@@ -18,7 +19,7 @@ _NAMES = ("weight", "bias")
 
 
 def pin(model: nn.Module, device: torch.device, dtype: torch.dtype, log: UndoLog) -> bool:
-    """Until the log is undone, make the paged layers plain ones. Return whether all could be."""
+    """Give every paged layer ordinary weights until the log is undone. Return whether that worked for all of them."""
     return all(_pin_layer(layer, device, dtype, log) for layer in model.modules() if "_v" in vars(layer))
 
 

@@ -1,8 +1,8 @@
-"""Run ComfyUI's VAEs on the runner.
+"""Run ComfyUI's VAEs on FastNorm's runner, which decodes and encodes in little memory.
 
-A VAE from our node is a shallow copy with one more attribute, so to every other node it is what it was. Wrappers on
-the methods of ComfyUI's class look for that attribute. They hand the model's own method to the runner for the length
-of one call, so that ComfyUI's code still loads, batches, tiles and converts.
+A VAE from the FastNorm node is marked: it is a shallow copy with one more attribute, so to every other node it is
+unchanged. Wrappers on the methods of ComfyUI's class look for that attribute. They hand the model's own method to the
+runner for the length of one call, so that ComfyUI's code still loads, batches, tiles and converts.
 """
 
 import contextlib
@@ -28,15 +28,16 @@ from .lines import Line
 _MARK = "fastnorm"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Choice:
-    """How a VAE is to run."""
+    """The options with which a VAE runs, and the line on which it reports."""
 
     show: Line
     low_memory: bool | None = None
+    """True runs the VAE in strips, False runs it whole, and None takes strips when memory is short."""
 
 
-def marked(vae: Any, choice: Choice) -> Any:
+def marked(vae: object, choice: Choice) -> object:
     """Return a copy of the VAE that runs on FastNorm. Both share one model."""
     if not isinstance(vae, VAE):
         choice.show("This VAE is not of ComfyUI's own class, so it is passed on as it is.")
@@ -57,13 +58,13 @@ def wrap_methods(log: UndoLog, default: Choice | None) -> None:
 
 @functools.cache
 def _serve_marked_vaes() -> None:
-    """ComfyUI's cache may keep a marked VAE for as long as it runs, so these wrappers stay."""
+    """Wrap the methods of ComfyUI's class for good, as ComfyUI's cache may keep a marked VAE for as long as it runs."""
     wrap_methods(log := UndoLog(), None)
     if hasattr(VAE, "clone"):  # which copies only the attributes that it knows
         log.wrap(VAE, "clone", _clone)
 
 
-def _clone(original: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
+def _clone(original: Callable[..., VAE], vae: VAE, *args: object, **kwargs: object) -> VAE:
     clone = original(vae, *args, **kwargs)
     if _MARK in vars(vae):
         setattr(clone, _MARK, getattr(vae, _MARK))
@@ -71,8 +72,16 @@ def _clone(original: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) ->
 
 
 def _run(
-    default: Choice | None, verb: str, is_tiled: bool, original: Any, vae: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+    default: Choice | None,
+    verb: str,
+    is_tiled: bool,
+    original: Callable[..., Tensor],
+    vae: VAE,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    """Stand in for `original`, the VAE's method that does the `verb`, which is "decode" or "encode"."""
     choice, model = vars(vae).get(_MARK, default), vae.first_stage_model
     call = functools.partial(original, vae, *args, **kwargs)
     if choice is None or not isinstance(model, nn.Module) or isinstance(vars(model).get(verb), _Job):
@@ -83,7 +92,7 @@ def _run(
     elif verb in vars(model) or torch_compat.is_compiled(model):
         reason = f"another node has replaced or compiled its {verb}"
     else:
-        return _Job(vae, verb, choice, x, is_tiled).run(call)
+        return _Job(vae, verb, choice, x, is_tiled=is_tiled).run(call)
     choice.show(f"Last {verb}: not by FastNorm, as {reason}")
     return call()
 
@@ -91,10 +100,10 @@ def _run(
 class _Job:
     """One decode or encode, in which ComfyUI may call the model many times: for each part of a batch, or each tile.
 
-    For that long, the job stands in for the model's method of that name.
+    Until the job ends, it stands in for the model's `decode` or `encode` method.
     """
 
-    def __init__(self, vae: Any, verb: str, choice: Choice, x: Tensor, is_tiled: bool) -> None:
+    def __init__(self, vae: VAE, verb: str, choice: Choice, x: Tensor, *, is_tiled: bool) -> None:
         self._vae, self._verb, self._choice, self._input = vae, verb, choice, x
         self._model = vae.first_stage_model
         self._method, self._usual_memory = getattr(self._model, verb), getattr(vae, f"memory_used_{verb}")
@@ -120,7 +129,7 @@ class _Job:
         self._choice.show(f"Last {verb}: {self._size(y if verb == 'decode' else self._input)}, {self._way()}")
         return y
 
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, x: Tensor, *args: object, **kwargs: Any) -> Any:
         channels = self._input.shape[1 if self._verb == "decode" else -1]
         share = x.numel() / x.shape[1] / max(1, self._input.numel() / channels)
         call = functools.partial(self._method, x, *args, **kwargs)
@@ -146,13 +155,14 @@ class _Job:
         )
 
     def _advance(self, share: float, done: float) -> None:
-        """Tiles overlap by an amount that only ComfyUI knows, so they keep ComfyUI's own bar."""
+        """Move the progress bar. Tiles keep ComfyUI's own bar, as only ComfyUI knows how far they overlap."""
         self._progress(0 if self._tiles else min(1, self._done + share * done))
 
     def _estimate(self, shape: tuple[int, ...], dtype: torch.dtype) -> float:
-        """ComfyUI unloads other models until so much is free, and passes as many samples at once as then fit.
+        """Return the bytes that the job needs. ComfyUI frees that much, and passes as many samples at once as fit.
 
-        Stock's code could not take that many, so a batch gets our figure only once the runner has taken this model.
+        Stock's code could not take that many samples, so a batch gets FastNorm's estimate only once the runner has
+        taken this model.
         """
         usual, last = self._usual_memory(shape, dtype), runner.last_run(self._part)
         if shape[0] > 1 and (last is None or last.why_not):
@@ -160,11 +170,11 @@ class _Job:
         return runner.estimate(self._part, shape, self._vae.device, dtype, usual)
 
     def _make_room(self, x: Tensor, needed: float) -> None:
-        """Unload other models, but no more of them than ComfyUI would have without us."""
+        """Unload other models, but no more of them than ComfyUI would have unloaded without FastNorm."""
         needed = min(needed, self._usual_memory(x.shape, x.dtype))
         model_management.load_models_gpu([self._vae.patcher], needed, force_full_load=self._vae.disable_offload)
 
-    def _in_tiles(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _in_tiles(self, original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         self._tiles = self._tiles or "in ComfyUI's tiles, as memory ran out"
         return original(*args, **kwargs)
 
@@ -175,6 +185,7 @@ class _Job:
         return f"{count}{width} x {height}"
 
     def _way(self) -> str:
+        """Return words for how the job ran, for the node's line."""
         reasons = (run.why_not for run in self._runs if run.why_not)
         if reason := next(reasons, None if self._runs else "ComfyUI did not call the model in the usual way"):
             return ", ".join(filter(None, [self._tiles, f"not by FastNorm, as {reason}"]))

@@ -1,1 +1,1 @@
-"""The WebUI extension: the only code that imports the host's `modules`."""
+"""The extension for Stable Diffusion WebUI and its forks. Only this package imports the host's `modules`."""

@@ -1,4 +1,4 @@
-"""Connect FastNorm to the host's callbacks."""
+"""Connect FastNorm to the callbacks of the host, which is the WebUI that has loaded the extension."""
 
 import contextlib
 import functools
@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from modules import devices, script_callbacks, scripts, shared
+from torch import nn
 
 from .. import __version__
 from ..runtime import notices
 from ..runtime.cuda import cards
 from . import pasting, plot, settings
 from .hosts.places import locate
+from .protocols import Batch, Request
 from .session import UPDATE, Session, current_model
 from .upscaling.context import UNTILED
 
@@ -26,48 +28,51 @@ def _last_change() -> float:
 
 _LOADED = _last_change()
 SESSION = Session()
-"""Reload UI runs the scripts again but keeps this module, so there is only ever one."""
+"""Reload UI runs the scripts again but keeps this module, so there is only ever one session."""
 
 
 class FastNormScript(scripts.Script):
-    """Has no controls. It syncs before each generation, since `override_settings` fires no `onchange`."""
+    """A script with no controls that syncs before each generation, since `override_settings` fires no `onchange`."""
 
     create_group = False
 
     def title(self) -> str:
         return "FastNorm"
 
-    def show(self, is_img2img: bool) -> Any:
+    def show(self, is_img2img: bool) -> object:
         return scripts.AlwaysVisible
 
-    def before_process(self, p: Any, *args: Any) -> None:
+    def before_process(self, p: Request, *args: object) -> None:
         SESSION.overrides.take_from(p)
 
-    def process(self, p: Any, *args: Any) -> None:
+    def process(self, p: Request, *args: object) -> None:
         chosen = SESSION.sync()
         entries = settings.infotext(chosen)
-        SESSION.upscaling.contexts.begin_request(p, entries.pop(UNTILED))
+        SESSION.upscaling.contexts.begin_request(p, untiled_label=entries.pop(UNTILED))
         p.extra_generation_params.update(entries)
         SESSION.last_decode.is_on = chosen.enabled and chosen.vae
 
-    def process_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
+    def process_batch(self, p: Request, *args: object, **kwargs: object) -> None:
         SESSION.upscaling.contexts.begin_batch(p)
         SESSION.progress.begin_batch(p, _vae())
         SESSION.last_decode.begin(_vae())
 
-    def postprocess_batch_list(self, p: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+    def postprocess_batch_list(self, p: Request, batch: Batch, *args: object, **kwargs: object) -> None:
         SESSION.progress.end_batch(p, batch.images)
 
-    def postprocess_batch(self, p: Any, *args: Any, **kwargs: Any) -> None:
+    def postprocess_batch(self, p: Request, *args: object, **kwargs: object) -> None:
         SESSION.last_decode.end(_vae())
 
 
-def _vae() -> Any:
+def _vae() -> nn.Module | None:
     return SESSION.host.parts(current_model())["vae"]
 
 
 def register() -> None:
-    """Called each time that the host loads its scripts; it forgets the callbacks in between."""
+    """Subscribe to the host's callbacks.
+
+    This runs each time the host loads its scripts, as it forgets them in between.
+    """
     callbacks: dict[Any, Any] = {  # all looked up first, so that a host which lacks one is left untouched
         script_callbacks.on_ui_settings: _add_settings,
         script_callbacks.on_model_loaded: lambda model: SESSION.sync_after_loading(),
@@ -106,15 +111,15 @@ def _unload() -> None:
     SESSION.unload()
 
 
-def _run_script(original: Callable[..., Any], runner: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
-    """A script such as SD upscale calls its upscaler before any of our callbacks."""
+def _run_script(original: Callable[..., Any], runner: object, p: Request, *args: object, **kwargs: object) -> Any:
+    """Note a request before its script runs, as a script such as SD upscale calls its upscaler before any callback."""
     SESSION.overrides.take_from(p)
     SESSION.upscaling.contexts.begin_script(p)
     return original(runner, p, *args, **kwargs)
 
 
 def _before_ui() -> None:
-    """By now the host has loaded all its scripts and upscalers."""
+    """Hook into the upscalers and the X/Y/Z plot, all of which the host has loaded by now."""
     with _if_the_host_allows("untiled or seamless upscaling"):
         SESSION.upscaling.install()
         for owner, name in locate(["modules.scripts:ScriptRunner.run"]):
@@ -132,13 +137,14 @@ def _add_settings() -> None:
         settings.register(SESSION.sync_if_idle, SESSION.half_mode_flag())
 
 
-def _add_routes(demo: Any, app: Any) -> None:
+def _add_routes(demo: object, app: object) -> None:
     with _if_the_host_allows("status route or panel"):
         importlib.import_module(".routes", __package__).add_to(app, SESSION, has_ui=demo is not None)
 
 
 @contextlib.contextmanager
 def _if_the_host_allows(feature: str) -> Iterator[None]:
+    """Turn an error in setting up one feature into a notice, so that the other features still work."""
     try:
         yield
     except Exception as error:

@@ -1,7 +1,5 @@
 """Let cuBLAS sum in half precision during the UNet's call. Torch's flag for that holds for the whole process."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -13,7 +11,7 @@ _FLAG = "allow_fp16_accumulation"
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why they cannot be had, if so."""
+    """Return why the device cannot sum in half precision, or None if it can."""
     card = cards.nvidia(device)
     if card is None or not card.has_tensor_cores:
         return "they need an NVIDIA card with tensor cores"
@@ -21,9 +19,10 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def turn_on(unet: nn.Module, log: UndoLog) -> None:
+    """Set torch's flag for the length of each call of the UNet, until the log is undone."""
     during_a_call = UndoLog()
 
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         before = getattr(torch.backends.cuda.matmul, _FLAG)
         during_a_call.record(lambda: setattr(torch.backends.cuda.matmul, _FLAG, before))
         setattr(torch.backends.cuda.matmul, _FLAG, True)

@@ -1,7 +1,8 @@
-"""Make replay's graphs good neighbours of the WebUI: they give way when it wants memory, and it does not break them."""
+"""Make replay's CUDA graphs give way when the WebUI wants memory, and keep the WebUI from breaking them."""
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,22 +23,30 @@ def install(host: Host, log: UndoLog) -> None:
         log.wrap(manager, name, functools.partial(_make_room, manager))
 
 
-def _collect(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The WebUI empties torch's cache between the stages of a picture, and does not say what the next one needs."""
+def _collect(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Trim the graphs when the WebUI empties torch's cache, as it does not say what a picture's next stage needs."""
     graphs.trim()
     return _between_captures(original, *args, **kwargs)
 
 
-def _between_captures(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A live preview runs in another thread, from which a wait for the card or an emptied cache breaks a capture."""
+def _between_captures(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Call `original` while no graph is being captured.
+
+    A live preview runs in another thread, from which a wait for the card or an emptied cache breaks a capture.
+    """
     with graphs.QUIET:
         return original(*args, **kwargs)
 
 
 def _make_room(
-    manager: Any, original: Callable[..., Any], memory_required: float, device: torch.device, *args: Any, **kwargs: Any
+    manager: ModuleType,
+    original: Callable[..., Any],
+    memory_required: float,
+    device: torch.device,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
-    """The forks count a pool's memory as free. Graphs must go before any of their models does."""
+    """Release the graphs before a fork unloads any model. The forks count the memory of the graphs' pool as free."""
     held = graphs.held(device)
     if held and (kwargs.get("free_all") or memory_required > manager.get_free_memory(device) - held):
         graphs.release(device)

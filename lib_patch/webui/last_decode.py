@@ -1,7 +1,7 @@
-"""How the last picture was decoded.
+"""Remember how the last picture was decoded, for the status route and the panel.
 
-The runner knows only the decoder's last call, which may since have been a measurement's or an extension's. So the
-facts are copied when a batch ends.
+The runner knows only the decoder's last call, which may since have been a measurement's or an extension's. So the facts
+are copied when a batch ends.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ class LastDecode:
         self._under_way: runner.State | None = None
 
     def begin(self, vae: nn.Module | None) -> None:
-        """Note the start of a batch. Until that is decoded, the batch before is the last."""
+        """Note the start of a batch. Until this batch is decoded, the report describes the batch before."""
         self._note_a_failure()
         decoder = module_at(vae, "decoder")
         self._under_way = None if decoder is None else runner.state_of(decoder)
@@ -44,7 +44,7 @@ class LastDecode:
         return self._facts
 
     def _note_a_failure(self) -> None:
-        """The host has no callback for a batch that raises, so this looks for one that was left unfinished."""
+        """Report a batch that was left unfinished as failed. The host has no callback for a batch that raises."""
         if state := self._under_way:
             why_not = (state.last_run and state.last_run.why_not) or ""
             why_not = why_not if "failed" in why_not else "the picture failed, or was stopped, before it was decoded"

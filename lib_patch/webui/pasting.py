@@ -1,4 +1,4 @@
-"""Turn a picture's infotext into settings, for the paste button and for `infotext` in the API."""
+"""Turn an infotext, the text of settings saved with a picture, into settings: for the paste button and for the API."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _PERSONAL = ("backend", "pack", "low_memory", "replay", "cudnn_attention")  # th
 
 
 def on_paste(_: str, parameters: dict[str, Any]) -> None:
-    """Nonsense leaves that one setting as it is. The rest of the picture's settings are still pasted."""
+    """Prepare a pasted infotext. A value that makes no sense leaves its setting as it is, and the rest are pasted."""
     complaints = []
     for field, key in _pasted_keys().items():
         try:
@@ -28,14 +28,17 @@ def on_paste(_: str, parameters: dict[str, Any]) -> None:
         gr.Warning(complaint)
 
 
-def get_overrides(original: Callable[..., Any], parameters: dict[str, Any], **options: Any) -> Any:
-    """For the host's `get_override_settings`: its API reaches that with a request's infotext, and no paste callback."""
+def get_overrides(original: Callable[..., Any], parameters: dict[str, Any], **options: object) -> Any:
+    """Stand in for the host's `get_override_settings`, which the API calls on an infotext with no paste callback."""
     _complete(parameters := dict(parameters))
     return original(parameters, **options)
 
 
 def _complete(parameters: dict[str, Any]) -> None:
-    """What an infotext leaves out was at its default. The host takes every word but "False" for a yes."""
+    """Add the settings that the infotext leaves out, which were at their defaults.
+
+    Each value is also spelt out, because the host takes every word but "False" for a yes.
+    """
     given = {field: parameters.pop(key) for field, key in settings.NAMES.items() if key in parameters}
     is_on = settings.parse("enabled", given.get("enabled", False))
     # A grid has its first cell's toggle. If that is off and the toggle is plotted, other cells are on.
@@ -51,7 +54,11 @@ def _complete(parameters: dict[str, Any]) -> None:
 
 
 def _has_a_model_upscaler(parameters: dict[str, Any]) -> bool:
-    """Hires fix and scripts name their upscaler. The one for img2img is a setting that no infotext holds."""
+    """Return whether a model upscaled the picture.
+
+    Hires fix and scripts name their upscaler in the infotext, but the upscaler for img2img is a setting that no
+    infotext holds.
+    """
     names = [name for key, name in parameters.items() if key.lower().endswith(("upscaler", "upscaler 2"))]
     if "Denoising strength" in parameters and "Hires upscaler" not in parameters:
         names.append(shared.opts.data.get("upscaler_for_img2img"))
@@ -59,5 +66,6 @@ def _has_a_model_upscaler(parameters: dict[str, Any]) -> bool:
 
 
 def _pasted_keys() -> dict[str, str]:
+    """Return the infotext key of each setting that pasting may change, by field."""
     kept = (*_PERSONAL, "half_mode") if devices.device.type == "cpu" else _PERSONAL  # a CPU's only way to run fp16
     return {field: key for field, key in settings.NAMES.items() if field not in kept}

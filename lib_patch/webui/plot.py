@@ -1,20 +1,21 @@
-"""An axis of the host's X/Y/Z plot for each setting. No cell may carry a label that is not true of it."""
+"""Give the host's X/Y/Z plot an axis for each setting. No cell may carry a label that is not true of its picture."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 from modules import devices, shared
 
 from ..runtime.cuda import cards, cudnn_attention
 from . import fp16_sums, overrides, settings
 from .hosts import Host
+from .protocols import Request
 from .upscaling.context import UNTILED, has_a_model
 
 
-def add_axes(xyz_grid: Any, host: Host) -> None:
-    """An axis with `choices` would get a dropdown, which drops every typed or pasted word that is not among them."""
+def add_axes(xyz_grid: ModuleType, host: Host) -> None:
+    """Add the axes. They have no `choices`, as a dropdown drops every typed or pasted word that it does not list."""
     for field, name in settings.NAMES.items():
         read, apply = functools.partial(_read, field), functools.partial(_apply, field)
         confirm = functools.partial(_confirm, field, host)
@@ -22,7 +23,7 @@ def add_axes(xyz_grid: Any, host: Host) -> None:
 
 
 def create_infotext(
-    chosen: Callable[[], settings.Settings], original: Callable[..., str], p: Any, *args: Any, **kwargs: Any
+    chosen: Callable[[], settings.Settings], original: Callable[..., str], p: Request, *args: object, **kwargs: object
 ) -> str:
     """Stand in for the host's function, to give a grid the settings that its other cells need when it is pasted.
 
@@ -43,8 +44,8 @@ def _read(field: str, typed: str) -> str:
     return typed.strip() and settings.as_word(settings.parse(field, typed))
 
 
-def _confirm(field: str, host: Host, request: Any, values: list[str]) -> None:
-    """The host calls this for each axis before the plot's first picture."""
+def _confirm(field: str, host: Host, request: Request, values: list[str]) -> None:
+    """Refuse an axis that could show nothing. The host calls this for each axis before the plot's first picture."""
     values[:] = filter(None, values)  # a stray comma makes an empty value, and the host goes on with this list
     if not values:
         _refuse(field, f"it has no values. Type some into its text box: {', '.join(settings.words(field))}")
@@ -56,7 +57,7 @@ def _confirm(field: str, host: Host, request: Any, values: list[str]) -> None:
 
 
 def _obstacle(field: str, host: Host) -> str | None:
-    """Why the setting changes nothing in this WebUI, if so."""
+    """Return why the setting changes nothing in this WebUI, or None if it has an effect."""
     if field == "half_mode":
         return host.why_half_mode_is_fixed()
     if field == "fp16_sums" and (reason := fp16_sums.obstacle(devices.device)):
@@ -72,8 +73,8 @@ def _obstacle(field: str, host: Host) -> str | None:
     return None
 
 
-def _apply(field: str, request: Any, word: str, _: Any) -> None:
-    """Only now are all the axes known, one of which may turn on what this one needs."""
+def _apply(field: str, request: Request, word: str, _: object) -> None:
+    """Set an axis' value for one cell. The last checks are here, as another axis may turn on what this axis needs."""
     needs = {"enabled": (), "half_mode": (), "low_memory": ("enabled", "vae")}.get(field, ("enabled",))
     for needed in needs:
         usual = overrides.of(request).get(f"fastnorm_{needed}", getattr(settings.read(), needed))
@@ -86,7 +87,7 @@ def _apply(field: str, request: Any, word: str, _: Any) -> None:
     request.override_settings[f"fastnorm_{field}"] = settings.parse(field, word)
 
 
-def _upscalers_of(request: Any) -> list[object]:
+def _upscalers_of(request: Request) -> list[object]:
     """Return the names of the upscalers that a cell may use: for hires fix, for img2img, or in a script's controls."""
     listed = {upscaler.name for upscaler in shared.sd_upscalers}
     names: list[object] = [value for value in request.script_args if isinstance(value, str) and value in listed]

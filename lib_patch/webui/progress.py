@@ -1,4 +1,4 @@
-"""Show a long decode in the WebUI's bar, and stop it at Interrupt.
+"""Show a long decode in the WebUI's progress bar, and stop the decode at Interrupt.
 
 An error would cost the job's earlier pictures. So a stopped VAE gives a flat picture, which is then taken out.
 """
@@ -6,25 +6,26 @@ An error would cost the job's earlier pictures. So a stopped VAE gives a flat pi
 import functools
 import threading
 import time
-from typing import Any
 
 import numpy as np
 from modules import shared
+from torch import Tensor, nn
 
 from .. import runner
+from .protocols import Request
 
 LONG, PAUSE = 1.0, 0.5
-"""In seconds. Calls of the VAE with less than a pause between them count as one, as those for a batch do."""
+"""A decode is shown after LONG seconds. Calls of the VAE within PAUSE seconds of each other count as one decode."""
 
 
 class Progress:
     def __init__(self) -> None:
-        self._job: tuple[int, Any] | None = None
+        self._job: tuple[int, object] | None = None
         self._may_stop = self._has_stopped = self._was_interrupted = False
         self._began = self._last_time = 0.0
         self._last_done = 1.0
 
-    def begin_batch(self, p: Any, vae: Any) -> None:
+    def begin_batch(self, p: Request, vae: nn.Module | None) -> None:
         self._job, self._has_stopped, self._last_time = _job(), False, 0.0
         # That option would save the flat picture.
         self._may_stop = not (getattr(p, "enable_hr", False) and shared.opts.data.get("save_images_before_highres_fix"))
@@ -32,8 +33,12 @@ class Progress:
             if (part := getattr(vae, name, None)) is not None:
                 runner.state_of(part).progress = functools.partial(self._advance, verb)
 
-    def end_batch(self, p: Any, pictures: list[Any]) -> None:
-        """The host finds each picture's prompt and seed by its place. For a grid it needs one, so none is deleted."""
+    def end_batch(self, p: Request, pictures: list[Tensor]) -> None:
+        """Take out the flat pictures of a stopped decode.
+
+        The host finds each picture's prompt and seed by position, and needs one prompt for a grid. So the prompts and
+        seeds of flat pictures move to the end, and are not deleted.
+        """
         self._job = None
         if self._has_stopped:
             is_flat = [np.ptp(np.asarray(picture)) == 0 for picture in pictures]
@@ -58,5 +63,5 @@ class Progress:
             raise runner.GiveUp
 
 
-def _job() -> tuple[int, Any]:
+def _job() -> tuple[int, object]:
     return threading.get_ident(), shared.state.time_start

@@ -1,4 +1,4 @@
-"""GET /fastnorm/v1/status and the panel's routes, behind the host's logins."""
+"""Serve GET /fastnorm/v1/status and the panel's routes, behind the host's logins."""
 
 from secrets import compare_digest
 from typing import Any
@@ -13,8 +13,10 @@ from .session import Session
 _BASIC = Depends(HTTPBasic(auto_error=False))  # A1111's FastAPI predates Annotated
 
 
-def add_to(app: FastAPI, session: Session, has_ui: bool) -> None:
-    """With --api-auth or --gradio-auth, the status takes either's password as HTTP Basic, or a browser that has
+def add_to(app: FastAPI, session: Session, *, has_ui: bool) -> None:
+    """Add FastNorm's routes to the host's app.
+
+    With --api-auth or --gradio-auth, the status route takes either flag's password as HTTP Basic, or a browser that has
     logged in. The panel is open to whoever can open the UI.
     """
     for_the_ui, for_the_api = session.host.accounts()
@@ -42,6 +44,9 @@ def add_to(app: FastAPI, session: Session, has_ui: bool) -> None:
 
 
 def _gradio_user(app: FastAPI, request: Request) -> Any:
-    """Ask gradio's own route, as its cookie's name differs between versions. --nowebui has none."""
+    """Return the logged-in user, if any, by asking gradio's own route.
+
+    The name of gradio's cookie differs between versions, and --nowebui has no such route.
+    """
     routes: Any = app.routes
     return next((route.endpoint(request) for route in routes if getattr(route, "path", None) == "/user"), None)

@@ -1,4 +1,4 @@
-"""Keep the host's models in step with the settings, through one idempotent `sync`."""
+"""Keep the host's models in step with FastNorm's settings, through one idempotent `sync`."""
 
 import contextlib
 import dataclasses
@@ -38,19 +38,19 @@ class Session:
     def __init__(self) -> None:
         self.host = hosts.detect()
         self.lock = threading.RLock()
-        """Held while the models change."""
+        """This lock is held while the models change."""
         self.last_decode = LastDecode()
         self.progress = Progress()
         self.overrides = Overrides()
         self.upscaling = Upscaling(self.host, self.chosen)
         self.host_patches, self._half_mode, self._unet_hooks = UndoLog(), UndoLog(), UndoLog()
         self.wants_half_mode = False
-        """By the flag or the setting. The host knows whether it is in half mode."""
+        """Whether the flag or the setting asks for half mode. Only the host knows whether half mode is on."""
         self._builders = Builders(_report_failure, (getattr(*place) for place in locate(self.host.control_models)))
         self._synced: tuple[Settings, bool] | None = None
         self._tried: tuple[Settings, bool] | None = None  # the same, but also if patching failed
         self._on_trial: Settings | None = None
-        self._state: Any = None
+        self._state: object = None
         self._patched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # AnimateDiff takes its layers out after use
         self._upscalers: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
 
@@ -72,7 +72,7 @@ class Session:
             self._return_to_stock()
 
     def sync(self, wanted: tuple[Settings, bool] | None = None) -> Settings:
-        """Bring every loaded model to the settings, and return those now in effect."""
+        """Bring every loaded model to the settings, and return the settings now in effect."""
         with self.lock:
             self._tried = wanted = wanted or self._wanted()
             chosen = wanted[0]
@@ -96,16 +96,16 @@ class Session:
             return self._in_effect(chosen)
 
     def sync_after_loading(self) -> None:
-        """A picture that loads a refiner or a hires checkpoint keeps the settings that it began with."""
+        """Patch a newly loaded model. A picture that loads a refiner or a hires checkpoint keeps its settings."""
         self.sync(self._tried if shared.state.job else None)
 
     def coverage(self) -> list[report.Row]:
-        """What each rule took of those parts of the current model that FastNorm is on for."""
+        """Return how many layers each rule took, in the parts of the current model that FastNorm is on for."""
         parts = self.host.parts(current_model()).values()
         return report.coverage(*(part for part in parts if part is not None and part in self._patched))
 
     def chosen(self) -> Settings:
-        """The stored settings, but for those that the running job overrides."""
+        """Return the stored settings, with the running job's overrides in their place."""
         return dataclasses.replace(settings.read(), **self.overrides.in_effect())
 
     def half_mode_flag(self) -> str | None:
@@ -117,7 +117,7 @@ class Session:
         return None if self.wants_half_mode else self.host.own_half_mode_flag()
 
     def is_behind(self) -> bool:
-        """Whether changed settings are waiting for the next generation."""
+        """Return whether changed settings are waiting for the next generation."""
         return self._wanted() != self._tried or self.host.attention_is_behind()
 
     def sync_if_idle(self) -> None:
@@ -144,7 +144,7 @@ class Session:
             self.sync()
 
     def _choose_precision(self, chosen: Settings) -> None:
-        """Half mode does not depend on the toggle, so that on and off compare like with like."""
+        """Enter or leave half mode. It does not depend on "Use FastNorm", so that on and off compare like with like."""
         by_flag = half_mode.flag_is_given()
         if (by_flag or chosen.half_mode) == self.wants_half_mode:
             return
@@ -173,7 +173,10 @@ class Session:
             fp16_sums.turn_on(unet, self._unet_hooks)
 
     def _wanted(self) -> tuple[Settings, bool]:
-        """The settings, and whether to fuse: `lora_functional` adds to a layer's result before what follows it."""
+        """Return the settings, and whether layers may be fused.
+
+        They may not under `lora_functional`, which adds to a layer's result before the next layer.
+        """
         return self._on_trial or self.chosen(), not shared.opts.data.get("lora_functional")
 
     def _all_parts(self) -> list[tuple[str, nn.Module]]:
@@ -184,7 +187,7 @@ class Session:
         return [part for name, part in self._all_parts() if name == "unet"]
 
     def _patch_what_has_changed(self, chosen: Settings, fuse: bool) -> None:
-        def state() -> Any:
+        def state() -> object:
             return (
                 chosen,
                 fuse,
@@ -227,8 +230,11 @@ class Session:
         for model in _all_models():
             self.host.follow(model)
 
-    def _load_upscaler(self, load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Or a face restorer. An ESRGAN comes with no device, or in some hosts with "cpu", and is then moved."""
+    def _load_upscaler(self, load_model: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+        """Load and patch an upscaler or a face restorer.
+
+        An ESRGAN comes with no device, or in some hosts with "cpu", and is moved afterwards.
+        """
         descriptor = load_model(*args, **kwargs)
         with self.lock:
             given = None if known_parts(descriptor.model) else kwargs.get("device")
@@ -254,7 +260,7 @@ def uses_channels_last(chosen: Settings, part: nn.Module, device: torch.device) 
 
 
 def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
-    """By the device that the part will run on: under --medvram a model waits on the CPU."""
+    """Return the options for a part that will run on `device`. Under --medvram the part waits on the CPU until then."""
     on_cpu = device.type == "cpu"
     return Options(
         backend=chosen.backend,
@@ -268,13 +274,13 @@ def _options(chosen: Settings, fuse: bool, device: torch.device) -> Options:
     )
 
 
-def _for_layers(chosen: Settings, fuse: bool) -> tuple[Any, ...]:
-    """The settings whose change starts from stock layers again, which costs a CPU its packs."""
+def _for_layers(chosen: Settings, fuse: bool) -> tuple[object, ...]:
+    """Return the settings whose change means patching stock layers again, which discards a CPU's packed weights."""
     return chosen.enabled, chosen.vae, chosen.backend, chosen.channels_last, chosen.pack, fuse
 
 
 def _all_models() -> list[Any]:
-    """Cached checkpoints too: the host switches to those with no callback."""
+    """Return the current checkpoint and the cached ones, to which the host switches with no callback."""
     current, cached = current_model(), getattr(sd_models.model_data, "loaded_sd_models", ())
     return [current, *(model for model in cached if model is not current)]
 

@@ -1,4 +1,4 @@
-"""FastNorm's settings: their section in Settings, their names, and the one reader of their values."""
+"""Define FastNorm's settings: their section in Settings, their names, and the one parser of their values."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from ..runtime import notices
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is stored under the key `fastnorm_<field>`."""
+    """The values of all settings. The host stores each field under the key `fastnorm_<field>`."""
 
     enabled: bool = True
     backend: str = "auto"
@@ -29,7 +29,7 @@ class Settings:
 
 
 class Refusal(ValueError):
-    """Its message names the setting."""
+    """A setting cannot take a value. The message names the setting."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ class Refusal(ValueError):
 
 DEFAULTS = asdict(Settings())
 FIELDS = {f"fastnorm_{field}": field for field in DEFAULTS}
-"""By their keys. A key is also the topic of the notice that its stored value makes no sense."""
+"""The field that each key stores. A key is also the topic of the notice that its stored value makes no sense."""
 _CHOICES: dict[str, tuple[str, ...]] = {"backend": ("auto", "naive")}
 _CHOICES |= dict.fromkeys(("channels_last", "low_memory", "replay"), ("auto", "on", "off"))
 _TEXTS = {  # infotext key, label, hint
@@ -113,8 +113,8 @@ def register(on_change: Callable[[], None], half_mode_flag: str | None) -> None:
     shared.opts.add_option("fastnorm_panel", panel)
 
 
-def parse(field: str, typed: Any) -> Any:
-    """The value that a person or a program means, from the API, an infotext, a plot or config.json."""
+def parse(field: str, typed: object) -> Any:
+    """Return the value that a person or a program means by a word from the API, an infotext, a plot or config.json."""
     word = str(typed).strip().lower()
     word = _FORMER.get((field, word)) or _SYNONYMS.get(word, word)
     if word not in words(field):
@@ -132,7 +132,7 @@ def as_word(value: bool | str) -> str:
 
 
 def read() -> Settings:
-    """The stored settings. A value that makes no sense, as in an edited config.json, counts as the default."""
+    """Return the stored settings. A value that makes no sense, as in an edited config.json, counts as the default."""
     values = {}
     for key, field in FIELDS.items():
         try:
@@ -142,8 +142,10 @@ def read() -> Settings:
     return Settings(**values)
 
 
-def checked_set(original: Callable[..., Any], options: Any, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """For the host's `Options.set`, which would store whatever its API is sent."""
+def checked_set(
+    original: Callable[..., Any], options: object, key: str, value: object, *args: object, **kwargs: object
+) -> Any:
+    """Stand in for the host's `Options.set`, which would store whatever its API is sent."""
     if key in FIELDS:
         value = parse(FIELDS[key], value)
         notices.post(key, None)
@@ -151,17 +153,17 @@ def checked_set(original: Callable[..., Any], options: Any, key: str, value: Any
 
 
 def describe(chosen: Settings) -> str:
-    """As the infotext would."""
+    """Return the settings as an infotext would list them."""
     return ", ".join(f"{key}: {value}" for key, value in infotext(chosen).items() if value is not None)
 
 
 def changes(old: Settings, new: Settings) -> dict[str, Any]:
-    """The new value of each setting that differs, by its key."""
+    """Return the new value of each setting that differs, by its key."""
     return {key: value for key, value in _by_key(new).items() if value != getattr(old, FIELDS[key])}
 
 
 def name_changes(old: Settings, new: Settings) -> str:
-    """As the end of a sentence: set “Backend” to auto, and turn “Half mode” on."""
+    """Return the changes as the end of a sentence, such as: set “Backend” to auto, and turn “Half mode” on."""
     phrases = []
     for key, value in changes(old, new).items():
         label = LABELS[FIELDS[key]]
@@ -175,7 +177,10 @@ def store(chosen: Settings) -> None:
 
 
 def infotext(settings: Settings) -> dict[str, Any]:
-    """The toggle, and whatever else is in effect and differs from the defaults. The host leaves out a None."""
+    """Return a picture's infotext entries: "FastNorm", and each setting in effect that differs from its default.
+
+    The other entries are None, which the host leaves out.
+    """
     shown = {field: value for field, value in asdict(settings).items() if value != DEFAULTS[field]}
     shown = {field: value for field, value in shown.items() if settings.enabled or field == "half_mode"}
     shown["enabled"] = settings.enabled

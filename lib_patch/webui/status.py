@@ -1,4 +1,4 @@
-"""What FastNorm is doing now, read from the loaded model."""
+"""Report what FastNorm is doing now, as read from the loaded model, for the status route and the panel."""
 
 from pathlib import PurePath
 from typing import Any
@@ -26,12 +26,12 @@ def report(session: Session) -> dict[str, Any]:
             return _read(session, current_model())
 
 
-def model_name(sd_model: Any) -> str | None:
+def model_name(sd_model: object) -> str | None:
     file = getattr(getattr(sd_model, "sd_checkpoint_info", None), "filename", None)
     return file and PurePath(file).name
 
 
-def _read(session: Session, sd_model: Any) -> dict[str, Any]:
+def _read(session: Session, sd_model: object) -> dict[str, Any]:
     host = session.host
     chosen, parts = session.chosen(), host.parts(sd_model)
     norms = {name: 0 if part is None else count_norms(part) for name, part in parts.items()}
@@ -68,7 +68,7 @@ def _uses_cudnn(chosen: Settings, attention: str | None) -> bool:
 
 
 def _backend(chosen: str) -> tuple[str, str | None]:
-    """The backend that runs, and why if it is torch's own kernel."""
+    """Return the backend that runs, and the reason if that is torch's own kernel."""
     if chosen == "naive":
         return chosen, None
     stored = getattr(devices, "dtype_unet", torch.float32)

@@ -1,6 +1,9 @@
-"""The FIR upscalers, for Extras, hires fix and img2img. The host finds them by their base class."""
+"""Offer FastNorm's FIR filters as upscalers for Extras, hires fix and img2img.
 
-from typing import Any
+The host finds them by their base class.
+"""
+
+from collections.abc import Sequence
 
 from modules import devices
 from modules.upscaler import Upscaler, UpscalerData
@@ -22,7 +25,10 @@ class UpscalerFIR(Upscaler):
         self.scalers = [UpscalerData(name, filter_name, self) for name, filter_name in _FILTERS.items()]
 
     def upscale(self, img: Image.Image, scale: float, selected_model: str | None = None) -> Image.Image:
-        """Straight to the size, a multiple of 8 but in Extras. The host's own `upscale` would finish with Pillow."""
+        """Resize straight to the final size, where the host's own `upscale` would finish with Pillow.
+
+        That size is a multiple of 8, except in Extras.
+        """
         self.scale = scale
         if SESSION.upscaling.contexts.current().has_exact_size:
             return _resize(img, exact_size(img, scale), selected_model)
@@ -32,10 +38,10 @@ class UpscalerFIR(Upscaler):
         return _resize(img, [side * self.scale for side in img.size], selected_model)
 
     def load_model(self, path: str) -> None:
-        """There is none."""
+        """Do nothing, as a filter has no model."""
 
 
-def _resize(image: Image.Image, sides: Any, filter_name: str | None) -> Image.Image:
+def _resize(image: Image.Image, sides: Sequence[float], filter_name: str | None) -> Image.Image:
     width, height = (max(1, int(side)) for side in sides)
     chosen = filter_name or "lanczos3"  # SD.Next gives the upscaler's name
     context = SESSION.upscaling.contexts.current()

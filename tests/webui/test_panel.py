@@ -233,7 +233,7 @@ def test_each_change_comes_with_its_own_reason(host, step_off, decode_off):
     )
     advised = choice.recommend(chosen, tried, steps, decodes)
     assert advised.settings == choice.Settings(vae=vae_gains)
-    verdict, vae = advised.verdict(chosen, False), "turn “Use it in the VAE too” on, and " * vae_gains
+    verdict, vae = advised.verdict(chosen, is_applied=False), "turn “Use it in the VAE too” on, and " * vae_gains
     assert verdict.startswith("Change your settings: the naive backend is slower than no FastNorm at all. Packed")
     assert ("A VAE decode is 2.00x as fast with FastNorm." in verdict) == vae_gains
     assert verdict.endswith(f"Apply will set “Backend” to auto, and {vae}turn “Pack weights on the CPU” on.")

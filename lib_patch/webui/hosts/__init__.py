@@ -1,4 +1,4 @@
-"""One adapter for each WebUI, in a file of its own. The rest of FastNorm knows only `Host`."""
+"""Adapt FastNorm to each WebUI, with one file for each. The rest of FastNorm knows only the base class `Host`."""
 
 from .a1111 import A1111
 from .base import Host

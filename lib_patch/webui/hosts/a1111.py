@@ -1,9 +1,9 @@
-"""A1111. Its adapter also serves any WebUI that we do not know, so it takes none of A1111's parts for granted."""
+"""The adapter for AUTOMATIC1111's WebUI. It also serves any unknown WebUI, so it takes no part of A1111 for granted."""
 
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from modules import devices, shared
@@ -37,7 +37,7 @@ class A1111(Host):
         return True
 
     def needs_half_mode(self) -> bool:
-        """A1111 runs fp16 weights through CUDA's autocast, even on a CPU."""
+        """Return whether the model is in fp16 on a CPU. A1111 runs fp16 weights through CUDA's autocast, even there."""
         flags = vars(shared.cmd_opts)
         is_half = getattr(devices, "dtype", None) is torch.float16 and not flags.get("no_half")
         return devices.device.type == "cpu" and is_half and flags.get("precision") != "half"
@@ -60,7 +60,7 @@ class A1111(Host):
         )
         return next((reason for holds, reason in reasons if holds), None)
 
-    def casting(self) -> Any:
+    def casting(self) -> AbstractContextManager[object]:
         return devices.autocast()
 
     def is_in_half_mode(self) -> bool:
@@ -82,7 +82,7 @@ class A1111(Host):
         return self._attention.name()
 
     def vouch_for_wrappers(self) -> None:
-        """The host wraps three of ldm's forwards: two for --upcast-sampling, and one to save copies."""
+        """Vouch for the host's wrappers on ldm's forwards: two for --upcast-sampling, and one to save copies."""
         for_upcasting = getattr(sys.modules.get("modules.sd_hijack_unet"), "unet_needs_upcast", None)
         for cls, name in locate(_WRAPPED) if for_upcasting else ():
             forward = getattr(cls, name)
@@ -94,5 +94,5 @@ class A1111(Host):
             elif condition is for_upcasting:
                 known.CHOSEN[forward] = "--upcast-sampling"
 
-    def follow(self, sd_model: Any) -> None:
+    def follow(self, sd_model: object) -> None:
         self._half_mode.sync(sd_model)

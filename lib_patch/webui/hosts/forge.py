@@ -1,4 +1,4 @@
-"""Forge."""
+"""The adapter for Forge, which needs nothing beyond what it shares with its forks."""
 
 import sys
 

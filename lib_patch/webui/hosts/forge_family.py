@@ -1,6 +1,8 @@
-"""What Forge and its forks have in common. The places named here are those of their `backend` package."""
+"""The adapter that Forge and its forks share. The dotted names here are those of their `backend` package."""
 
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from modules import devices, sd_models, shared
@@ -20,23 +22,27 @@ class ForgeFamily(Host):
     _manager = "backend.memory_management"
     _half_flag, _full_flag = "all_in_fp16", "all_in_fp32"
 
-    def parts(self, sd_model: Any) -> dict[str, nn.Module | None]:
+    def parts(self, sd_model: object) -> dict[str, nn.Module | None]:
         return {
             "unet": module_at(sd_model, "forge_objects.unet.model.diffusion_model"),
             "vae": module_at(sd_model, "forge_objects.vae.first_stage_model"),
         }
 
     def load_model(self) -> Any:
-        """Forge puts that off until a picture is asked for. reForge does not."""
+        """Load and return the model. Forge puts off loading until a picture is asked for, but reForge does not."""
         if hasattr(sd_models, "forge_model_reload"):
             sd_models.forge_model_reload()
             return shared.sd_model
         return super().load_model()
 
-    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
-        """Neo and reForge have a fixed list. A button holds the function that makes it, so ours come with a part."""
+    def list_upscalers(self, upscalers: ModuleType, log: UndoLog) -> None:
+        """Add the FIR upscalers to the fixed list of Neo and reForge.
 
-        def with_ours(stock: Any) -> Any:
+        A button holds the function that makes the list, so that cannot be wrapped, and the FIR upscalers join the
+        entries of the upscaler Nearest.
+        """
+
+        def with_ours(stock: Callable[[], Any]) -> object:
             nearest = stock()
             nearest.scalers = [*nearest.scalers, *upscalers.UpscalerFIR().scalers]
             return nearest
@@ -46,11 +52,11 @@ class ForgeFamily(Host):
                 log.wrap(loader, name, with_ours)
 
     def full_precision_flags(self) -> str:
-        """It accepts A1111's flags, and ignores them."""
+        """Return Forge's own flag for fp32, if it is given. Forge accepts A1111's flags, and ignores them."""
         return f"--{self._full_flag.replace('_', '-')}" if self._has_flag(self._full_flag) else ""
 
     def enter_half_mode(self, log: UndoLog) -> None:
-        """What its own --all-in-fp16 does. It holds from the next model that is loaded."""
+        """Do what Forge's own --all-in-fp16 does. That holds from the next model that is loaded."""
         manager, card = sys.modules[self._manager], cards.nvidia(devices.device)
         if card and not card.has_tensor_cores:  # fp16 is very slow on a GTX 10, and gives black pictures on a GTX 16
             notices.post(

@@ -1,4 +1,8 @@
-"""Half mode on A1111: its `--precision half`, but live, and with casting wherever the host counts on that."""
+"""Give A1111 half mode, in which the model runs in fp16 with no casting.
+
+This is A1111's `--precision half`, but it can be switched while the WebUI runs, and casting stays on wherever the host
+counts on it.
+"""
 
 import contextlib
 import functools
@@ -22,7 +26,7 @@ from ...runtime.undo import UndoLog
 from .places import locate, module_at
 
 TOPIC, CASTING, FLOAT32 = "half mode", "casting", "float32"
-"""Topics of notices: half mode is ignored, it keeps casting on, or its flag stands in for --no-half."""
+"""Notices have these topics: half mode is ignored, it keeps casting on, or its flag stands in for --no-half."""
 _FED_FLOAT32 = (
     "modules.sd_models_config:is_using_v_parameterization_for_sd2",
     "modules.processing:StableDiffusionProcessing.depth2img_image_conditioning",
@@ -35,7 +39,10 @@ _attention_layers: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # and
 
 
 def flag_is_given() -> bool:
-    """A host that has its own --force-fp16 acts on it by itself."""
+    """Return whether FastNorm's --force-fp16 is given.
+
+    A host that has its own flag of that name acts on it by itself.
+    """
     return getattr(shared.cmd_opts, "fastnorm_added_its_flag", False) and shared.cmd_opts.force_fp16
 
 
@@ -76,8 +83,8 @@ class HalfMode:
                 # The host rebinds GroupNorm32 to GroupNorm for this. AnimateDiff's wrapper would then reach every norm.
                 log.replace(norm_class, "forward", ldm.without_upcast)
 
-    def sync(self, sd_model: Any) -> None:
-        """Half mode turns the host's casting off. Keep it on for as long as something needs it."""
+    def sync(self, sd_model: object) -> None:
+        """Bring the model in step with half mode, and keep the host's casting on for as long as something needs it."""
         if self._entered:
             unet = module_at(sd_model, "model.diffusion_model")
             if unet is not None and devices.device.type != "cpu":
@@ -108,7 +115,7 @@ class HalfMode:
 
 
 def _enter_float32(log: UndoLog) -> None:
-    """What --no-half does. The host loads its model after its scripts."""
+    """Do what --no-half does. That is early enough, as the host loads its model after its scripts."""
     log.replace(shared.cmd_opts, "no_half", True)
     log.replace(shared.cmd_opts, "precision", "autocast")
     log.replace(devices, "force_fp16", False)
@@ -117,7 +124,7 @@ def _enter_float32(log: UndoLog) -> None:
     notices.post(FLOAT32, f"--force-fp16 runs in fp32, as torch {torch.__version__} lacks half operations on the CPU.")
 
 
-def _with_casting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_casting(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     token = _casting.set(True)
     try:
         with devices.autocast():
@@ -128,12 +135,15 @@ def _with_casting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _in_its_own_dtype(original: Callable[..., Tensor], module: torch.nn.Module, x: Tensor) -> Tensor:
-    """A hypernetwork keeps float32 weights."""
+    """Cast a hypernetwork's input to the dtype of its weights, which stay in float32."""
     return original(module, x.to(next(module.parameters()).dtype) if devices.force_fp16 else x)
 
 
 def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
-    """On a CPU the host would cast to bfloat16, or ask for CUDA. Its layer-by-layer casting works there."""
+    """Stand in for the host's `autocast`, which on a CPU would cast to bfloat16 or ask for CUDA.
+
+    The host's layer-by-layer casting works there.
+    """
     devices.force_fp16 = not _needs_casting()
     if not devices.force_fp16 and devices.device.type == "cpu" and not disable:
         return _cast_on_the_cpu()
@@ -142,7 +152,7 @@ def _autocast(original: Callable[..., Any], disable: bool = False) -> Any:
 
 @contextlib.contextmanager
 def _cast_on_the_cpu() -> Iterator[None]:
-    """Training's loss is in no layer, and needs autocast too."""
+    """Cast layer by layer. In training, also turn on autocast for the loss, which is in no layer."""
     with devices.manual_cast(torch.float16), torch.autocast("cpu", torch.float16, enabled=_is_training()):
         yield
 
@@ -152,7 +162,10 @@ def _needs_casting() -> bool:
 
 
 def _has_other_attention() -> bool:
-    """An extension's attention may count on casting, as one does that multiplies float32 scores by half values."""
+    """Return whether an extension has its own attention in the UNet.
+
+    Such code may count on casting, for example to multiply float32 scores by fp16 values.
+    """
     layers = list(_attention_layers)
     forwards = {type(layer).forward for layer in layers}
     for layer in (layer for layer in layers if "_forward" in vars(layer) or not torch_compat.is_unwatched(layer)):
@@ -164,12 +177,12 @@ def _has_other_attention() -> bool:
 
 
 def _is_training() -> bool:
-    """That feeds the model float32 pictures and embeddings."""
+    """Return whether the WebUI is training, which feeds the model float32 pictures and embeddings."""
     return shared.state.job in ("train-embedding", "train-hypernetwork")
 
 
 def _cast_for_unet(original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`lora_functional` sends every layer's input through this cast to fp16, which a float32 VAE cannot take."""
+    """Skip the host's cast to fp16 for a float32 VAE. `lora_functional` sends every layer's input through that cast."""
     if x.dtype == devices.dtype_vae and shared.opts.data.get("lora_functional") and not devices.unet_needs_upcast:
         return x
     return original(x)

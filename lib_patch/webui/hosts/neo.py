@@ -1,4 +1,4 @@
-"""Forge Neo. Since January 2026 it has other flags, among them its own --force-fp16."""
+"""The adapter for Forge Neo, which since January 2026 has other flags than Forge, among them its own --force-fp16."""
 
 import sys
 
@@ -28,7 +28,7 @@ class Neo(ForgeFamily):
         return is_a_forge and (version == "neo" or _has_later_flags())
 
     def prepare_upscaler(self, log: UndoLog) -> None:
-        """Its own forwards for ESRGAN's blocks give the same result as spandrel's, by writing into a buffer."""
+        """Put spandrel's forwards for ESRGAN's blocks back. Neo's give the same result, but write into a buffer."""
         for cls, name in locate(f"{_BLOCKS}:{block}.forward" for block in ("RRDB", "ResidualDenseBlock_5C")):
             if getattr(cls.forward, "__globals__", {}).get("__name__") == "modules.upscaler_utils":
                 log.replace(cls, name, cls.forward.__wrapped__)
@@ -51,7 +51,7 @@ class Neo(ForgeFamily):
 
 
 def _composites_on_the_card() -> bool:
-    """With that setting it rounds in the model's dtype. Without, it truncates in float32."""
+    """Return whether Neo's setting is on that makes it round in the model's dtype, not truncate in float32."""
     return getattr(shared.opts, "composite_tiles_on_gpu", False)
 
 

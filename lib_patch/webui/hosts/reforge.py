@@ -1,4 +1,4 @@
-"""reForge, which is built on the `ldm_patched` package. Forge Classic is too."""
+"""The adapter for reForge and Forge Classic, which are both built on the `ldm_patched` package."""
 
 import sys
 

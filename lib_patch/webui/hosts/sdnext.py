@@ -1,7 +1,8 @@
-"""SD.Next, whose models are diffusers pipelines. It chooses its own precision and attention."""
+"""The adapter for SD.Next, whose models are diffusers pipelines. SD.Next chooses its own precision and attention."""
 
 import logging
 import sys
+from types import ModuleType
 from typing import Any
 
 from modules import shared
@@ -27,7 +28,7 @@ class SDNext(Host):
     def settings_are_frozen(self) -> bool:
         return shared.cmd_opts.freeze
 
-    def list_upscalers(self, upscalers: Any, log: UndoLog) -> None:
+    def list_upscalers(self, upscalers: ModuleType, log: UndoLog) -> None:
         listed = {upscaler.name for upscaler in shared.sd_upscalers}
         shared.sd_upscalers += [upscaler for upscaler in upscalers.UpscalerFIR().scalers if upscaler.name not in listed]
 

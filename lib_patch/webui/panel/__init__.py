@@ -1,1 +1,1 @@
-"""The panel in Settings: its routes, its advice, and "Measure on this machine"."""
+"""Serve FastNorm's panel in Settings: its routes, its advice, and "Measure on this machine"."""

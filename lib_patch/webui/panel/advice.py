@@ -1,8 +1,8 @@
-"""What a user should know about their set-up, each with what to do about it.
+"""Find what a user should know about their set-up, and give each finding a remedy.
 
 A remedy must lead to a WebUI that generates, in the order given and through a restart. On a CPU, A1111 needs either
 --no-half or half mode at every moment, so a remedy swaps the two in one step. A user may follow every remedy before
-the restart, so there is never more than one about precision.
+the restart, so only one remedy is ever about precision.
 """
 
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def overview(status: dict[str, Any], session: Session) -> dict[str, Any]:
 
 
 def _headline(status: dict[str, Any], advice: list[Advice]) -> dict[str, str]:
-    """The panel's first line, and its lamp: "on", "off" or "warning"."""
+    """Return the panel's first line, and its lamp: "on", "off" or "warning"."""
     swapped = any(status["norms"].values())
     is_on = swapped or (status["enabled"] and not status["pending"])
     if any(item.is_fault for item in advice):
@@ -90,12 +90,12 @@ def _on_precision(status: dict[str, Any], session: Session) -> Iterator[Advice]:
             remedy = "Add --no-half to COMMANDLINE_ARGS, and restart the WebUI."
         else:
             remedy = f"To mend that, {take_out if ignored else swap}" if flags else "Turn Half mode on."
-        yield Advice(f"{text} FastNorm: {ignored}" if ignored else text, remedy, True)
+        yield Advice(f"{text} FastNorm: {ignored}" if ignored else text, remedy, is_fault=True)
     elif ignored and flags and has_half:
-        yield Advice(f"FastNorm: {ignored} {cost}.", f"To get half mode, {take_out}", True)
+        yield Advice(f"FastNorm: {ignored} {cost}.", f"To get half mode, {take_out}", is_fault=True)
     elif ignored:
         way = _take_out("--force-fp16") if half_mode.flag_is_given() else "turn Half mode off."
-        yield Advice(f"FastNorm: {ignored}", f"To end this message, {way}", True)
+        yield Advice(f"FastNorm: {ignored}", f"To end this message, {way}", is_fault=True)
     elif flags and not on_a_cpu:
         yield Advice(f"{cost} and is slower on most cards.", f"Unless you need that against black pictures, {take_out}")
     elif flags and has_half:
@@ -125,9 +125,9 @@ def _on_kernels(status: dict[str, Any]) -> Iterator[Advice]:
             remedy = "Update the card's driver, then restart. If that does not help, send a bug report."
         else:
             remedy = "Measure below, and turn FastNorm off if it is slower."
-        yield Advice(f"torch's own group norm is running, as {status['fallback']}.", remedy, True)
+        yield Advice(f"torch's own group norm is running, as {status['fallback']}.", remedy, is_fault=True)
     if status["backend"] == "naive":
-        yield Advice("The naive backend is slower than no FastNorm at all.", "Set Backend to auto.", True)
+        yield Advice("The naive backend is slower than no FastNorm at all.", "Set Backend to auto.", is_fault=True)
 
 
 def _on_the_model(status: dict[str, Any]) -> Iterator[Advice]:
@@ -153,7 +153,7 @@ def _on_the_model(status: dict[str, Any]) -> Iterator[Advice]:
 def _on_the_decode(decode: dict[str, Any] | None) -> Iterator[Advice]:
     if decode and "lost" in decode:
         deed, remedy = _LOSSES[decode["lost"]]
-        yield Advice(f"In the last picture, “{decode['by']}” {deed}.", remedy, True)
+        yield Advice(f"In the last picture, “{decode['by']}” {deed}.", remedy, is_fault=True)
 
 
 def _on_the_card(host: Host) -> Iterator[Advice]:
@@ -171,8 +171,8 @@ def _on_the_card(host: Host) -> Iterator[Advice]:
 
 
 def _on_notices(status: dict[str, Any]) -> Iterator[Advice]:
-    """Those that the advice above has not covered."""
+    """Yield advice for each standing notice that the other advice has not covered."""
     for topic, message in notices.standing().items():
         if topic not in (half_mode.TOPIC, status["fallback"]):
             is_fault = topic in (fp16_sums.TOPIC, half_mode.FLOAT32, "patching", runner.CHECK)
-            yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT), is_fault)
+            yield Advice(f"FastNorm: {message}", _REMEDIES.get(topic, _REPORT_IT), is_fault=is_fault)

@@ -1,4 +1,4 @@
-"""Which settings to try on this machine, and which of them to recommend."""
+"""Choose which settings "Measure on this machine" tries, and which of them it recommends."""
 
 from dataclasses import replace
 from statistics import median
@@ -23,20 +23,21 @@ _STEPS = 20  # in a usual picture, which has one VAE decode
 class Recommendation(NamedTuple):
     text: str
     settings: Settings | None = None
-    """None if there is nothing to change."""
+    """The settings that Apply would store, or None if there is nothing to change."""
 
-    def verdict(self, chosen: Settings, is_applied: bool) -> str:
-        """The finding, and every change that Apply makes to the `chosen` settings."""
+    def verdict(self, chosen: Settings, *, is_applied: bool) -> str:
+        """Return the finding, and every change that Apply makes to the `chosen` settings."""
         if self.settings is None:
             return self.text
         changes = name_changes(chosen, self.settings)
         return f"{self.text} Applied: {changes}." if is_applied else f"{self.text} Apply will {changes}."
 
 
-def contenders(chosen: Settings, host: Host, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
-    """Off, on with the user's settings, and on with one of them changed. The first is what the others must match.
+def contenders(chosen: Settings, host: Host, *, is_channels_last: bool, has_off: bool) -> dict[str, Settings]:
+    """Return the settings to race, by name: off, on as the user has it, and on with one setting changed.
 
-    Only one row is replayed, as `auto` takes several steps to decide after each switch.
+    The others must match the output of the first. Only one contender is replayed, as `auto` takes several steps to
+    decide after each switch.
     """
     on = replace(_without_brakes(chosen), enabled=True, vae=True, fp16_sums=False, replay="off")
     found = {OFF: replace(on, enabled=False)} if has_off else {}
@@ -59,12 +60,12 @@ def contenders(chosen: Settings, host: Host, is_channels_last: bool, has_off: bo
 
 
 def _without_brakes(chosen: Settings) -> Settings:
-    """The naive backend, and no packing, can only be slower. Left on, they would have FastNorm lose the race."""
+    """Return the settings without the naive backend and with packing on a CPU, as the opposites can only be slower."""
     return replace(chosen, backend="auto", pack=chosen.pack or devices.device.type == "cpu")
 
 
 def for_the_vae(tried: dict[str, Settings]) -> dict[str, Settings]:
-    """Only the toggle and the layout reach it."""
+    """Return the contenders that matter to the VAE, which only "Use FastNorm" and the layout reach."""
     return {name: settings for name, settings in tried.items() if name in (OFF, ON) or "channels-last" in name}
 
 
@@ -170,7 +171,7 @@ def _verdict(advice: str, *sentences: str | None) -> str:
 
 
 def _doubt(races: list[tuple[str, dict[str, list[float]], str, str]]) -> str | None:
-    """On the first race in which a row looks plainly faster than another in the chart, and yet did not beat it."""
+    """Return a sentence on the first race in which a row looks plainly faster than another, and yet did not beat it."""
     for what, times, name, other in races:
         these, those = times.get(name), times.get(other)
         if these and those and median(these) * _PLAIN_GAIN < median(those) and not _beats(these, those):
@@ -186,5 +187,5 @@ def _gain(these: list[float], those: list[float]) -> str:
 
 
 def _beats(these: list[float], those: list[float]) -> bool:
-    """By more than the noise: in every round."""
+    """Return whether `these` times are shorter than `those` by more than the noise, which means in every round."""
     return max(these) < min(those) and median(these) * _LEAST_GAIN < median(those)

@@ -22,11 +22,13 @@ _SLOW_SECONDS = 5  # a call that takes longer is timed once
 
 
 class Entry(NamedTuple):
+    """The result of one contender: its times in seconds, its peak memory and how far its output differs."""
+
     name: str
     samples: list[float]
     peak_bytes: int
     difference: float | None
-    """From the first output that holds no NaN, as a share of that. None if this one holds a NaN."""
+    """The relative distance from the first output that holds no NaN, or None if this entry's output holds a NaN."""
     note: str | None = None
     """What the row's name does not tell, such as how much of the step was replayed."""
 
@@ -40,10 +42,11 @@ def run(
     call: Callable[[], Tensor],
     device: torch.device,
     settings: dict[str, Settings],
+    *,
     switch_to: Callable[[Settings], None],
     on_progress: Callable[[float, str], None],
 ) -> list[Entry]:
-    """The first of `settings` that gives no NaN gives the output that the others are compared with."""
+    """Time `call` under each of the `settings`. The first output with no NaN is the reference for the others."""
     turns, current = 0, None
 
     def call_under(name: str) -> Tensor:
@@ -80,7 +83,7 @@ def difference(output: Tensor, reference: Tensor) -> float | None:
 
 
 def summary(title: str, entries: list[Entry]) -> dict[str, Any]:
-    """For the panel."""
+    """Return the entries as the table that the panel draws."""
     rows = [
         {"name": entry.name, "seconds": entry.seconds, "peak_bytes": entry.peak_bytes, "difference": entry.difference}
         | {"note": entry.note}

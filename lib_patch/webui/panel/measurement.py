@@ -1,7 +1,7 @@
-"""The job behind "Measure on this machine".
+"""Run the job behind "Measure on this machine".
 
-It has the host make a one-step picture, and compares the settings when that reaches the UNet, and again at the VAE. So
-on every host the model is loaded, placed, cast and fed just as for a real picture.
+The job has the host make a one-step picture. It compares the settings when the picture reaches the UNet, and again at
+the VAE. So on every host the model is loaded, placed, cast and fed just as for a real picture.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class _Stopped(Exception):
 
 
 def _chosen_checkpoint() -> str:
-    """Without its hash, which the host adds when it likes."""
+    """Return the chosen checkpoint's name without its hash, which the host adds when it likes."""
     return str(shared.opts.data.get("sd_model_checkpoint")).rsplit(" [", 1)[0]
 
 
@@ -60,7 +60,7 @@ class Measurement:
         return self._phase in ("done", "stopped", "failed")
 
     def apply(self) -> dict[str, Any]:
-        """Store the recommended settings, and return those that differ from the measured ones. Twice is as once."""
+        """Store the recommended settings, and return the ones that differ from the measured. This is idempotent."""
         wanted = self.recommendation and self.recommendation.settings
         if not wanted or (change := self._change_since()):
             raise notices.Explained(change if wanted else "there is nothing to apply")
@@ -72,13 +72,13 @@ class Measurement:
         return self._was_applied and self.recommendation is not None and settings.read() == self.recommendation.settings
 
     def _change_since(self) -> str | None:
-        """Why the verdict no longer holds, if so."""
+        """Return why the verdict no longer holds, or None if it does."""
         if _chosen_checkpoint() != self._checkpoint:
             return "another checkpoint has been chosen since"
         return None if settings.read() == self._chosen or self._is_applied() else "your settings have changed since"
 
     def stop(self) -> None:
-        """One that is still waiting cannot leave the host's queue, but gives up its turn."""
+        """Stop the measurement. A waiting measurement cannot leave the host's queue, but gives up its turn."""
         with self._lock:
             if self._phase == "waiting":
                 self._phase, self._message = "stopped", "Stopped"
@@ -97,7 +97,7 @@ class Measurement:
             "results": [comparison.summary(*result) for result in list(self._entries.items())],
             "settings": settings.describe(self._chosen),
             "change_since": change,
-            "recommendation": advised and advised.verdict(self._chosen, is_applied),
+            "recommendation": advised and advised.verdict(self._chosen, is_applied=is_applied),
             "can_apply": bool(advised and advised.settings) and not is_applied,
         }
 
@@ -125,7 +125,7 @@ class Measurement:
                 self._phase, self._message = ending
 
     def _try_half_mode(self) -> str | None:
-        """On a CPU, half mode takes a restart. Return how to get it, if flags keep it off and it would be faster."""
+        """Return how to get half mode on a CPU, where that takes a restart, if flags keep it off and it is faster."""
         host = self._session.host
         flags = host.full_precision_flags()
         if not (flags and devices.device.type == "cpu" and host.has_half_mode_on_a_cpu()):
@@ -172,7 +172,7 @@ class Measurement:
             self._check()
 
     def _watch(self, title: str, model: nn.Module, cleanup: contextlib.ExitStack) -> None:
-        def compare(_: nn.Module, args: Any, kwargs: Any, output: object) -> Tensor | None:
+        def compare(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: object) -> Tensor | None:
             if threading.current_thread() is not self._thread:  # a live preview decodes in another
                 return None
             hook.remove()
@@ -195,20 +195,25 @@ class Measurement:
 
         is_channels_last = uses_channels_last(self._chosen, model, devices.device)
         has_off = not (devices.device.type == "cpu" and widening.is_needed(next(model.parameters())))
-        tried = choice.contenders(self._chosen, self._session.host, is_channels_last, has_off)
+        tried = choice.contenders(self._chosen, self._session.host, is_channels_last=is_channels_last, has_off=has_off)
         self._tried = self._tried or tried
         with self._session.trials() as switch_to:
             tried = tried if title == _TITLES[0] else choice.for_the_vae(tried)
-            self._entries[title] = comparison.run(model, call, devices.device, tried, switch_to, on_progress)
+            self._entries[title] = comparison.run(
+                model, call, devices.device, tried, switch_to=switch_to, on_progress=on_progress
+            )
 
-    def _call(self, title: str, model: nn.Module, args: Any, kwargs: Any) -> Tensor:
-        """Half mode decides the casting, and the host has entered that for the user's own settings."""
+    def _call(self, title: str, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Tensor:
+        """Call the model under the contender's own casting.
+
+        Half mode decides the casting, and the host has entered the casting for the user's own settings.
+        """
         if title != _TITLES[0] or self._session.host.why_half_mode_is_fixed():
             return model(*args, **kwargs)
         with torch.autocast("cuda", enabled=False), self._session.host.casting():
             return model(*args, **kwargs)
 
-    def _check(self, *_: Any) -> None:
-        """The host's own Interrupt, and its Reload UI, stop it too."""
+    def _check(self, *_: object) -> None:
+        """Raise if the measurement is to stop. The host's own Interrupt and Reload UI stop it too."""
         if self._phase == "stopping" or shared.state.interrupted:
             raise _Stopped

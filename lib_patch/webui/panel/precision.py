@@ -46,7 +46,7 @@ def race() -> list[Entry]:
 
 
 def _layers(picture: Tensor, filters: Tensor, weight: Tensor) -> Tensor:
-    """A convolution, a linear layer and attention."""
+    """Run a convolution, a linear layer and attention."""
     tokens = _run(Call("conv2d", picture, filters, None, (1, 1), (1, 1), (1, 1))).flatten(2).mT
     parts = _run(Call("linear", tokens, weight, None)).unflatten(2, (-1, _HEADS, _CHANNELS // _HEADS))
     return ATTENTION.run("auto", parts.permute(2, 0, 3, 1, 4)[:3].unbind())

@@ -1,4 +1,4 @@
-"""What "Copy report" copies. It leaves out the model's name and every path, which are the user's own business."""
+"""Write the text that "Copy report" copies. It leaves out the model's name and every path, which are private."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""The routes behind the panel in Settings, for `javascript/fastnorm.js` alone."""
+"""Serve the routes behind the panel in Settings, which are for `javascript/fastnorm.js` alone."""
 
 import threading
 from typing import Any
@@ -48,7 +48,7 @@ class Panel:
                 self._latest = Measurement(self._session, size)
 
     def apply(self) -> dict[str, Any]:
-        """Returns the values that it changed, for the page's own controls. The others may hold unsaved edits."""
+        """Store the recommendation, and return only the changed values, as other controls may hold unsaved edits."""
         if self._latest is None:
             raise HTTPException(409, "there is no measurement")
         if self._session.host.settings_are_frozen():
@@ -61,7 +61,10 @@ class Panel:
         return changed
 
     def _overview(self) -> dict[str, Any]:
-        """A measurement keeps switching the model, so meanwhile this is the state from before it."""
+        """Return the upper half of the panel.
+
+        A measurement keeps switching the model, so while one runs this is the state from before the measurement.
+        """
         latest = self._latest
         if latest and latest.is_running():
             return latest.overview_before

@@ -1,4 +1,4 @@
-"""What the upscalers are asked to do for a picture, and what they have done to it.
+"""Track what the upscalers are asked to do for a picture, and what they have done to it.
 
 The host calls an upscaler with no word of the request, so FastNorm follows each request through its callbacks.
 """
@@ -6,18 +6,19 @@ The host calls an upscaler with no word of the request, so FastNorm follows each
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from modules import shared
 from PIL import Image
 
 from .. import jobs, overrides, settings
+from ..protocols import Request
 from .textures import Texture
 
 UNTILED, SEAMLESS, TILE_MARGIN = settings.NAMES["untiled"], "FastNorm seamless", "FastNorm tile margin"
-"""Keys of the infotext."""
+"""These are keys of the infotext, the text of settings that is saved with a picture."""
 MARGIN = 32
-"""The pixels from the opposite edge that a model in tiles gets to see."""
+"""A model that runs in tiles sees this many pixels from a texture's opposite edge."""
 _FILTERS = ("None", "Latent", "Lanczos", "Nearest", "FIR ")  # how the names of upscalers with no model begin
 
 
@@ -29,10 +30,11 @@ class Upscale(NamedTuple):
     """One run of an upscaler."""
 
     architecture: str | None = None
-    """That of the model, or None for a filter."""
+    """The name of the model's architecture, or None for a filter."""
     why_not: str | None = None
     """Why the model kept the WebUI's tiles, if it did."""
     wraps: bool = False
+    """Whether the upscaler took the picture's opposite edges for neighbours, so that a texture still tiles."""
     stopped: bool = False
 
 
@@ -53,7 +55,7 @@ class Context:
 
     wraps: bool = False
     is_ticked: bool = False
-    """Whether it wraps because the box Seamless asks for that, which holds whatever FastNorm's settings are."""
+    """Whether upscalers wrap because the box Seamless asks for that, which holds whatever FastNorm's settings are."""
     has_exact_size: bool = False
     """Whether a result may have a size that is no multiple of 8."""
     upscales: list[Upscale] = field(default_factory=list)
@@ -61,7 +63,10 @@ class Context:
     """The entries of the infotext, which `add` keeps true."""
 
     def is_stopped(self) -> bool:
-        """Skip does not count, since a generation would go on from the plain resize that the host then makes."""
+        """Return whether the user pressed Interrupt.
+
+        Skip does not count, since a generation would go on from the plain resize that the host then makes.
+        """
         return shared.state.interrupted
 
     def show_progress(self, done: float, *, width: int, scale: int) -> None:
@@ -81,7 +86,7 @@ class Context:
 
 
 class Contexts:
-    """Keeps the context of the picture that is being made.
+    """Holds the context of the picture that is being made.
 
     A picture is upscaled in up to three phases: by a script such as SD upscale, when img2img prepares its input, and
     within a batch. Each phase starts from the upscales of the phase before, which are kept on the request. The
@@ -109,18 +114,18 @@ class Contexts:
         finally:
             self._step = outer
 
-    def begin_script(self, p: Any) -> None:
+    def begin_script(self, p: Request) -> None:
         p.fastnorm_by_script = self.on_screen = self._follow(p, []).upscales
 
-    def begin_request(self, p: Any, untiled_label: bool | None) -> None:
-        """`untiled_label` is what the infotext says of that setting if no model runs without tiles.
+    def begin_request(self, p: Request, *, untiled_label: bool | None) -> None:
+        """Start a request. `untiled_label` is what the infotext says of that setting if no model runs without tiles.
 
         Nothing is taken out of the infotext here: ADetailer calls this again after a picture has been upscaled.
         """
         p.fastnorm_untiled_label = untiled_label
         p.fastnorm_before_batches = self._follow(p, getattr(p, "fastnorm_by_script", [])).upscales
 
-    def begin_batch(self, p: Any) -> None:
+    def begin_batch(self, p: Request) -> None:
         context = self._follow(p, getattr(p, "fastnorm_before_batches", []))
         context.info.update({UNTILED: getattr(p, "fastnorm_untiled_label", None), TILE_MARGIN: None, SEAMLESS: None})
         context.write_labels()
@@ -132,7 +137,7 @@ class Contexts:
         """Return the status route's `last_upscale`."""
         return next((each._asdict() for each in reversed(self.on_screen) if each.architecture), None)
 
-    def _follow(self, p: Any, earlier: list[Upscale]) -> Context:
+    def _follow(self, p: Request, earlier: list[Upscale]) -> Context:
         if (tiling := getattr(p, "tiling", None)) is None:
             tiling = overrides.of(p).get("tiling", shared.opts.data.get("tiling"))
         is_ticked, self._job = _is_ticked(p), jobs.current()
@@ -142,10 +147,10 @@ class Contexts:
         return self._request
 
 
-def _is_ticked(p: Any) -> bool:
-    """Return the box Seamless of txt2img or img2img, where the host's option shows Extras' controls there.
+def _is_ticked(p: Request) -> bool:
+    """Return whether the box Seamless is ticked in txt2img or img2img, where the host may show Extras' controls.
 
-    The host hands the box's value to our script only after the upscaler has run.
+    The host hands the box's value to FastNorm's script only after the upscaler has run.
     """
     shown = getattr(getattr(p, "scripts", None), "alwayson_scripts", ())
     boxes = (each for each in shown if getattr(getattr(each, "script", None), "name", None) == SEAMLESS)

@@ -1,4 +1,4 @@
-"""Extras' upscaling, which the host can also run as the last step of a generation: its cache, its bar and its info."""
+"""Follow an upscale in the Extras tab, which can also end a generation, through its cache, its bar and its infotext."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ import gradio as gr
 from modules import shared
 from PIL import Image
 
+from ..protocols import ListedUpscaler, Postprocessed, Scaler
 from ..settings import Settings
 from .context import SEAMLESS, Context, Contexts, Upscale, labels
 from .textures import Texture, exact_size
@@ -20,7 +21,7 @@ _BAR_STEPS = 100
 
 
 class _StoppedError(Exception):
-    """Raised through the host's cache, so that it does not keep the plain resize that it makes of a stopped upscale."""
+    """An upscale was stopped. Raising this keeps the host from caching the plain resize that it would make."""
 
 
 class _Outcome(NamedTuple):
@@ -46,7 +47,7 @@ class _Step(Context):
         return super().is_stopped() or (shared.state.skipped and not self.is_in_a_generation)
 
     def show_progress(self, done: float, *, width: int, scale: int) -> None:
-        """Each run of the model counts by its pixels."""
+        """Move the progress bar, on which each run of the model counts by its pixels."""
         if self.is_in_a_generation:
             return super().show_progress(done, width=width, scale=scale)
         first, wanted = self.widths
@@ -58,7 +59,7 @@ class _Step(Context):
         self.latest_result = super().add(upscale, result)
         return self.latest_result
 
-    def run(self, scaler: Any, image: Image.Image, scale: float, *args: Any) -> Image.Image:
+    def run(self, scaler: Scaler, image: Image.Image, scale: float, *args: object) -> Image.Image:
         """Call the host's upscaler. A texture gets its exact size, or the host would frame it in black to fit."""
         size = exact_size(image, scale)
         self.widths = image.width, size[0] // 8 * 8
@@ -89,7 +90,13 @@ class Extras:
         self._first_of_blend: tuple[object, tuple[int, int]] = None, (0, 0)
 
     def upscale(
-        self, original: Callable[..., Any], script: Any, image: Image.Image, info: Any, upscaler: Any, *args: Any
+        self,
+        original: Callable[..., Any],
+        script: object,
+        image: Image.Image,
+        info: dict[str, object],
+        upscaler: ListedUpscaler,
+        *args: object,
     ) -> Image.Image:
         """Stand in for the method through which Extras calls an upscaler, caches its result and crops that."""
         generation = self._contexts.of_the_generation()
@@ -120,7 +127,9 @@ class Extras:
         self._first_of_blend = info, result.size
         return result
 
-    def _for_the_cache(self, upscaler: Any, step: _Step, image: Image.Image, options: tuple[object, ...]) -> Any:
+    def _for_the_cache(
+        self, upscaler: ListedUpscaler, step: _Step, image: Image.Image, options: tuple[object, ...]
+    ) -> ListedUpscaler:
         """Return a copy of the upscaler that runs through `step`, and notes its outcome under its own name.
 
         The host's cache goes by the upscaler's name, so the copy's name holds all that the result depends on.
@@ -161,8 +170,8 @@ def checkbox() -> type | None:
             label = "Seamless: upscale a tiling texture so that it still tiles"
             return {"seamless": gr.Checkbox(False, label=label, elem_id="fastnorm_seamless")}
 
-        def process_firstpass(self, pp: Any, seamless: bool | None = None) -> None:
-            """The API has no way to tick the box, so there the host's Tiling setting decides."""
+        def process_firstpass(self, pp: Postprocessed, seamless: bool | None = None) -> None:
+            """Note that the picture is to wrap. The API cannot tick the box, so there the Tiling setting decides."""
             if shared.opts.data.get("tiling") if seamless is None else seamless:
                 pp.info[SEAMLESS] = None  # the host shows no such entry until an upscaler has wrapped
 

@@ -1,4 +1,4 @@
-"""Run the host's model upscalers without tiles, or else in its tiles with a margin that wraps."""
+"""Run the host's model upscalers without tiles, or else in the host's tiles with a margin that wraps."""
 
 import functools
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from ...runtime import notices, shortage
 from ...runtime.undo import UndoLog
 from .. import settings
 from ..hosts import Host
+from ..protocols import ImageModel
 from .context import MARGIN, Contexts, Upscale
 from .extras import Extras
 from .textures import with_margin
 
 CHUNK_PIXELS = 1 << 20
-"""The host makes three float copies of what it converts to 8 bits."""
+"""A result is converted to 8 bits this many pixels at a time, as the host makes three float copies to do so."""
 
 
 class _InterruptedError(Exception):
@@ -48,7 +49,9 @@ class Upscaling:
         fields = [field for field in ("enabled", "untiled") if not getattr(chosen, field)]
         return f"“{settings.LABELS[fields[0]]}” was off" if fields else None
 
-    def _with_model(self, original: Callable[..., Any], model: Any, img: Image.Image, **options: Any) -> Image.Image:
+    def _with_model(
+        self, original: Callable[..., Any], model: ImageModel, img: Image.Image, **options: object
+    ) -> Image.Image:
         context = self.contexts.current()
         if not (why_not := self._why_off()):
             try:
@@ -64,19 +67,20 @@ class Upscaling:
         return self._in_tiles(lambda image: original(model, image, **options), model, img, why_not)
 
     def _with_attention_model(
-        self, original: Callable[..., Any], img: Image.Image, model: Any, **options: Any
+        self, original: Callable[..., Any], img: Image.Image, model: ImageModel, **options: object
     ) -> Image.Image:
         why_not = self._why_off() or f"FastNorm cannot run {_architecture(model)} without tiles"
         return self._in_tiles(lambda image: original(image, model, **options), model, img, why_not)
 
-    def _without_tiles(self, model: Any, image: Image.Image) -> Image.Image:
+    def _without_tiles(self, model: ImageModel, image: Image.Image) -> Image.Image:
         def advance(done: float) -> None:
             if context.is_stopped():
                 raise _InterruptedError
             context.show_progress(done, width=image.width, scale=getattr(model, "scale", 1))
 
         context = self.contexts.current()
-        module, text, log = getattr(model, "model", model), shared.state.textinfo, UndoLog()
+        module: Any = getattr(model, "model", model)
+        text, log = shared.state.textinfo, UndoLog()
         try:
             self._host.prepare_upscaler(log)
             with torch.inference_mode(), devices.without_autocast():
@@ -93,13 +97,18 @@ class Upscaling:
             log.undo()
             shared.state.textinfo = text
 
-    def _follows_half_mode(self, model: Any, x: Tensor) -> bool:
-        """The host loads most upscalers in float32. Spandrel knows which architectures can do without."""
+    def _follows_half_mode(self, model: ImageModel, x: Tensor) -> bool:
+        """Return whether to run in fp16 a model that the host has loaded in float32, if spandrel says that it can."""
         may_change = x.is_cpu and x.dtype is torch.float32 and getattr(model, "supports_half", False)
         return may_change and self._host.is_in_half_mode() and engines.half_is_faster()
 
-    def _in_tiles(self, run: Callable[..., Image.Image], model: Any, image: Image.Image, why_not: str) -> Image.Image:
-        """With the setting off, a generation gets the host's own picture, also under Tiling."""
+    def _in_tiles(
+        self, run: Callable[..., Image.Image], model: ImageModel, image: Image.Image, why_not: str
+    ) -> Image.Image:
+        """Upscale in the host's tiles.
+
+        With the setting off, a generation gets the host's own picture, also under Tiling.
+        """
         context = self.contexts.current()
         if wraps := context.is_ticked or (context.wraps and not self._why_off()):
             result = run(padded := with_margin(image.convert("RGB"), MARGIN))
@@ -107,7 +116,9 @@ class Upscaling:
             result = result.crop((margin, margin, result.width - margin, result.height - margin))
         else:
             result = run(image)
-        return context.add(Upscale(_architecture(model), why_not, wraps, context.is_stopped()), result)
+        return context.add(
+            Upscale(_architecture(model), why_not=why_not, wraps=wraps, stopped=context.is_stopped()), result
+        )
 
 
 def _in_half(module: nn.Module, upscale: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
@@ -123,5 +134,5 @@ def _in_half(module: nn.Module, upscale: Callable[[Tensor], Tensor], x: Tensor) 
     return y if all(extreme.isfinite() for extreme in y.aminmax()) else None
 
 
-def _architecture(model: Any) -> str:
+def _architecture(model: ImageModel) -> str:
     return getattr(getattr(model, "architecture", None), "name", type(model).__name__)

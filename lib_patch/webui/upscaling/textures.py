@@ -1,4 +1,4 @@
-"""Pictures that tile, whose opposite edges are therefore neighbours."""
+"""Resize textures, which are pictures that tile and whose opposite edges are therefore neighbours."""
 
 import math
 from typing import Any
