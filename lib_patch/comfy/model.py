@@ -143,7 +143,7 @@ def patch_for_sampling(
         if main.get_free_memory(device) < sizes + main.memory_required([2 * len(noise), *noise.shape[1:]]):
             return "ComfyUI pages its weights, which do not all fit on the card"
     for patcher, model in models.items():
-        if edits.RECORD in vars(model) or patcher.load_device != device or _is_streamed(patcher):
+        if edits.STATE in vars(model) or patcher.load_device != device or _is_streamed(patcher):
             continue  # a sampling inside another finds its model patched
         if patcher.is_dynamic():
             if model.dtype != dtype or not paging.pin(model, device, dtype, log):

@@ -1,5 +1,6 @@
 """Swap the layers that ldm and sgm build from now on. ControlNet builds its models with no callback."""
 
+import dataclasses
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,7 @@ class Builders:
         def swap(layer: nn.Module, in_vae: bool) -> None:
             self._built[layer] = in_vae
             try:  # its weights are not loaded yet, so their layout waits for an `apply` on the whole model
-                walk.patch(layer, options._replace(channels_last=False))
+                walk.patch(layer, dataclasses.replace(options, channels_last=False))
             except Exception as error:
                 self._on_error(error)
 

@@ -66,7 +66,7 @@ def prepared(layer: Any, kind: type, x: Tensor) -> Any:
 
 def linear(layer: Any, x: Tensor) -> Any:
     """`layer(x)`, for a caller that has checked `edits.may_fuse`. A layer with a rule of its own is called."""
-    found = edits.RECORD not in layer.__dict__ and is_unwatched(layer) and weight_getter(layer, Linear)(layer, x)
+    found = edits.STATE not in layer.__dict__ and is_unwatched(layer) and weight_getter(layer, Linear)(layer, x)
     return functional.linear(x, *found) if found else layer(x)
 
 

@@ -35,8 +35,8 @@ thread = _Thread()
 
 def is_channels_last(module: nn.Module) -> bool:
     """Whether the module may make channels-last pictures now."""
-    record = module.__dict__.get(edits.RECORD)
-    return bool(record and record["channels_last"] and (thread.readers is not None or not record.get("guarded")))
+    state = module.__dict__.get(edits.STATE)
+    return bool(state and state.options.channels_last and (thread.readers is not None or not state.options.guarded))
 
 
 def has_unknown_code() -> bool:
@@ -63,18 +63,20 @@ class Census:
         self._inner = modules[1:]  # or the model would hold itself
         self._dicts = [*map(vars, self._inner)]
         self._parents = [torch_compat.children(module) for module in self._inner if torch_compat.children(module)]
-        self._state = self._state_of(model)
+        self._snapshot = self._snapshot_of(model)
         self.watched = [m for m in self._inner if vars(m).keys() & _METHODS or not torch_compat.is_unwatched(m)]
         self.classes = [vars(base) for base in {base for module in modules for base in type(module).__mro__}]
 
     @staticmethod
     def of(model: nn.Module) -> "Census":
-        record = vars(model).get(edits.RECORD, {})
-        if not (census := record.get("census")) or census._state != census._state_of(model):
-            census = record["census"] = Census(model)
-        return census
+        """Return the model's census, which is taken afresh if the model has changed."""
+        if (state := vars(model).get(edits.STATE)) is None:
+            return Census(model)
+        if state.census is None or state.census._snapshot != state.census._snapshot_of(model):
+            state.census = Census(model)
+        return state.census
 
-    def _state_of(self, model: nn.Module) -> list[Any]:
+    def _snapshot_of(self, model: nn.Module) -> list[Any]:
         tables = map(operator.itemgetter(*map(torch_compat.HOOK_TABLES.get, ("before", "after"))), self._dicts)
         children = map(dict.values, (torch_compat.children(model), *self._parents))
         return [
@@ -85,9 +87,6 @@ class Census:
             *chain.from_iterable(children),
         ]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
 
 def _begin(model: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
     _forget(model)  # Ctrl+C skips `_end`
@@ -97,7 +96,7 @@ def _begin(model: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
 
 def _end(model: nn.Module, _: Any, output: Any) -> Any:
     """Callers get the layout that they had."""
-    was_converted = is_channels_last(model) and model.__dict__[edits.RECORD]["guarded"]
+    was_converted = is_channels_last(model) and model.__dict__[edits.STATE].options.guarded
     _forget(model)
     return contiguous(output) if was_converted else None
 
@@ -117,4 +116,4 @@ def _applies(model: Any, options: edits.Options) -> bool:
     return (options.fuse or options.channels_last) and bool(known.family_of(edits.stock_class(model), "models"))
 
 
-RULE = edits.around("visit", _applies, _begin, _end, with_keywords=True)
+RULE = edits.around("visit", applies=_applies, before=_begin, after=_end, with_keywords=True)

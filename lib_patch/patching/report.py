@@ -82,7 +82,7 @@ def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str |
     """Each rule that is meant for the module, and why it does not take it, if so."""
     cls = edits.stock_class(module)
     is_guarded = (
-        layout_guard.RULE.is_on(module) and vars(module)[edits.RECORD]["channels_last"] and not vae.rule_for(module)
+        layout_guard.RULE.is_on(module) and vars(module)[edits.STATE].options.channels_last and not vae.rule_for(module)
     )
     if is_guarded and (function := layout_guard.unknown_code_in(module, {})):
         yield "channels-last layout", f"{known.named(function)} gets the usual one"
@@ -103,7 +103,7 @@ def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str |
             is_ours = rule.would_run(module) and rule.method not in vars(module)
             yield rule.name, None if is_ours else _WATCHED
     for block in module.transformer_blocks if transformer.RULE.would_run(module) else ():
-        if not vars(module)[edits.RECORD]["fuse"]:
+        if not vars(module)[edits.STATE].options.fuse:
             yield "transformer block", "the rule needs fusing"
         elif function := transformer.unknown_in(type(block)):
             yield "transformer block", known.unknown(function)

@@ -1,5 +1,7 @@
 """apply() and remove(): one walk that brings each module to the rules that apply to it."""
 
+import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +15,11 @@ from ..ops import checks
 from ..ops.convolution import packs
 from ..ops.dispatch import BACKENDS
 from . import edits, filters, pickles, registry, report
-from .edits import Options, known_parts
+from .edits import known_parts
 from .report import Report
 from .rules import BLOCKS, NORMS, layers, untiled, vae
 from .rules.channels_last import is_new_to, pays_for
+from .state import Options, PatchState
 
 _lock = threading.RLock()
 
@@ -60,10 +63,18 @@ def apply(
     with _lock:
         parts = [part for part in known_parts(model) if pays_for(part)] if channels_last is None else []
         on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-        asked = bool(channels_last or pack)
-        packs_weights = on_cpu and pack is not False
-        options = Options(backend, bool(channels_last), fuse, packs_weights, on_cpu, asked, low_memory, replay=replay)
-        patch(model, options._replace(cudnn_attention=True), parts)
+        options = Options(
+            backend=backend,
+            channels_last=bool(channels_last),
+            fuse=fuse,
+            pack=on_cpu and pack is not False,
+            on_cpu=on_cpu,
+            any_size=bool(channels_last or pack),
+            low_memory=low_memory,
+            replay=replay,
+            cudnn_attention=True,
+        )
+        patch(model, options, parts)
         _report_to(progress, model)
         named, rows = dict(model.named_modules()), report.coverage(model)
         report.tell(rows)
@@ -95,7 +106,8 @@ def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> 
         (filter(is_new_to, known_parts(model)), {"guarded": True}),
         (filter(layers.is_fused_by_torch, model.modules()), {"on_cpu": False}),
     ):
-        special |= {id(m): special.get(id(m), options)._replace(**changes) for part in parts for m in part.modules()}
+        change = functools.cache(functools.partial(dataclasses.replace, **changes))  # most modules share their options
+        special |= {id(m): change(special.get(id(m), options)) for part in parts for m in part.modules()}
     with _lock:
         try:
             for module in reversed(list(model.modules())):  # a rule may ask what its module's children got
@@ -126,18 +138,19 @@ def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> 
 
 def bring(module: nn.Module, options: Options | None) -> None:
     """Bring one module to the rules that apply under the options, or to none."""
-    if "_fastnorm_undo" in vars(module):
-        pickles.migrations().strip(module)
-    before = [*map(pickles.named, vars(module).get(edits.RECORD, {}).get("rules", ()))]
+    if not pickles.OLD_KEYS.isdisjoint(vars(module)):
+        pickles.migrations().upgrade(module)
+    state = vars(module).get(edits.STATE)
+    before = [*map(pickles.rule_named, state.rules if state else ())]
     wanted = [] if options is None else [rule for rule in registry.RULES.values() if rule.applies(module, options)]
     for rule in reversed(before):
         if rule not in wanted:
             rule.undo(module)
     if options is None or not wanted:
-        vars(module).pop(edits.RECORD, None)
+        vars(module).pop(edits.STATE, None)
         edits.restore_class(module)  # which someone who subclassed it may have put back after our `remove`
         return
-    vars(module)[edits.RECORD] = {**options._asdict(), "rules": tuple(rule.name for rule in wanted)}
+    vars(module)[edits.STATE] = PatchState(options=options, rules=tuple(rule.name for rule in wanted))
     for rule in wanted:
         rule.make(module)
 
@@ -150,7 +163,7 @@ def state_of(model: nn.Module) -> int:
         getattr(base, name, None) for cls in set(classes) for base in cls.__mro__ for name in ("forward", "_forward")
     }
     dtypes = {getattr(filters.peek(module), "dtype", None) for module in modules if isinstance(module, Conv2d)}
-    is_patched = [edits.RECORD in module.__dict__ for module in modules]
+    is_patched = [edits.STATE in module.__dict__ for module in modules]
     return hash((*map(id, modules), *classes, *is_patched, frozenset(methods), frozenset(dtypes)))
 
 

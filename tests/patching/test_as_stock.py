@@ -135,7 +135,7 @@ def test_only_the_known_part_of_a_model_is_converted():
     model = nn.Sequential(nn.Conv2d(4, 4, 3), models.vae("Decoder")[0], Noisy())
     assert apply(model).channels_last
     assert model[0](torch.randn(1, 4, 5, 5)).is_contiguous()
-    assert vars(model[1].conv_in)[edits.RECORD]["channels_last"]
+    assert vars(model[1].conv_in)[edits.STATE].options.channels_last
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])

@@ -40,6 +40,7 @@ def test_a_released_pickle(stored, name):
     model = torch.load(io.BytesIO(saved), weights_only=False) if saved else pickle.loads(pickled)
     models.assert_same(pickle.loads(pickle.dumps(model))(*inputs), expected)
     models.assert_same(model(*inputs), expected)
+    assert not any("_fastnorm" in vars(layer) for layer in model.modules())
     assert count_norms(model) == (report.norms if report else 1)
     assert not report or isinstance(report.rules, tuple)
     assert save(model.state_dict())
@@ -54,9 +55,24 @@ def test_a_released_pickle(stored, name):
 
 
 def test_its_options_and_functions_survive(stored):
-    record = vars(pickle.loads(stored["decoder"][0]).mid.block_1.norm1)[edits.RECORD]
-    assert (record["backend"], record["pack"], record["rules"]) == ("naive", False, ("group norm",))
+    state = vars(pickle.loads(stored["decoder"][0]).mid.block_1.norm1)[edits.STATE]
+    assert (state.options.backend, state.options.pack, state.rules) == ("naive", False, ("group norm",))
     assert stored["function"](torch.randn(1, 4, 3)).shape == (1, 4, 3)
+
+
+def test_a_state_is_pickled_without_its_caches():
+    model, inputs = models.unet()
+    apply(model, channels_last=True)
+    model(*inputs)
+    twin = pickle.loads(pickle.dumps(model))
+    assert vars(model)[edits.STATE].census
+    assert vars(twin)[edits.STATE].census is None
+
+    def states(root):
+        found = filter(None, (vars(layer).get(edits.STATE) for layer in root.modules()))
+        return [(state.options, state.rules, state.least_input) for state in found]
+
+    assert states(twin) == states(model)
 
 
 def test_one_internal_name():

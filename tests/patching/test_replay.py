@@ -222,6 +222,13 @@ def test_a_result_that_is_not_copied_out_is_caught(twins, monkeypatch):
         twins.step()
 
 
+def test_a_layers_new_state_reaches_the_next_step(twins):
+    assert twins.step(SETTLED) == WHOLE
+    for model in twins.both:
+        apply(model.out[0], backend="naive")  # which changes nothing on the norm but its state
+    assert twins.step() != WHOLE
+
+
 def test_a_renamed_attribute_and_an_option_of_the_host(twins):
     steps = [renamed(model.time_embed[1]) for model in twins.both]
     [next(each) for each in steps]

@@ -207,7 +207,7 @@ def test_spandrels_models_follow_the_toggle(host, device, is_known):
     assert host.modules.modelloader.load_spandrel_model(model, device=device).model is model
     patched = models.snapshot(model)
     assert patched != stock
-    assert vars(model if is_known else model[0])["_fastnorm"]["channels_last"] == is_known
+    assert vars(model if is_known else model[0])["_fastnorm_state"].options.channels_last == is_known
     for host.options["fastnorm_enabled"], expected in ((False, stock), (True, patched)):
         host.generate()
         assert models.snapshot(model) == expected

@@ -126,4 +126,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     return options.on_cpu and options.fuse and options.kernels and _is_comfyuis(vars(cls).get("forward"))
 
 
-edits.Override("ComfyUI's attention", _applies, "forward", _attention, _is_comfyuis)
+edits.Override("ComfyUI's attention", applies=_applies, method="forward", run=_attention, is_known=_is_comfyuis)

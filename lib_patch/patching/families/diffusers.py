@@ -98,5 +98,5 @@ resblock.rule("diffusers block", "ResnetBlock2D.forward", _block, _is_usual)
 geglu.rule("diffusers GEGLU", "GEGLU.forward", _geglu)
 upsample.rule("diffusers upsampler", "Upsample2D.forward", _upsample)
 edits.override(
-    "diffusers output", "Transformer2DModel._get_output_for_continuous_inputs", _output, ("fuse", "channels_last")
+    "diffusers output", "Transformer2DModel._get_output_for_continuous_inputs", _output, needs=("fuse", "channels_last")
 )

@@ -98,4 +98,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     return options.on_cpu and options.fuse and options.kernels and _is_slow(vars(cls).get("forward"))
 
 
-edits.Override("Forge's attention", _applies, "forward", _attention, _is_slow)
+edits.Override("Forge's attention", applies=_applies, method="forward", run=_attention, is_known=_is_slow)

@@ -79,7 +79,7 @@ class Guard:
         for entries_of, dicts in self._layers:
             found += chain.from_iterable(map(entries_of, dicts))
         found += map(len, self._own_dicts)
-        found += type(module), *{**vars(module), edits.RECORD: None}.values()
+        found += type(module), *{**vars(module), edits.STATE: None}.values()
         found += map(dict.get, *self._globals, repeat(ABSENT))
         found += map(getattr, *self._attributes, repeat(ABSENT))
         return tuple(found)

@@ -69,7 +69,7 @@ class Reach:
     def _contents(self, module: nn.Module, unread: Collection[str] = ()) -> None:
         self._class(type(module))
         for name, value in vars(module).items():
-            if type(value) in VALUES or name in torch_compat.IDLE_TABLES or name == edits.RECORD or name in unread:
+            if type(value) in VALUES or name in torch_compat.IDLE_TABLES or name == edits.STATE or name in unread:
                 continue
             if name not in (torch_compat.PARAMETERS, torch_compat.BUFFERS):
                 self._value(value, _ATTRIBUTE_DEPTH)

@@ -70,9 +70,6 @@ class Region:
         self._novelties = 0
         """The calls in a row whose signature was new."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, step: Step) -> Any:
         try:
             if why_not := steps.why_not_now(step.device):

@@ -13,13 +13,11 @@ from . import steps
 from .regions import Region
 from .steps import Steps, Summary
 
-_REGION, _STEPS = "replay region", "replay steps"  # keys of a module's record
-
 
 def last_step(unet: nn.Module) -> Summary | None:
     """How much of the model's last step was replayed. None before its first, and where replay is off."""
-    found = vars(unet).get(edits.RECORD, {}).get(_STEPS)
-    return found.last if found else None
+    found = vars(unet).get(edits.STATE)
+    return found.replay_steps.last if found and found.replay_steps else None
 
 
 def describe(unet: nn.Module) -> str:
@@ -33,11 +31,11 @@ def _forward_of(stock: Any, family: known.Family, is_whole: bool) -> Callable[..
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         step = None if torch_compat.is_compiling() else steps.thread.step
-        record = self.__dict__.get(edits.RECORD)  # an extension may still hold this method after `remove`
-        if step is None or record is None or not step.blocks_may_replay:
+        patched = self.__dict__.get(edits.STATE)  # an extension may still hold this method after `remove`
+        if step is None or patched is None or not step.blocks_may_replay:
             return stock.forward(self, *args, **kwargs)
-        if not (region := record.get(_REGION)):
-            region = record[_REGION] = Region(family, is_whole)
+        if not (region := patched.replay_region):
+            region = patched.replay_region = Region(family, is_whole)
         step.total_blocks += not is_whole
         return region.run(self, functools.partial(stock.forward, self), args, kwargs, step)
 
@@ -63,13 +61,13 @@ class _UNet(edits.Subclass):
     def parts(self, stock: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
         def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             """A step includes the hooks, and a forward that an extension has put on the model, as ControlNet does."""
-            record = self.__dict__.get(edits.RECORD)
-            if torch_compat.is_compiling() or record is None or torch_compat.is_compiled(self):
+            patched = self.__dict__.get(edits.STATE)
+            if torch_compat.is_compiling() or patched is None or torch_compat.is_compiled(self):
                 return stock.__call__(self, *args, **kwargs)
-            if not (state := record.get(_STEPS)):
-                state = record[_STEPS] = Steps()
+            if not (state := patched.replay_steps):
+                state = patched.replay_steps = Steps()
             step = functools.partial(stock.__call__, self, *args, **kwargs)
-            return state.run(step, (*args, *kwargs.values()), is_auto=record["replay"] is None)
+            return state.run(step, (*args, *kwargs.values()), is_auto=patched.options.replay is None)
 
         def move(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             """Whoever takes a model off the card wants the memory."""
@@ -93,5 +91,5 @@ def _applies(pattern: str, module: nn.Module, options: edits.Options) -> bool:
     return is_wanted and bool(known.family_of(edits.stock_class(module), pattern))
 
 
-UNET = _UNet("replayed UNet", functools.partial(_applies, "unets"))
-BLOCK = _Block("replayed block", functools.partial(_applies, "unet_blocks"))
+UNET = _UNet("replayed UNet", applies=functools.partial(_applies, "unets"))
+BLOCK = _Block("replayed block", applies=functools.partial(_applies, "unet_blocks"))

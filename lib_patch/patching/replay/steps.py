@@ -102,9 +102,6 @@ class Steps:
             graphs.trim()  # nobody knows yet how much memory a step of this size takes
         return self._paces[shapes]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
 
 def why_not_now(device: torch.device) -> str | None:
     """What keeps this thread from replaying at this moment. Code between two blocks may change any of it."""

@@ -120,4 +120,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     )
 
 
-RULE = _Rule("graph module", _applies, fusions=_fusions)
+RULE = _Rule("graph module", applies=_applies, fusions=_fusions)

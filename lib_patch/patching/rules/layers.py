@@ -37,7 +37,7 @@ _NOTHING = Epilogue()
 
 
 def has_engine(layer: Any) -> bool:
-    return RULE.is_on(layer) and vars(layer)[edits.RECORD]["on_cpu"]
+    return RULE.is_on(layer) and vars(layer)[edits.STATE].options.on_cpu
 
 
 def is_fused_by_torch(module: Any) -> bool:
@@ -94,7 +94,7 @@ def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     call = call_of(conv, x) if isinstance(conv, Conv2d) else None
     if call is None:
         return conv(x), None
-    _, x, weight, bias, stride, padding, dilation, groups, _, _, _ = call
+    x, weight, bias, stride, padding, dilation, groups = call[1:8]
     y = torch_compat.CONV2D(x, weight, None, stride, padding, dilation, groups)
     return y, bias if bias is None or bias.dtype is y.dtype else bias.to(y.dtype)  # as autocast would, for FP8 too
 
@@ -115,17 +115,17 @@ def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor |
     if torch_compat.cpu_is_autocasting() or must_use_torch_ops(*tensors) or needs_gradients(*tensors):
         return None
     own = call.weight is filters.peek(layer)  # or it is made afresh for each call
-    packing = own and layer.__dict__.get(edits.RECORD, {}).get("pack")
+    packing = own and (state := layer.__dict__.get(edits.STATE)) and state.options.pack
     return engines.run(call, epilogue, layer if packing else None)
 
 
 def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    record = layer.__dict__.get(edits.RECORD)
-    if not (record and args and type(x := args[0]) is Tensor):
+    state = layer.__dict__.get(edits.STATE)
+    if not (state and args and type(x := args[0]) is Tensor):
         return None
-    if record["channels_last"] and channels_last.is_spatial(layer):
+    if state.options.channels_last and channels_last.is_spatial(layer):
         x = channels_last.enter(layer, x, sys._getframe(2))  # torch's call of the layer, which is running this hook
-    elif x.dtype is torch.float32 and x.numel() < record["least"]:  # a small model would feel anything longer
+    elif x.dtype is torch.float32 and x.numel() < state.least_input:  # a small model would feel anything longer
         return None
     if _suits_engines(layer, x) or (
         layer.__dict__.get("padding_mode") == "circular" and layout_guard.is_channels_last(layer)
@@ -176,15 +176,15 @@ def _wrap_around(layer: Any, x: Tensor, sizes: Any) -> Tensor:
 
 
 def _suits_engines(layer: Any, x: Tensor) -> bool:
-    record = layer.__dict__[edits.RECORD]
-    if not record["on_cpu"]:
+    state = layer.__dict__[edits.STATE]
+    if not state.options.on_cpu:
         return False
     if not x.is_cpu:
         packs.drop(layer)  # it has moved
         return False
     if x.dtype != torch.float32:
         return not x.is_nested and is_needed(x)
-    return not x.is_nested and x.numel() >= record["least"] and not torch_compat.cpu_is_autocasting()
+    return not x.is_nested and x.numel() >= state.least_input and not torch_compat.cpu_is_autocasting()
 
 
 def _least_input(layer: Any, weight: Tensor) -> int:
@@ -209,9 +209,9 @@ def _applies(layer: Any, options: edits.Options) -> bool:
 class _Rule(edits.Hook):
     def make(self, module: Any) -> None:
         super().make(module)
-        record, weight = vars(module)[edits.RECORD], filters.peek(module)
-        record["least"] = 0 if weight is None or not weight.numel() else _least_input(module, weight)
-        if not record["pack"]:
+        state, weight = vars(module)[edits.STATE], filters.peek(module)
+        state.least_input = 0 if weight is None or not weight.numel() else _least_input(module, weight)
+        if not state.options.pack:
             packs.drop(module)
 
     def undo(self, module: Any) -> None:
@@ -220,4 +220,4 @@ class _Rule(edits.Hook):
         filters.restore(module)
 
 
-RULE = edits.around("layer", _applies, _before, _after, kind=_Rule)
+RULE = edits.around("layer", applies=_applies, before=_before, after=_after, kind=_Rule)

@@ -10,7 +10,7 @@ from ...ops import checks
 from ...ops.group_norm import GROUP_NORM
 from ...ops.residual.reference import biased
 from ...runtime import layout, torch_compat
-from .. import edits, known, layer_calls, layout_guard
+from .. import edits, known, layer_calls, layout_guard, pickles
 from ..intercept import Interceptor
 
 SMALL = 1 << 19
@@ -53,6 +53,11 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         with Interceptor(self, {"group_norm": _answer}):
             return super().forward(x)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        if not pickles.OLD_KEYS.isdisjoint(state):
+            pickles.migrations().convert_all(self)
+
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         """Load (1, C, 1, 1) parameters too, as other channels-last norms save them."""
         for key in (prefix + "weight", prefix + "bias"):
@@ -89,12 +94,12 @@ def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
 def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     """The backend, and `x` in the layout that the result must have. None where the stock forward should run."""
     own = norm.__dict__
-    record = own.get(edits.RECORD)
+    state = own.get(edits.STATE)
     if edits.BUILT in own:
-        return record["backend"] if record else "auto", x
-    if record is None or x.is_nested:
+        return state.options.backend if state else "auto", x
+    if state is None or x.is_nested:
         return None
-    backend, on_cpu = record["backend"], x.is_cpu
+    backend, on_cpu = state.options.backend, x.is_cpu
     is_small = on_cpu and x.dtype is torch.float32 and x.numel() < (SMALL if x.is_contiguous() else SMALL >> 4)
     if backend == "auto" and (is_small or not GROUP_NORM.suits(x)):
         return None
@@ -150,4 +155,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     return isinstance(module, GroupNorm) and known.kind_of(edits.stock_class(module)) is GroupNorm
 
 
-RULE = _Rule("group norm", _applies)
+RULE = _Rule("group norm", applies=_applies)

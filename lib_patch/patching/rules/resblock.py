@@ -22,8 +22,8 @@ _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims
 
 def folds_biases(block: Any, x: Tensor) -> bool:
     """Whether kernels of ours add the biases of this block's convolutions, as they do on a card."""
-    record = block.__dict__[edits.RECORD]
-    return record["fuse"] and record["backend"] != "naive" and RESIDUAL.suits(x)
+    state = block.__dict__[edits.STATE]
+    return state.options.fuse and state.options.backend != "naive" and RESIDUAL.suits(x)
 
 
 def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Callable[[Tensor], Any]) -> Tensor:
@@ -86,7 +86,7 @@ def _fusions(block: Any) -> list[str]:
 
 
 def rule(name: str, method: str, forward: Any, is_usual: Callable[[Any], bool]) -> None:
-    RULES.append(edits.override(name, method, forward, ("fuse",), is_usual, fusions=_fusions))
+    RULES.append(edits.override(name, method, forward, needs=("fuse",), suits=is_usual, fusions=_fusions))
 
 
 RULES: list[edits.Rule] = []

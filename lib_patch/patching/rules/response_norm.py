@@ -30,8 +30,8 @@ def _is_known(forward: Any) -> bool:
 
 RULE = edits.Override(
     "local response norm",
-    lambda module, _: edits.stock_class(module) is nn.LocalResponseNorm,
-    "forward",
-    _forward,
-    _is_known,
+    applies=lambda module, _: edits.stock_class(module) is nn.LocalResponseNorm,
+    method="forward",
+    run=_forward,
+    is_known=_is_known,
 )

@@ -40,5 +40,10 @@ def _applies(module: Any, options: edits.Options) -> bool:
 
 
 RULE = edits.Override(
-    "sequential", _applies, "forward", _forward, lambda _: known.has_torchs_forward(nn.Sequential), fusions=_fusions
+    "sequential",
+    applies=_applies,
+    method="forward",
+    run=_forward,
+    is_known=lambda _: known.has_torchs_forward(nn.Sequential),
+    fusions=_fusions,
 )

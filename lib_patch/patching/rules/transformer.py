@@ -29,9 +29,9 @@ def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transforme
     family, parts = known.of(RULE.name)[known.verified_digest(stock)].family, torch_compat.children(module)
     contexts = context if isinstance(context, list) else [context]
     options = {} if transformer_options is None else transformer_options
-    record = module.__dict__[edits.RECORD]
-    fuses = record["fuse"] and edits.may_fuse(x)
-    by_cudnn = bool(record.get("cudnn_attention")) and x.is_cuda and cudnn_attention.is_in_use(x.device)
+    state = module.__dict__[edits.STATE]
+    fuses = state.options.fuse and edits.may_fuse(x)
+    by_cudnn = state.options.cudnn_attention and x.is_cuda and cudnn_attention.is_in_use(x.device)
 
     def project(name: str, h: Tensor) -> Tensor:
         return layers.run(parts[name], h)[0] if fuses else parts[name](h)
@@ -95,7 +95,7 @@ def _steps_of(attention: Any, x: Tensor) -> Any:
     """If we can run an attention's steps ourselves: its family, its forward's globals, and its last linear layer."""
     forward = type(attention).forward
     entry = _ATTENTIONS.get(known.verified_digest(forward))
-    if entry is None or edits.RECORD in attention.__dict__:  # on a CPU it has a rule of its own
+    if entry is None or edits.STATE in attention.__dict__:  # on a CPU it has a rule of its own
         return None
     scope, last = known.globals_of(forward), torch_compat.children(attention)["to_out"]
     steps = steps_of(last)
@@ -150,4 +150,4 @@ def _normed(layer: Any, x: Tensor, readers: tuple[Any, ...]) -> Any:
     return normalise(x, layer.normalized_shape, weight, bias, layer.eps)
 
 
-RULE = edits.override("spatial transformer", "SpatialTransformer.forward", _forward, ("channels_last",))
+RULE = edits.override("spatial transformer", "SpatialTransformer.forward", _forward, needs=("channels_last",))

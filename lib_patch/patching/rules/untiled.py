@@ -24,4 +24,4 @@ def _run(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-RULE = edits.Override("upscaler", _applies, "forward", _run, lambda _: True)
+RULE = edits.Override("upscaler", applies=_applies, method="forward", run=_run, is_known=lambda _: True)

@@ -70,7 +70,7 @@ def blocks_in(part: nn.Module) -> dict[str, Any]:
 
 def _fusions(part: nn.Module) -> list[str]:
     """A block with a rule of its own names its own."""
-    others = {name: block for name, block in blocks_in(part).items() if edits.RECORD not in vars(block)}
+    others = {name: block for name, block in blocks_in(part).items() if edits.STATE not in vars(block)}
     return [f"{name}.conv2 + add" for name, block in others.items() if layers.has_engine(block.conv2)]
 
 
@@ -80,18 +80,20 @@ def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool, during: Fra
 
     The layers' own hooks are idle while a model is recorded, so this lends the channels-last filters in their place.
     """
-    chosen, state = vars(patched)[edits.RECORD], runner.state_of(part)
+    chosen, state = vars(patched)[edits.STATE].options, runner.state_of(part)
     modules = edits.modules_of(part) if patched is part else []
-    is_converted = bool(modules and chosen["channels_last"] and channels_last.is_new_to(part))
+    is_converted = bool(modules and chosen.channels_last and channels_last.is_new_to(part))
     try:
         for conv in filter(channels_last.is_spatial, modules) if is_converted else ():
             channels_last.borrow(conv, during)
         yield runner.Options(
-            backend="naive" if chosen["backend"] == "naive" else "auto",
-            low_memory=chosen.get("low_memory"),
+            backend="naive" if chosen.backend == "naive" else "auto",
+            low_memory=chosen.low_memory,
             channels_last=is_converted if modules else pays_on(*_place_of(part)),
             wide_attention=is_encoder,
-            packers={id(filters.peek(m)): m for m in modules if vars(m).get(edits.RECORD, {}).get("pack")},
+            packers={
+                id(filters.peek(m)): m for m in modules if edits.STATE in vars(m) and vars(m)[edits.STATE].options.pack
+            },
             progress=state.progress or runner.state_of(patched).progress,
             make_room=state.make_room,
         )
@@ -113,7 +115,9 @@ def _rule(kind: str) -> Rule:
         call = functools.partial(stock, part, *args, **kwargs)
         return runner.run_vae(part, call, functools.partial(_prepared, part, part, kind == "Encoder", sys._getframe(1)))
 
-    return Rule(f"VAE {kind.lower()}", applies, "forward", run, lambda _: True, fusions=_fusions)
+    return Rule(
+        f"VAE {kind.lower()}", applies=applies, method="forward", run=run, is_known=lambda _: True, fusions=_fusions
+    )
 
 
 _BY_KIND = {kind: _rule(kind) for kind in ("Decoder", "Encoder")}
@@ -154,4 +158,4 @@ def _recorded(stock: type, name: str) -> Any:
     return method
 
 
-WHOLE_VAE = _WholeVae("video VAE", _is_another_vae)
+WHOLE_VAE = _WholeVae("video VAE", applies=_is_another_vae)

@@ -32,8 +32,8 @@ def _is_plain(attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = F
 
 
 def _may_use_the_kernel(module: nn.Module) -> bool:
-    record = module.__dict__.get(edits.RECORD)
-    return bool(record and record["fuse"] and record["backend"] != "naive")
+    state = module.__dict__.get(edits.STATE)
+    return bool(state and state.options.fuse and state.options.backend != "naive")
 
 
 _ANSWERS = dict.fromkeys(PRODUCTS, _widened) | {"scaled_dot_product_attention": _attended}
@@ -55,4 +55,4 @@ def _applies(module: Any, options: edits.Options) -> bool:
     return bool(named) and not isinstance(module, torch.jit.ScriptModule)
 
 
-RULE = edits.around("attention's products", _applies, _begin, intercept.end, with_keywords=True)
+RULE = edits.around("attention's products", applies=_applies, before=_begin, after=intercept.end, with_keywords=True)

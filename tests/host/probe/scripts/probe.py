@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import dataclasses
 import gc
 import os
 import platform
@@ -66,7 +67,7 @@ def inspect():
         "ours": sum(map(is_ours, everything)),
         "channels_last": sum(not layer.weight.is_contiguous() for layer in layers),
         "rules": collections.Counter(
-            name for m in everything for name in vars(m).get("_fastnorm", {}).get("rules", ())
+            name for m in everything for name in getattr(vars(m).get("_fastnorm_state"), "rules", ())
         ),
         "fused_blocks": sum(rule.is_on(layer) for layer in everything for rule in blocks),
     }
@@ -241,7 +242,9 @@ def leave_out_cpu_hooks():
     session = ours("webui.session")
     if "attention" not in counts:
         counts["attention"] = 0
-        session._options = lambda *args, stock=session._options: stock(*args)._replace(on_cpu=False, pack=False)
+        session._options = lambda *args, stock=session._options: dataclasses.replace(
+            stock(*args), on_cpu=False, pack=False
+        )
         for library in ("ldm", "sgm"):
             cls = sys.modules[f"{library}.modules.attention"].CrossAttention
             cls.__call__ = lambda *a, **k: counts.update(["attention"]) or torch.nn.Module.__call__(*a, **k)
