@@ -13,7 +13,7 @@ from lib_patch.ops.group_norm import cpu as cpu_kernel
 from lib_patch.ops.registry import OPERATIONS
 from lib_patch.patching.rules import geglu, layers, norm, response_norm
 from lib_patch.runtime import notices
-from support import emulator, solid
+from support import emulator, simulated_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -28,13 +28,13 @@ THRESHOLDS = [
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the huge tensors and the planted faults")
-    parser.addoption("--solid-card", action="store_true", help="run the tests marked gpu on the card that computes")
+    parser.addoption("--simulated-gpu", action="store_true", help="run the tests marked gpu on the simulated GPU")
 
 
 def pytest_configure(config):
     gc.set_threshold(30_000)  # with the usual 700, a tenth of the time goes into collecting
-    if config.getoption("--solid-card"):
-        solid.install(checked=False)
+    if config.getoption("--simulated-gpu"):
+        simulated_gpu.install(checked=False)
     if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -42,7 +42,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left with one of them at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_solid_card.py", "test_hollow_card.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_simulated_gpu.py", "test_counting_gpu.py"))
 
 
 def pytest_collection_finish():
@@ -100,7 +100,7 @@ def fresh_start(request, monkeypatch):
 
 @pytest.fixture
 def host(monkeypatch):
-    from support import fake_host  # it needs FastAPI, which tests/on_gpu.py does without
+    from support import fake_host  # it needs FastAPI, which tools/on_gpu.py does without
 
     with fake_host.installed(monkeypatch) as stand_in:
         yield stand_in

@@ -209,7 +209,7 @@ def test_benchs_graph_table(capsys, monkeypatch):
 @pytest.mark.full
 def test_the_gpu_command_rehearsed_on_the_cpu(tmp_path):
     emulator.stand_in()
-    command = [sys.executable, ROOT / "tests/on_gpu.py", "--device", "cpu", "--out", "logs"]
+    command = [sys.executable, ROOT / "tools/on_gpu.py", "--device", "cpu", "--out", "logs"]
     printed = subprocess.run(command, capture_output=True, text=True).stdout
     assert printed.split("== summary")[1].split() == ["doctor", "ok", "tests", "ok", "bench", "ok"], printed
     assert "models" in json.loads((tmp_path / "logs/bench.json").read_text())

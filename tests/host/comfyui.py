@@ -81,12 +81,16 @@ class ComfyUI:
 
 @contextlib.contextmanager
 def started(base, *flags, pages=False):
-    """It runs on the solid card, unless a flag is --cpu. With `pages`, the probe stands in for dynamic VRAM."""
+    """It runs on the simulated GPU, unless a flag is --cpu. With `pages`, the probe stands in for dynamic VRAM."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    card = [] if "--cpu" in flags else [HERE.parent / "solid_card.py", "--unchecked"]
+    card = [] if "--cpu" in flags else [PROJECT / "tools/simulated_gpu.py", "--unchecked"]
     usual = ["--base-directory", base, "--port", str(port), "--disable-api-nodes", "--disable-cuda-malloc"]
-    usual += ["--disable-async-offload", "--disable-pinned-memory", "--disable-dynamic-vram"]  # the solid card has none
+    usual += [
+        "--disable-async-offload",
+        "--disable-pinned-memory",
+        "--disable-dynamic-vram",
+    ]  # the simulated GPU has none
     environment = ENVIRONMENT | {"PROBE_PAGES": "1" * pages}
     with open(base / "log.txt", "w") as log:
         command = [PYTHON, *card, "main.py", *usual, "--database-url", "sqlite:///:memory:", *flags]

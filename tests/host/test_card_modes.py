@@ -1,6 +1,6 @@
 """FastNorm's CUDA branch against the toggle off, in each mode that users run. `python dev.py matrix` runs this.
 
-The WebUI runs on the solid card, unless it has a real one. Then the modes that need another card are skipped.
+The WebUI runs on the simulated GPU, unless it has a real one. Then the modes that need another card are skipped.
 """
 
 import contextlib
@@ -141,7 +141,7 @@ def test_the_same_picture(host, mode, family, match):
 
 @pytest.mark.parametrize("mode", MODES, indirect=True)
 def test_the_same_bits_with_replay(host, mode):
-    """A step of a fork's larger models takes the solid card a minute."""
+    """A step of a fork's larger models takes the simulated GPU a minute."""
     for family in mode.families if KIND == "a1111" or has_card() else mode.families[:1]:
         host.select(family)
         lora, steps = ("conv", 12) if KIND == "a1111" else ("lora", 4)  # A1111's filters settle after a LoRA is loaded
@@ -161,7 +161,7 @@ def test_half_mode_and_the_toggle_in_any_order(host, mode, match):
 
 
 @only_on("a1111")
-@without_a_card("it fills the solid card")
+@without_a_card("it fills the simulated GPU")
 @pytest.mark.parametrize("mode", ["no flags"], indirect=True)
 def test_turned_off_while_the_card_is_full(host, mode):
     host.select("sd1")
@@ -194,6 +194,6 @@ def test_a_hypernetwork_and_other_attention_get_their_casting(host, mode, match)
 @only_on("forge", "reforge")
 def test_the_forks_own_models_in_small(tmp_path):
     """This one serves Classic too, with Forge's Python in SD_WEBUI_PYTHON."""
-    card = [] if has_card() else [HERE.parent / "solid_card.py", "--unchecked"]
+    card = [] if has_card() else [PROJECT / "tools/simulated_gpu.py", "--unchecked"]
     environment = {"FASTNORM_CACHE_DIR": str(tmp_path)} | ENVIRONMENT | {"PYTHONPATH": str(PROJECT)}
     subprocess.run([python(), *card, HERE / "fork_models.py"], cwd=INSTALL, env=environment, check=True)

@@ -1,4 +1,4 @@
-"""A VAE that overflows fp16, and one that lacks memory, in a real WebUI on the solid card."""
+"""A VAE that overflows fp16, and one that lacks memory, in a real WebUI on the simulated GPU."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +95,7 @@ def test_it_does_so_under_other_peoples_code_and_in_strips(host, in_fp32, match,
     assert ("Hypertile VAE" in host.infotext) == name.startswith("Hypertile")
 
 
-@without_a_card("it fills the solid card")
+@without_a_card("it fills the simulated GPU")
 @pytest.mark.parametrize(("name", "share"), [("txt2img", 0.9), ("txt2img", 0.3), ("img2img", 0.3)])
 def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name, share):
     """Strips that all stay on the card need 0.4 of the whole's memory at least."""
@@ -110,7 +110,7 @@ def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, m
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
 
 
-@without_a_card("it fills the solid card")
+@without_a_card("it fills the simulated GPU")
 def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_webui_working(host):
     request = {"width": 64, "height": 512, "steps": 1, "sampler_name": "Euler", "prompt": "a fox", "seed": 1}
     expected = host.generate(**request)
@@ -130,7 +130,7 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
 
 
 @only_on("forge")
-@without_a_card("it fills the solid card")
+@without_a_card("it fills the simulated GPU")
 def test_forge_keeps_its_unet_beside_a_decode_that_fits(host):
     """It unloads models until it has what the VAE asks for, and its own reserve, which is set to nothing here."""
     request = {"width": 256, "height": 256, "steps": 1, "sampler_name": "Euler"}

@@ -3,7 +3,6 @@
 import importlib
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,12 @@ import torch
 from support import rungs
 
 from . import comfyui
+from .webui import PROJECT
 
 
 @pytest.mark.skipif("COMFYUI_DIR" not in os.environ, reason="needs COMFYUI_DIR")
 def test_comfyuis_vaes():
-    subprocess.run([comfyui.PYTHON, Path(__file__).with_name("comfy_vaes.py"), "check"], check=True)
+    subprocess.run([comfyui.PYTHON, PROJECT / "benchmarks/comfy_vaes.py", "check"], check=True)
 
 
 @pytest.mark.skipif("SEEDVR2_DIR" not in os.environ, reason="needs SEEDVR2_DIR, a folder with numz's node")

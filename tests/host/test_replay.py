@@ -110,7 +110,7 @@ def test_measure_has_a_row_with_replay(host):
     assert all(words in report for words in ("| On, with replay |", "| FastNorm on |", "**Replay:**"))
 
 
-@without_a_card("it fills the solid card")
+@without_a_card("it fills the simulated GPU")
 def test_graphs_go_when_the_host_needs_the_room_and_with_the_toggle(host):
     with host.options(fastnorm_replay="on"):
         expected = host.generate(steps=4)
@@ -124,7 +124,7 @@ def test_graphs_go_when_the_host_needs_the_room_and_with_the_toggle(host):
 
 
 @only_on("a1111")
-@without_a_card("it reads the solid card's counter")
+@without_a_card("it reads the simulated GPU's counter")
 def test_memory_is_flat_over_200_rounds(host):
     """Each round changes the size, the LoRA or the toggle, so every twelve rounds repeat."""
     readings, pictures = [], {}

@@ -179,8 +179,8 @@ def running(data, *flags, card=None, **choices):
 
 @contextlib.contextmanager
 def started(data, *flags, card=None, loads_model=True):
-    """`card` is the solid card's name and gigabytes, to run on that."""
-    launcher = [HERE.parent / "solid_card.py", "--card", card[0], "--gigabytes", str(card[1])] if card else []
+    """`card` is the simulated GPU's name and gigabytes, to run on that."""
+    launcher = [PROJECT / "tools/simulated_gpu.py", "--card", card[0], "--gigabytes", str(card[1])] if card else []
     if KIND in ("forge", "reforge") and not (card or has_card()):
         flags += ("--always-cpu",)
     if KIND == "forge":  # with --data-dir, it would not serve its own JavaScript

@@ -1,6 +1,6 @@
 """The CUDA branch against stock, with values, in each mode that users run. The hosts' wrappers are stand-ins here.
 
-It needs a card: a real one, or the solid one that test_solid_card.py gives it. tests/host has the real WebUIs.
+It needs a card: a real one, or the simulated one that test_simulated_gpu.py gives it. tests/host has the real WebUIs.
 """
 
 import collections
@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lib_patch import apply, remove, runner
-from support import ROOT, a1111_code, models, solid
+from support import ROOT, a1111_code, models, simulated_gpu
 
 pytestmark = [pytest.mark.small_layers, pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 each_model = pytest.mark.parametrize("name", ["sd1", "sd2", "ldm encoder", "ldm decoder"])
@@ -203,13 +203,13 @@ def test_any_other_reader_of_a_layer_norm_gets_float32(transformer, reader):
 
 
 def test_remove_on_a_full_card(monkeypatch):
-    if not vars(solid.card):
-        pytest.skip("it fills the solid card")
+    if not vars(simulated_gpu.card):
+        pytest.skip("it fills the simulated GPU")
     model, inputs = on_the_card("sd1")
     stock = copy.deepcopy(model)
     apply(model)
     with monkeypatch.context() as patch:
-        patch.setattr(solid.card.cap, "value", solid.card.used.value)
+        patch.setattr(simulated_gpu.card.cap, "value", simulated_gpu.card.used.value)
         remove(model)
     assert all(parameter.is_contiguous() for parameter in model.parameters())
     with autocast():

@@ -16,7 +16,7 @@ from lib_patch import apply
 from lib_patch.patching import filters
 from lib_patch.patching.rules import layers
 from lib_patch.runtime import torch_compat
-from support import ROOT, models, solid
+from support import ROOT, models, simulated_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 
@@ -114,14 +114,14 @@ def interrupted_at(count):
 @pytest.mark.parametrize("during", ["a first call", "a fused call", "a look", "a look on a full card"])
 def test_after_ctrl_c_at_any_line(during, monkeypatch):
     if "full" in during:
-        solid.require()
+        simulated_gpu.require()
     for count in itertools.count():
         conv, stock, x = twins()
         if "look" in during:
             conv(x)
         with monkeypatch.context() as patch, interrupted_at(count) as caught:
             if "full" in during:
-                patch.setattr(solid.card.cap, "value", solid.card.used.value)
+                patch.setattr(simulated_gpu.card.cap, "value", simulated_gpu.card.used.value)
             conv.weight if "look" in during else layers.run(conv, x) if "fused" in during else conv(x)
         assert torch.equal(conv.weight.view(-1), stock.weight.view(-1))
         conv.weight.data = stock.weight.data = flipped(conv).data
@@ -135,7 +135,7 @@ def test_after_ctrl_c_at_any_line(during, monkeypatch):
 @pytest.mark.parametrize("waits", [True, False], ids=["as it is", "with the wait taken out"])
 def test_a_second_stream_reads_the_filters(waits, monkeypatch):
     """Forge's --cuda-stream casts each weight on a stream that never waits for the first."""
-    solid.require()
+    simulated_gpu.require()
     forge = models.imported(ROOT / "tests/support/fork_classes.py", "backend.operations")
     forge.enter_in_the_table(monkeypatch)
     mover, cast = torch.cuda.Stream(), forge.weights_manual_cast
@@ -152,7 +152,7 @@ def test_a_second_stream_reads_the_filters(waits, monkeypatch):
     conv.parameters_manual_cast = True
     expected = conv(x)
     apply(conv, channels_last=True)
-    with solid.ahead(mover), monkeypatch.context() as patch:
+    with simulated_gpu.ahead(mover), monkeypatch.context() as patch:
         if not waits:
             patch.setattr(torch.cuda, "synchronize", lambda *_: None)
         y = conv(x)

@@ -1,4 +1,4 @@
-"""Today's video VAEs and Hunyuan Image's, as diffusers spells them. tests/host/comfy_vaes.py has ComfyUI's spelling."""
+"""Today's video VAEs and Hunyuan Image's, as diffusers spells them. benchmarks/comfy_vaes.py has ComfyUI's spelling."""
 
 import diffusers
 import pytest

@@ -1,4 +1,4 @@
-"""A replayed step has the bits of a usual one, whatever changes between steps. It needs a card, or the solid one."""
+"""A replayed step has the bits of a usual one, whatever changes between steps. It needs a real or simulated GPU."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ from lib_patch.runtime import notices, torch_compat
 from lib_patch.runtime.cuda import graphs
 from lib_patch.runtime.cuda.errors import CudaError
 from lib_patch.self_checks import on_card
-from support import a1111_code, models, solid, streams
+from support import a1111_code, models, simulated_gpu, streams
 
 pytestmark = [pytest.mark.gpu, pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 CARD, WHOLE = torch.device("cuda", 0), "the whole step"
@@ -205,7 +205,7 @@ FAULTS = {  # what is left out, and the change that then goes unseen
 
 @pytest.mark.parametrize(("owner", "part", "change"), FAULTS.values(), ids=FAULTS)
 def test_a_guard_that_is_left_out_is_caught(owner, part, change, twins, monkeypatch):
-    solid.require()  # a real card would read freed memory
+    simulated_gpu.require()  # a real card would read freed memory
     monkeypatch.setattr(owner, part, lambda *_: True)
     assert twins.step(SETTLED) == WHOLE
     CHANGES[change](twins, monkeypatch)
@@ -345,14 +345,14 @@ def test_the_memory_is_given_back_at_once(end, twins):
 
 
 def test_memory_is_flat(twins, monkeypatch):
-    solid.require()
+    simulated_gpu.require()
     monkeypatch.setattr(regions, "PAID_AFTER", 1)
     used = []
     for _ in range(3):
         twins.change(lambda conv: setattr(conv, "weight", nn.Parameter(other_filters(conv))), CONV)
         assert twins.step(SETTLED) == WHOLE
         twins.kept.clear(), gc.collect()
-        used.append((solid.card.used.value, graphs.count()))
+        used.append((simulated_gpu.card.used.value, graphs.count()))
     assert used[1:] == used[:-1]
 
 
@@ -465,7 +465,7 @@ def on_a_stream(stream):
 
 def test_the_self_check_fails_where_torch_does_not_recover(monkeypatch):
     on_card.compare(CARD, replay.CHECK)
-    solid.require()
+    simulated_gpu.require()
     with monkeypatch.context() as patch, pytest.raises(CudaError, match="not given back"):  # noqa: PT012
         patch.setattr(torch_compat, "has_idle_memory", lambda _: False)
         on_card.compare(CARD, replay.CHECK)

@@ -12,7 +12,7 @@ from lib_patch.record import ladder
 from lib_patch.record.plan import execution
 from lib_patch.runtime import parking, shortage, torch_compat
 from support import device as doubles
-from support import models, solid, vaes
+from support import models, simulated_gpu, vaes
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 WHOLE, BY_SAMPLES, STRIPS, PARKED, THIN = ladder.RUNGS
@@ -226,25 +226,25 @@ def test_a_card_parks_only_what_does_not_fit(part, mode, backend_name, tried, mo
 @pytest.mark.gpu
 @pytest.mark.parametrize("foreseen", [True, False])
 def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
-    if not vars(solid.card):
-        pytest.skip("it fills the solid card")
+    if not vars(simulated_gpu.card):
+        pytest.skip("it fills the simulated GPU")
     model, x = tall("cuda", rows=32)
     model, x = model.half(), x.half().repeat(1, 1, 1, 4)
-    expected, before = model(x), solid.card.used.value
-    monkeypatch.setattr(solid.card.cap, "value", before + 250 * expected[0, 0].numel())
+    expected, before = model(x), simulated_gpu.card.used.value
+    monkeypatch.setattr(simulated_gpu.card.cap, "value", before + 250 * expected[0, 0].numel())
     with pytest.raises(torch.cuda.OutOfMemoryError):
         model(x)
     apply(model)
     if not foreseen:
         leave(monkeypatch, math.inf, device="cuda")
     for bytes_a_pixel, rungs in ((250, ("strips", "parked")), (100, ("parked",))):
-        solid.card.cap.value = before + bytes_a_pixel * expected[0, 0].numel()
+        simulated_gpu.card.cap.value = before + bytes_a_pixel * expected[0, 0].numel()
         assert (model(x).cpu() - expected.cpu()).abs().float().mean() < 0.2 * vaes.LEVEL
         assert runner.last_run(model).rung in rungs
-    solid.card.cap.value = before + 5 * expected[0, 0].numel()
+    simulated_gpu.card.cap.value = before + 5 * expected[0, 0].numel()
     with pytest.raises(torch.cuda.OutOfMemoryError, match="at 64 x 256, even in strips"):
         model(x)
-    assert solid.card.used.value < before + 1000
+    assert simulated_gpu.card.used.value < before + 1000
 
 
 @pytest.mark.gpu
@@ -265,8 +265,8 @@ def test_the_ram_does_not_crumble_as_strips_of_many_sizes_come_and_go(monkeypatc
 
 @pytest.mark.gpu
 def test_a_strip_is_not_read_or_overwritten_while_its_copy_is_queued():
-    if vars(solid.card):
-        pytest.skip("tests/runtime/test_parking.py has this for the solid card")
+    if vars(simulated_gpu.card):
+        pytest.skip("tests/runtime/test_parking.py has this for the simulated GPU")
     lot, strips = parking.StreamedLot(torch.device("cuda", 0), 2**25, 2**40), []
     for key in range(8):
         torch.cuda._sleep(10**7)

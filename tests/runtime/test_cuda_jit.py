@@ -1,5 +1,6 @@
 """Finding NVRTC, the cache, and the self-check."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -147,12 +148,22 @@ def test_no_cache_to_write_to_and_an_empty_path(folder, toy, monkeypatch):
 
 def test_readers_never_see_half_a_file(folder):
     contents = [bytes([n]) * 300_000 for n in range(4)]
+    refusals = [PermissionError, FileNotFoundError] if os.name == "nt" else []  # while the file is being replaced
 
     def churn(content):
-        return all((cache.write("file", content), cache.read("file"))[1] in contents for _ in range(50))
+        """Read the file itself, as `cache.read` gives None both for half a file and for a locked one."""
+        seen = set()
+        for _ in range(50):
+            cache.write("file", content)
+            with contextlib.suppress(*refusals):
+                seen.add((folder / "file").read_bytes()[32:])  # after the checksum
+        return seen
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(churn, contents)) or os.name == "nt"
+        seen = set().union(*pool.map(churn, contents))
+    assert seen
+    assert seen <= set(contents)
+    assert cache.read("file") in contents
     assert [file.name for file in folder.iterdir()] == ["file"]
 
 

@@ -1,4 +1,4 @@
-"""Graphs and their pool, on a real card or the solid one. Planted faults show that the solid card's are unforgiving."""
+"""Graphs and their pool, on a real or simulated GPU. Planted faults show that the simulated GPU is unforgiving."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from lib_patch import ops
 from lib_patch.runtime import torch_compat
 from lib_patch.runtime.cuda import driver, graphs
-from support import solid, streams
+from support import simulated_gpu, streams
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 CARD = torch.device("cuda", 0)
@@ -64,7 +64,7 @@ def test_their_number_is_bounded(x, monkeypatch):
 
 
 def test_under_cudas_own_allocator_the_driver_is_asked_for_the_memory(x, monkeypatch):
-    solid.require()
+    simulated_gpu.require()
     trimmed, trim = [], driver.trim_graph_memory
     ops.group_norm(x, 2), graphs.capture(CARD, lambda: [x + 1], [x])
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
@@ -98,8 +98,8 @@ def test_a_broken_capture_leaves_nothing_behind(x, fault, tidies_up, monkeypatch
     assert torch.equal(*graphs.capture(CARD, lambda: [x + 1], [x]).replay([x]), x + 1)
 
 
-def test_the_solid_card_shows_each_step_of_the_recovery_to_be_needed(x, monkeypatch):
-    solid.require()
+def test_the_simulated_gpu_shows_each_step_of_the_recovery_to_be_needed(x, monkeypatch):
+    simulated_gpu.require()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="during capture"):  # noqa: PT012
         patch.setattr(graphs, "_recover", lambda *_: None)
         patch.setattr(torch_compat, "stop_allocating_to", lambda *_: None)
@@ -111,13 +111,13 @@ def test_the_solid_card_shows_each_step_of_the_recovery_to_be_needed(x, monkeypa
         torch.cuda.empty_cache()
     torch_compat.stop_allocating_to(0, pool.handle)
     graphs.release()
-    assert solid.card.idle.value > 0
+    assert simulated_gpu.card.idle.value > 0
     graphs._recover(pool, None)
-    assert solid.card.idle.value == 0
+    assert simulated_gpu.card.idle.value == 0
 
 
-def test_the_solid_card_catches_planted_faults(x):
-    solid.require()
+def test_the_simulated_gpu_catches_planted_faults(x):
+    simulated_gpu.require()
     weight = torch.randn(8, 8, 3, 3, device=CARD)
     (first, _), (second, _) = captured(x, weight), captured(x, weight)
     assert first.outputs[0].isnan().all(), "a capture computes nothing"

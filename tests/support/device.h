@@ -1,4 +1,4 @@
-// What the hollow card and the solid one share: a "cuda" device that needs no driver. streams.py drives its streams.
+// What the counting and the simulated GPU share: a "cuda" device that needs no driver. streams.py drives its streams.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>

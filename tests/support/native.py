@@ -11,7 +11,7 @@ from pathlib import Path
 def need(condition, what):
     """CI sets the variable, so that none of these tests can be skipped there unnoticed."""
     if not condition:
-        import pytest  # a WebUI on the solid card has none
+        import pytest  # a WebUI on the simulated GPU has none
 
         (pytest.fail if os.environ.get("FASTNORM_REQUIRE_EMULATOR") else pytest.skip)(f"needs {what}")
 

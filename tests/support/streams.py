@@ -1,4 +1,4 @@
-"""Streams, events and graphs for the hollow card and the solid one, under the names that `torch.cuda` has for them.
+"""Streams, events and graphs for the counting and the simulated GPU, under the names that `torch.cuda` has for them.
 
 A broken capture leaves behind all that it does in torch 2.1 to 2.7: an allocator that still serves the pool and refuses
 to empty its cache, a pool that counts as in use, and a generator that refuses to draw.

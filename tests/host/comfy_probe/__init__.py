@@ -37,13 +37,13 @@ def node(output, **inputs):
 
 
 def _leave(megabytes):
-    if solid := sys.modules.get("support.solid"):
-        solid.card.cap.value = solid.card.used.value + int((megabytes or 8000) * 1e6)
+    if simulated_gpu := sys.modules.get("support.simulated_gpu"):
+        simulated_gpu.card.cap.value = simulated_gpu.card.used.value + int((megabytes or 8000) * 1e6)
 
 
 @node("VAE", vae="VAE", weights="STRING", megabytes="FLOAT")
 def serve_vae(vae, weights, megabytes):
-    """Leave only so much of the solid card free."""
+    """Leave only so much of the simulated GPU free."""
     _leave(0)
     model_management.unload_all_models()
     if weights:
@@ -117,7 +117,7 @@ def change_model(model, how):
     pager.room = 20 if how == "few pages" else 10**6
     pager.evict()
     pace = sys.modules["lib_patch.patching.replay.pace"]
-    pace.WAITS_BELOW = pace.PAYS_BELOW = math.inf  # the solid card never waits for the processor
+    pace.WAITS_BELOW = pace.PAYS_BELOW = math.inf  # the simulated GPU never waits for the processor
     sys.modules["lib_patch.comfy.model"].LEAST_WORK = 8 * 64 * 64 if how == "short" else 0
     _leave(600 if how == "little room" else 0)
     if how == "attention patch":  # as IP-Adapter's
@@ -163,8 +163,8 @@ def assert_stock(samples, model):
 
 
 def _log_progress(bar, value, *args, update=utils.ProgressBar.update_absolute):
-    if solid := sys.modules.get("support.solid"):
-        print("Progress", value, "after convolution", solid.card.convolutions.value, flush=True)
+    if simulated_gpu := sys.modules.get("support.simulated_gpu"):
+        print("Progress", value, "after convolution", simulated_gpu.card.convolutions.value, flush=True)
     update(bar, value, *args)
 
 
@@ -184,6 +184,6 @@ def _enter_narrow_models():
 
 _enter_narrow_models()
 utils.ProgressBar.update_absolute, model_sampling.EPS.calculate_denoised = _log_progress, _log_dtype
-model_management.debug_memory_summary = str  # the solid card lacks the figures for that
+model_management.debug_memory_summary = str  # the simulated GPU lacks the figures for that
 if os.environ.get("PROBE_PAGES"):
     pager.install()

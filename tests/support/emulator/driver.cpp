@@ -79,7 +79,7 @@ extern "C" {
 
 // What the tests set and read.
 int card_arch, driver_version, backwards;
-bool (*put_off_kernel_hook)(const std::function<void()>& kernel, const std::string& job);  // the solid card's streams
+bool (*put_off_kernel_hook)(const std::function<void()>& kernel, const std::string& job);  // the simulated GPU's streams
 void use_host_build(const char* path) { host_builds.push_back(dlopen(path, RTLD_NOW)); }
 void plant_error(const char* function, CUresult error) { planted[function] = error; }
 const char* launches() { return launch_log.c_str(); }

@@ -77,7 +77,7 @@ counts = collections.Counter()
 
 
 def take_counts():
-    """Since the last call: norms on FastNorm's operation, those with a SiLU, and what the solid card has counted."""
+    """Since the last call: norms on FastNorm's operation, those with a SiLU, and what the simulated GPU has counted."""
     operation = ours("ops.registry").OPERATIONS["group_norm"]
     if "run" not in vars(operation):
 
@@ -87,15 +87,15 @@ def take_counts():
 
         operation.run = run
     found = {name: counts.pop(name, 0) for name in ("norms", "with_silu")}
-    for name in ("convolutions", "group_norms") if "support.solid" in sys.modules else ():
-        counter = getattr(sys.modules["support.solid"].card, name)
+    for name in ("convolutions", "group_norms") if "support.simulated_gpu" in sys.modules else ():
+        counter = getattr(sys.modules["support.simulated_gpu"].card, name)
         found[f"torchs_{name}"], counter.value = counter.value, 0
     return found
 
 
 def leave_free(megabytes: float):
-    """Set the solid card's cap."""
-    card = sys.modules["support.solid"].card
+    """Set the simulated GPU's cap."""
+    card = sys.modules["support.simulated_gpu"].card
     card.cap.value = card.used.value + int(megabytes * 2**20)
 
 
@@ -103,8 +103,8 @@ _starving = []
 
 
 def starve_vae(megabytes: float):
-    """Leave the encoder and the decoder only so much of the solid card, or with 0 all of it."""
-    model, card = sd_models.model_data.sd_model, sys.modules["support.solid"].card
+    """Leave the encoder and the decoder only so much of the simulated GPU, or with 0 all of it."""
+    model, card = sd_models.model_data.sd_model, sys.modules["support.simulated_gpu"].card
     vae, cap = model.forge_objects.vae.first_stage_model if IS_FORK else model.first_stage_model, card.cap.value
     while _starving:
         _starving.pop().remove()
@@ -116,7 +116,7 @@ def starve_vae(megabytes: float):
 def starve_forge(megabytes: float):
     """Forge finds only so much free when it is about to decode, or with 0 what there is."""
     vae, manager = sd_models.model_data.sd_model.forge_objects.vae, sys.modules["backend.memory_management"]
-    card = sys.modules["support.solid"].card
+    card = sys.modules["support.simulated_gpu"].card
 
     def decode(latent):
         cap = card.cap.value
@@ -210,9 +210,13 @@ def memory():
 
 
 def graphs():
-    module, solid = ours("runtime.cuda.graphs"), sys.modules.get("support.solid")
+    module, simulated_gpu = ours("runtime.cuda.graphs"), sys.modules.get("support.simulated_gpu")
     gc.collect()
-    return {"count": module.count(), "bytes": module.held(devices.device), "card": solid and solid.card.used.value}
+    return {
+        "count": module.count(),
+        "bytes": module.held(devices.device),
+        "card": simulated_gpu and simulated_gpu.card.used.value,
+    }
 
 
 def ask_for_room():

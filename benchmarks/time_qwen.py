@@ -12,13 +12,14 @@ from pathlib import Path
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import lib_patch
 from lib_patch.measure import machine
 from lib_patch.measure.timing import race
-from support import hollow
-from support.hollow import traffic
+from support import counting_gpu
+from support.counting_gpu import traffic
 
 
 def build(library):
@@ -39,10 +40,10 @@ def main():
     parser.add_argument("library", choices=("diffusers", "comfyui"))
     parser.add_argument("--side", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--count", action="store_true", help="count fp16's bytes on the hollow card instead")
+    parser.add_argument("--count", action="store_true", help="count fp16's bytes on the counting GPU instead")
     arguments = parser.parse_args()
     stock, z = build(arguments.library).eval(), torch.randn(1, 16, 1, arguments.side // 8, arguments.side // 8)
-    if card := arguments.count and hollow.install():
+    if card := arguments.count and counting_gpu.install():
         stock, z = torch.nn.Module.half(stock).to_empty(device="cuda"), torch.empty_like(z, device="cuda").half()
     lib_patch.apply(ours := copy.deepcopy(stock))
     calls = {name: functools.partial(vae.decode, z) for name, vae in (("stock", stock), ("FastNorm", ours))}

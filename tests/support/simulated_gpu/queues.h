@@ -1,4 +1,4 @@
-// The solid card's memory, streams and graphs. One stream does its work at once. All others do theirs as late as
+// The simulated GPU's memory, streams and graphs. One stream does its work at once. All others do theirs as late as
 // CUDA would allow, which is when somebody waits for it, and a capture only notes it down.
 #include <c10/core/CPUAllocator.h>
 
@@ -119,7 +119,7 @@ static BlockPtr reuse_in_pool(long bytes) {
     return best;
 }
 
-struct Solid : c10::Allocator {
+struct Simulated : c10::Allocator {
     DataPtr allocate(size_t n) override {
         if (BlockPtr block = n && is_capturing() && !is_scratch ? reuse_in_pool(n) : nullptr) return lend(block);
         require_room(n);
@@ -128,8 +128,8 @@ struct Solid : c10::Allocator {
         return fresh;
     }
     void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
-} solid;
-c10::Allocator* const memory = &solid;
+} simulated_gpu;
+c10::Allocator* const memory = &simulated_gpu;
 
 extern "C" {
 

@@ -1,4 +1,4 @@
-"""ESRGAN 4x in fp16 on the hollow card: untiled, and in A1111's tiles."""
+"""ESRGAN 4x in fp16 on the counting GPU: untiled, and in A1111's tiles."""
 
 import functools
 import math

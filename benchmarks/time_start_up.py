@@ -10,6 +10,9 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
 from host import webui
 
 STEPS = ("load scripts/fastnorm.py", "app_started_callback/extension.py")

@@ -33,7 +33,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 def install():
     """Return its counters, each with a `value`: `launches`, and the bytes `used` and their `peak`."""
-    library = device.plug_in([Path(__file__).with_name("card.cpp")], "Hollow RTX", 89)
+    library = device.plug_in([Path(__file__).with_name("card.cpp")], "Counting RTX", 89)
     driver.LIBRARY, self_check.require_pass = library._name, lambda *_, **__: None
     device.answer(
         mem_get_info=(2**40,) * 2, memory_stats={"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}

@@ -17,16 +17,16 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, os.environ["COMFYUI_DIR"])
-sys.path.extend(map(str, Path(__file__).resolve().parents[1:3]))
+sys.path.extend(str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", ""))
 
 import utils.install_util  # noqa: F401 - before ComfyUI puts a folder with another `utils` on the path
 from comfy.cli_args import args as flags
 
 from lib_patch import runner
 from lib_patch.ops import channels_last
-from support import device, hollow, rungs
-from support.hollow import traffic
-from support.hollow import vae as counting
+from support import counting_gpu, device, rungs
+from support.counting_gpu import traffic
+from support.counting_gpu import vae as counting
 
 
 def wan(small):
@@ -147,7 +147,7 @@ def check(arguments):
 
 
 def card(arguments):
-    counters = hollow.install()
+    counters = counting_gpu.install()
     device.answer(get_allocator_backend="native", is_bf16_supported=True)
     device.answer(mem_get_info=(24 * 2**30,) * 2)
     sys.modules["triton"], flags.use_pytorch_cross_attention = None, True

@@ -1,4 +1,4 @@
-"""Forge's own UNets on the hollow card. Its `backend` needs Forge's Python, or one with the same packages."""
+"""Forge's own UNets on the counting GPU. Its `backend` needs Forge's Python, or one with the same packages."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""The real CUDA branch at full size, on the hollow card. It takes over its process, so it gets one of its own."""
+"""The real CUDA branch at full size, on the counting GPU. It takes over its process, so it gets one of its own."""
 
 import json
 import math
@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from support import ROOT, device, emulator
-from support.hollow import vae
+from support.counting_gpu import vae
 
-pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the hollow card needs a newer torch")
+pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the counting GPU needs a newer torch")
 
 
 @pytest.mark.parametrize(("large", "sizes"), [(1, 4), pytest.param(3, 100, marks=pytest.mark.full)])
@@ -19,7 +19,7 @@ def test_what_a_card_would_run(tmp_path, large, sizes):
     emulator.stand_in()
     options = ["--only", "sd15", "vae", "esrgan", "--blocks", "2", "--rounds", "1", "--sizes", str(sizes)]
     options += ["--large", str(large), "--json", tmp_path / "counts.json"]
-    subprocess.run([sys.executable, ROOT / "tests/hollow_card.py", *options], check=True)
+    subprocess.run([sys.executable, ROOT / "benchmarks/counting_gpu.py", *options], check=True)
     step, decode, memory, esrgan = json.loads((tmp_path / "counts.json").read_text()).values()
 
     for mode in ("FastNorm", "FastNorm half"):
@@ -50,7 +50,7 @@ def test_what_a_card_would_run(tmp_path, large, sizes):
 def test_wans_vae_on_a_small_card(tmp_path):
     emulator.stand_in()
     subprocess.run(
-        [sys.executable, ROOT / "tests/hollow_card.py", "--only", "wan", "--json", tmp_path / "c"], check=True
+        [sys.executable, ROOT / "benchmarks/counting_gpu.py", "--only", "wan", "--json", tmp_path / "c"], check=True
     )
     picture, video, longer = [*json.loads((tmp_path / "c").read_text())["wan"].values()][2::3]
     assert (picture["card"] <= 512e6, picture["ram"]) == (True, 0)
@@ -60,7 +60,14 @@ def test_wans_vae_on_a_small_card(tmp_path):
 @pytest.mark.full
 def test_upscalers_with_barriers_on_a_small_card(tmp_path):
     emulator.stand_in()
-    command = [sys.executable, ROOT / "tests/hollow_card.py", "--only", "upscalers", "--json", tmp_path / "counts"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/counting_gpu.py",
+        "--only",
+        "upscalers",
+        "--json",
+        tmp_path / "counts",
+    ]
     subprocess.run(command, check=True)
     assert max(each["card"] for each in json.loads((tmp_path / "counts").read_text())["upscalers"].values()) <= 512e6
 

@@ -1,4 +1,4 @@
-"""The memory and the convolutions of Stable Diffusion's VAE and of Wan's in fp16, on the hollow card."""
+"""The memory and the convolutions of Stable Diffusion's VAE and of Wan's in fp16, on the counting GPU."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""The CUDA branch with values, on the solid card. That takes over its process, so it gets one of its own."""
+"""The CUDA branch with values, on the simulated GPU. That takes over its process, so it gets one of its own."""
 
 import subprocess
 import sys
@@ -8,13 +8,13 @@ import torch
 
 from support import ROOT, device, emulator
 
-pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the solid card needs a newer torch")
+pytestmark = pytest.mark.skipif(torch.__version__ < device.OLDEST_TORCH, reason="the simulated GPU needs a newer torch")
 AS_A_CARD = """
 import pytest, torch
-from support import solid
+from support import simulated_gpu
 
 x = torch.arange(6.0).view(2, 3).cuda()
-assert (x.device.type, solid.card.used.value, (x @ x.T).tolist()) == ("cuda", 24, [[5, 14], [14, 50]])
+assert (x.device.type, simulated_gpu.card.used.value, (x @ x.T).tolist()) == ("cuda", 24, [[5, 14], [14, 50]])
 with torch.autocast("cuda"):
     assert ((x @ x.T).dtype, x.half().softmax(0).dtype) == (torch.float16, torch.float32)
 for bad, words in ((lambda: x.half() @ x.T, "mixes"), (lambda: x + x.cpu(), "same device")):
@@ -34,14 +34,14 @@ def test_the_card_and_every_mode_on_it(tmp_path):
     emulator.stand_in()
     (program := tmp_path / "program.py").write_text(AS_A_CARD)
     subprocess.run(
-        [sys.executable, ROOT / "tests/solid_card.py", "--card", "GTX 1660", "--gigabytes", "1", program], check=True
+        [sys.executable, ROOT / "tools/simulated_gpu.py", "--card", "GTX 1660", "--gigabytes", "1", program], check=True
     )
     command = [
         sys.executable,
         "-m",
         "pytest",
         "-q",
-        "--solid-card",
+        "--simulated-gpu",
         "-m",
         "gpu and not full",
         "tests/patching/test_card_modes.py",

@@ -47,7 +47,9 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
     hook = ctypes.c_void_p.in_dll(emulator.stand_in(), "put_off_kernel_hook")
     hook.value = ctypes.cast(library.put_off_kernel, ctypes.c_void_p).value
     tests = str(Path(__file__).parents[2])
-    self_check._BOOT += f"; sys.path.append({tests!r}); from support import solid; solid.install({name!r})"
+    self_check._BOOT += (
+        f"; sys.path.append({tests!r}); from support import simulated_gpu; simulated_gpu.install({name!r})"
+    )
     if not checked:
         self_check.require_pass = lambda *_, **__: None
 
@@ -55,9 +57,9 @@ def install(name="RTX 3060", gigabytes=8.0, checked=True):
 def require():
     """For a test that is marked gpu, but needs what only this card has."""
     if not vars(card):
-        import pytest  # a WebUI on the solid card has none
+        import pytest  # a WebUI on the simulated GPU has none
 
-        pytest.skip("needs the solid card")
+        pytest.skip("needs the simulated GPU")
 
 
 @contextlib.contextmanager

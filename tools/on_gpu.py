@@ -36,7 +36,7 @@ def steps(device, out):
         yield "bench", [*bench, *small], 300
         return
     yield "tests", [*tests, "-m", "gpu", "--full", "--numprocesses=auto", "--maxprocesses=8"], 150
-    yield "replay", [*python, "tests/time_replay.py", "--json", out / "replay.json"], 90
+    yield "replay", [*python, "benchmarks/time_replay.py", "--json", out / "replay.json"], 90
     yield "bench", bench, 165
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck", "initcheck"):

@@ -8,7 +8,7 @@ long launches, used, peak;
 }
 static void launch(int n = 1) { launches += is_capturing() ? 0 : n; }
 
-struct Hollow : c10::Allocator {
+struct Counting : c10::Allocator {
     size_t next = 1ull << 48;
     DataPtr allocate(size_t n) override {
         void* p = (void*)next;
@@ -17,8 +17,8 @@ struct Hollow : c10::Allocator {
         return {p, (void*)n, [](void* bytes) { used -= (long)bytes; }, CARD};
     }
     void copy_data(void*, const void*, size_t) const override {}
-} hollow;
-c10::Allocator* const memory = &hollow;
+} counting_gpu;
+c10::Allocator* const memory = &counting_gpu;
 
 static Tensor like(const Tensor& x, Ints size) { return make(size, x.scalar_type()); }
 static Tensor unary(const Tensor& x) {

@@ -15,15 +15,15 @@ from types import SimpleNamespace
 import torch
 
 sys.path.insert(0, os.environ["COMFYUI_DIR"])
-sys.path.extend(map(str, Path(__file__).resolve().parents[1:3]))
+sys.path.extend(str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", ""))
 
 import utils.install_util  # noqa: F401 - before ComfyUI puts a folder with another `utils` on the path
 from comfy.cli_args import args as flags
-from hollow_card import SETTLING_STEPS, host_seconds, show
+from counting_gpu import SETTLING_STEPS, host_seconds, show
 
 from lib_patch.runtime.undo import UndoLog
-from support import device, hollow
-from support.hollow import traffic
+from support import counting_gpu, device
+from support.counting_gpu import traffic
 
 COMMON = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "legacy": False}
 COMMON |= {"use_spatial_transformer": True, "use_checkpoint": False}
@@ -78,8 +78,8 @@ def on_the_cpu(arguments):
         print(f"{name:<22} {seconds:6.2f} s {medians[0] / seconds:6.2f}x, on {torch.get_num_threads()} threads")
 
 
-def on_the_hollow_card(arguments):
-    card, flags.use_pytorch_cross_attention = hollow.install(), True
+def on_the_counting_gpu(arguments):
+    card, flags.use_pytorch_cross_attention = counting_gpu.install(), True
     sys.modules["triton"], flags.disable_async_offload, flags.disable_pinned_memory = None, True, True
     device.answer(get_allocator_backend="native", is_bf16_supported=True)
     torch.set_num_threads(1)
@@ -132,7 +132,7 @@ def main():
     parser.add_argument("--modes", choices=MODES, nargs="+", default=[*MODES], help="on the card")
     arguments = parser.parse_args()
     with torch.inference_mode(arguments.place == "cpu"), torch.no_grad():
-        (on_the_cpu if arguments.place == "cpu" else on_the_hollow_card)(arguments)
+        (on_the_cpu if arguments.place == "cpu" else on_the_counting_gpu)(arguments)
 
 
 if __name__ == "__main__":

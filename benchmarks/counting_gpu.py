@@ -1,4 +1,4 @@
-"""Count the launches and bytes of whole models, and time their Python, on a card that computes nothing."""
+"""Count the launches and bytes of whole models, and time their Python, on the counting GPU, which computes nothing."""
 
 import argparse
 import functools
@@ -15,10 +15,11 @@ from pathlib import Path
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support import hollow
-from support.hollow import forge, host, traffic, upscaler, vae
+from support import counting_gpu
+from support.counting_gpu import forge, host, traffic, upscaler, vae
 
 WORKLOADS = {"sd15": "SD 1.5 UNet step, 512 px", "sdxl": "SDXL UNet step, 1024 px", "vae": "VAE decode, 512 px"}
 SETTLING_STEPS = 9
@@ -146,7 +147,7 @@ def main():
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    card, report = hollow.install(), {}
+    card, report = counting_gpu.install(), {}
     print(f"Counts, not speed: no GPU runs anything. torch {torch.__version__}, SDP attention.")
     for key, title, baseline, build, modes in races(arguments):
         try:

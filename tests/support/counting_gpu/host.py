@@ -1,4 +1,4 @@
-"""Stable Diffusion's models at full size on the hollow card, under stand-ins for what A1111 puts in their path."""
+"""Stable Diffusion's models at full size on the counting GPU, under stand-ins for what A1111 puts in their path."""
 
 import contextlib
 import io
