@@ -104,7 +104,7 @@ def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, **more):
     st.tuples(LAYOUTS, LAYOUTS),
     st.booleans(),
     st.sampled_from([None, "add", "sub"]),
-    st.sampled_from([Activation(), Activation("relu"), Activation("leaky_relu", (0.2,))]),
+    st.sampled_from([Activation(), Activation("relu"), Activation("leaky_relu", (0.2,)), Activation("mish")]),
 )
 def test_winograd(samples, panels, sides, padding, dtype, layouts, biased, join, activation):
     torch.manual_seed(0)
@@ -115,7 +115,8 @@ def test_winograd(samples, panels, sides, padding, dtype, layouts, biased, join,
     expected = copy.deepcopy(conv).double()(x.double())
     other = join and torch.randn(expected.shape).to(dtype)
     expected = getattr(torch, join)(expected, other) if join else expected
-    expected = expected if activation == Activation() else functional.leaky_relu(expected, sum(activation.scalars))
+    if activation != Activation():
+        expected = getattr(functional, activation.name)(expected, *activation.scalars)
     assert_near(convolve(x, conv.weight, conv.bias, padding, Epilogue(join, other, activation)), expected)
 
 

@@ -65,7 +65,9 @@ class Net:
         return (x if outputs == x.shape[1] else self.convolution(x, outputs, True)) + h
 
     def curve(self, x):
-        return self.random.choice([torch.tanh, functional.silu, functional.relu, functional.gelu, torch.neg])(x)
+        return self.random.choice(
+            [torch.tanh, functional.silu, functional.relu, functional.gelu, functional.mish, torch.neg]
+        )(x)
 
     def arithmetic(self, x):
         return self.random.choice(

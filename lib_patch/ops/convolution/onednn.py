@@ -37,7 +37,7 @@ def packing_pays(call: Call) -> bool:
 
 def can_finish(call: Call, epilogue: Epilogue) -> bool:
     if epilogue.other is None:
-        return True
+        return epilogue.activation.name != "mish"
     if call.kind == "conv2d" and 1 in (epilogue.other.shape[1], epilogue.other.shape[2:].numel()):
         return False  # its layout is ambiguous, on which torch 2.7 fails
     return epilogue.activation.name in {"conv2d": ("none", "relu"), "linear": ("none",)}.get(call.kind, ())

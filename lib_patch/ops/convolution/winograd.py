@@ -26,7 +26,7 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
         and (outputs % PANEL == 0 or (outputs < PANEL and channels >= SLICE and epilogue.other is None))
         and channels % PANEL == 0
         and not any(part.shape[1] % PANEL for part in call.beside)
-        and epilogue.activation.name in ("none", "relu", "leaky_relu")
+        and epilogue.activation.name in ("none", "relu", "leaky_relu", "mish")
         and min(call.input_shape()[2:]) >= TILE
         and call.reuse() >= max(_MIN_TILES * TILE**2, _MIN_WORK // (outputs * channels))
         and KERNEL.prepare(call.x.device, call.x.dtype) is None
@@ -57,6 +57,7 @@ def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Te
     job, workers = _plan(call.input_shape(), y.shape, chosen, rounds, torch.get_num_threads())
     (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
     job.runs = 1 if call.weight.is_contiguous() else 9
+    job.mish = epilogue.activation.name == "mish"
     job.leaky, job.slope = epilogue.activation.name != "none", sum(epilogue.activation.scalars)
     job.sign = 1 if epilogue.join == "add" else -1
 

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from numba import carray, from_dtype, types
 
-from ...runtime.cpu import matrices, rounding, simd
+from ...runtime.cpu import curves, matrices, rounding, simd
 from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, int64s, load, multiply_add, put, size_of, splat
 from .winograd_job import MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job, band_and_group
 
@@ -308,7 +308,9 @@ def _write_tile(
                     simd.prefetch(other, kind, at + 2 * TILE * panels * PANEL)
                     value = _plus(value, sign, load(other, kind, at, LANES))
                 spoilt = _plus(spoilt, 0.0, value)
-                simd.store(y, kind, at, LANES, simd.leak(value, slope) if leaky else value)
+                if leaky:
+                    value = curves.mish(value) if job.mish else simd.leak(value, slope)
+                simd.store(y, kind, at, LANES, value)
     return spoilt
 
 

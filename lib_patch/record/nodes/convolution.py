@@ -31,8 +31,8 @@ class Conv(Weighted):
     """Whether the input is doubled first. The filter is 3 x 3, and with no padding the input has its border already."""
     parts = 1
     """The number of inputs that hold the channels, side by side. Only the CPU's engines take more than one."""
-    slope: float | None = None
-    """The slope of a leaky ReLU that comes last, if there is one."""
+    activation = Activation()
+    """The ReLU, leaky ReLU or Mish that comes last, if any does."""
     pace = 0
     """The rows that the node makes in each turn of a sweep, rounded to a power of two. The plan sets this."""
 
@@ -128,16 +128,16 @@ class Conv(Weighted):
         geometry = self.stride, (padding, self.padding[1]), self.dilation, self.groups
         call = Call("conv2d", x, weight, bias, *geometry, beside=tuple(beside))
         other = inputs[-1] if inputs[self.parts :] else None
-        activation = Activation() if self.slope is None else Activation("leaky_relu", (self.slope,))
-        epilogue = Epilogue(None if other is None else "add", other, activation)
-        has_epilogue = (other is not None or activation.scalars) and not self.doubles
+        epilogue = Epilogue(None if other is None else "add", other, self.activation)
+        has_epilogue = (other is not None or self.activation != Activation()) and not self.doubles
         if has_epilogue and (y := self.on_engine(call, epilogue)) is not None:
             return cropped(y, first, start, stop)
         y = cropped(self._doubled(call) if self.doubles else self._convolved(call), first, start, stop)
         return self._activated(y if other is None else y.add_(other))
 
     def _activated(self, y: Tensor) -> Tensor:
-        return y if self.slope is None else torch.nn.functional.leaky_relu_(y, self.slope)
+        name, scalars, _ = self.activation
+        return y if name == "none" else getattr(torch.nn.functional, name)(y, *scalars, inplace=True)
 
     def _convolved(self, call: Call) -> Tensor:
         if call.x.is_cpu:

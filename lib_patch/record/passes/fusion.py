@@ -1,5 +1,6 @@
 """Join neighbouring nodes into one, so that a picture is read and written fewer times."""
 
+from ...ops.convolution.call import Activation
 from ...ops.dispatch import Operation
 from ...ops.leaky import LEAKY
 from ...ops.residual import RESIDUAL
@@ -25,7 +26,7 @@ def fused(outputs: list[Output], options: Options) -> list[Output]:
         if type(node) is Conv:
             node = _doubling(node)
             return _reading_apart(node) if alone and has_kernels and node.device.type == "cpu" else node
-        convs = [n for n in alone if type(n) is Conv and len(n.inputs) == n.parts and n.slope is None]
+        convs = [n for n in alone if type(n) is Conv and len(n.inputs) == n.parts and n.activation == Activation()]
         if convs and type(node) is GroupNorm and not convs[0].doubles and has(RESIDUAL, node):
             return node.replace(inputs=_deferring(node, convs))
         if not (convs and isinstance(node, Map)):
@@ -76,7 +77,7 @@ def _sum(node: Map, convs: list[Conv], has_kernel: bool) -> Node:
 
 
 def _finished(node: Map, conv: Conv, has_kernel: bool) -> Node:
-    """Let a convolution take in a factor or a leaky ReLU. On a card, our kernel for the latter takes in the bias."""
+    """Let a convolution take in a factor or an activation. On a card, our leaky ReLU's kernel takes in the bias."""
     if (node.dtype, node.scale) != (conv.dtype, conv.scale):
         return node
     if node.name == "gain" and conv.scale == conv.inputs[0].scale == 1 and 0.1 <= node.number <= 1:
@@ -84,4 +85,6 @@ def _finished(node: Map, conv: Conv, has_kernel: bool) -> Node:
     if node.name in ("leaky_relu", "prelu") and has_kernel and not conv.doubles:
         leaky = Leaky(_deferring(node, [conv]), node.shape)
         return leaky.replace(slope=node.number, scale=node.scale, serial=node.serial)
-    return conv.replace(slope=node.number) if node.name == "leaky_relu" else node
+    if node.name in ("relu", "leaky_relu", "mish"):
+        return conv.replace(activation=Activation(node.name, (node.number,) * (node.name == "leaky_relu")))
+    return node

@@ -14,6 +14,7 @@ from .simd import (
     call_llvm,
     inlined,
     instruction,
+    larger,
     leak,
     multiply_add,
     splat,
@@ -113,3 +114,11 @@ def gelu(gate: Any) -> Any:
 @inlined
 def silu_divisor(y: Any, kind: int) -> Any:
     return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
+
+
+@inlined
+def mish(x: Any) -> Any:
+    """Return x tanh(ln(1 + e^x)), which is x n / (n + 2) for n = e^x (e^x + 2). Beyond x = 20 that fraction is 1."""
+    power = power_of_two(larger(x * splat(-1.44269504), splat(-29.0)) * splat(-1.0), FP32)
+    n = power * (power + splat(2.0))
+    return x * (n / (n + splat(2.0)))

@@ -24,7 +24,7 @@ _BY_SHAPE = (
     "silu_ sub.Tensor sub_.Tensor sum.dim_IntList var_mean.correction pow.Tensor_Scalar linalg_vector_norm clamp "
     "clamp_ clamp_min div.Tensor mean.dim index.Tensor index_put_ _upsample_nearest_exact2d leaky_relu leaky_relu_ "
     "index_select replication_pad3d reflection_pad3d replication_pad2d reflection_pad2d "
-    "upsample_nearest3d sqrt mish tanh relu relu_ normal_ gather flip"
+    "upsample_nearest3d sqrt mish mish_ tanh relu relu_ normal_ gather flip"
 )
 _zeros = set()
 """The memory that has been zeroed. All other is taken to hold something."""
