@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib.util
 import re
 import subprocess
@@ -64,6 +65,17 @@ def test_layers_import_only_from_those_beneath_them():
     assert not upwards
 
 
+def test_no_files_import_each_other_in_a_circle():
+    modules = {".".join(file.with_suffix("").parts).removesuffix(".__init__"): file for file in FILES}
+
+    def file_at(path):
+        """The path's last name is a module, or else a name inside the module before it."""
+        return modules.get(".".join(path)) or modules.get(".".join(path[:-1]))
+
+    graph = {file: set(map(file_at, imports(file))) - {None, file} for file in FILES}
+    graphlib.TopologicalSorter(graph).prepare()  # raises a CycleError that lists the circle
+
+
 def test_only_a_hosts_own_package_imports_the_host():
     """ldm and sgm are used only if the host has imported them."""
     allowed = {"modules": "webui", "comfy": "comfy", "server": "comfy", "ldm": None, "sgm": None}
@@ -72,7 +84,7 @@ def test_only_a_hosts_own_package_imports_the_host():
 
 
 def test_a_subprocess_is_the_only_way_up():
-    """Code in a string escapes the rule on layers. The self-check's process tries the rules too, so it starts in them."""
+    """Code in a string escapes the rule on layers. The self-check's process tries the patches, so it starts above."""
     sources = {file: source_of(file) for file in FILES if file.name != "peer.py"}  # a program
     found = {
         (file.name, *words)
