@@ -1,7 +1,6 @@
 """The most memory that a call takes at once, beyond what was there before it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +41,13 @@ class _Tally(TorchDispatchMode):
         self._alive: dict[StorageWeakRef, int] = {}
         self.peak = 0
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = function(*args, **kwargs or {})
         given = _storages((args, kwargs))
         self._alive = {storage: size for storage, size in self._alive.items() if not storage.expired()}
@@ -51,7 +56,7 @@ class _Tally(TorchDispatchMode):
         return result
 
 
-def _storages(values: Any) -> dict[StorageWeakRef, int]:
+def _storages(values: object) -> dict[StorageWeakRef, int]:
     tensors = [
         v for v in tree_flatten(values)[0] if isinstance(v, Tensor) and v.layout == torch.strided and not v.is_meta
     ]

@@ -38,7 +38,7 @@ def count(name: str, value: int) -> None:
         raise ValueError(f"{name} must be at least 1, not {value}")
 
 
-def choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not isinstance(value, _SIMPLE) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -56,7 +56,7 @@ def eps(value: float) -> None:
         raise ValueError(f"eps must not be negative, not {value}")
 
 
-def _pair(name: str, value: Any) -> tuple[Any, Any]:
+def _pair(name: str, value: object) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list):
         return value, value
     if len(value) != 2:
@@ -64,7 +64,7 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def factors(name: str, value: Any) -> tuple[int, int]:
+def factors(name: str, value: object) -> tuple[int, int]:
     x, y = _pair(name, value)
     for factor in (x, y):
         count(name, factor)
@@ -73,7 +73,7 @@ def factors(name: str, value: Any) -> tuple[int, int]:
     return int(x), int(y)
 
 
-def scales(value: Any) -> tuple[float, float]:
+def scales(value: object) -> tuple[float, float]:
     x, y = _pair("scale", value)
     for scale in (x, y):
         number("scale", scale)
@@ -82,7 +82,7 @@ def scales(value: Any) -> tuple[float, float]:
     return float(x), float(y)
 
 
-def padding(value: Any) -> tuple[int, ...]:
+def padding(value: object) -> tuple[int, ...]:
     """Return (x0, x1, y0, y1)."""
     if not isinstance(value, tuple | list) or not all(type(pad) is int or isinstance(pad, Integral) for pad in value):
         raise TypeError(f"pad must be a tuple of ints, not {value!r}")

@@ -1,5 +1,6 @@
 """What the operations' self-check cases share."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from ..runtime.cuda.errors import CudaError
 LAYOUTS = (torch.channels_last, torch.contiguous_format)
 
 
-def require(kernel: Any, device: torch.device, tensors: Any, options: Any, expected: Tensor) -> None:
+def require(
+    kernel: ModuleType, device: torch.device, tensors: Any, options: tuple[object, ...], expected: Tensor
+) -> None:
     """Run the kernel twice on the card. It must come within one rounding of `expected`, with the same bits."""
     x, arguments = tensors[0], (*(t if t is None else t.to(device) for t in tensors), *options)
     first, second = (kernel.plan(*arguments)(*arguments).cpu() for _ in range(2))

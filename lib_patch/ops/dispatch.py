@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Operation:
     """The definition, in plain torch operations: the backend "naive"."""
     fallback: Function
     """The fastest way without a kernel of ours."""
-    kernels: dict[str, Any]
+    kernels: dict[str, ModuleType]
     """A module for each type of device. `prepare(device, dtype)` returns None, or why the kernel cannot run.
     `plan(...)` returns the function that runs it, for any call with that signature.
     """
@@ -45,7 +46,7 @@ class Operation:
     def on_cards(self) -> Kernels:
         return self.kernels["cuda"].KERNELS
 
-    def __call__(self, backend: str, tensors: Tensors, options: tuple[Any, ...] = ()) -> Tensor:
+    def __call__(self, backend: str, tensors: Tensors, options: tuple[object, ...] = ()) -> Tensor:
         """`run`, for a caller that may be traced or trained."""
         if must_use_torch_ops(*tensors):
             return self.reference(*tensors, *options)
@@ -56,7 +57,7 @@ class Operation:
             return launch(*tensors, *options)
         return _Differentiable.apply(self, backend, options, *tensors)
 
-    def run(self, backend: str, tensors: Any, options: tuple[Any, ...] = ()) -> Tensor:
+    def run(self, backend: str, tensors: Any, options: tuple[object, ...] = ()) -> Tensor:
         """Nothing may be recording, and no gradient wanted."""
         key, present = (backend, options, tensors[0].shape), [t for t in tensors if t is not None]
         gaps = len(present) < len(tensors) and [t is None for t in tensors]
@@ -76,7 +77,7 @@ class Operation:
             self.forget()
             return self._plan(backend, tensors, options)(*tensors, *options)
 
-    def _plan(self, backend: str, tensors: Any, options: tuple[Any, ...]) -> Function:
+    def _plan(self, backend: str, tensors: Any, options: tuple[object, ...]) -> Function:
         self.check(*tensors, *options)
         x = tensors[0]
         chosen = self.resolve(backend, x.device, x.dtype)
@@ -142,7 +143,7 @@ class _Differentiable(torch.autograd.Function):
     """The kernel going forward; going back, the derivative of the reference. Only the inputs are kept."""
 
     @staticmethod
-    def forward(ctx: Any, operation: Operation, backend: str, options: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, operation: Operation, backend: str, options: tuple[object, ...], *tensors: Tensor) -> Tensor:
         ctx.reference, ctx.options = operation.reference, options
         ctx.save_for_backward(*tensors)
         return operation.run(backend, tensors, options)

@@ -32,7 +32,7 @@ def kernels_in(file: Path) -> Kernels:
 
 
 def launcher(
-    kernels: Kernels, tensors: tuple[Any, ...], rows: int, row: int, height: int = 0, width: int = 0
+    kernels: Kernels, tensors: tuple[Any, ...], rows: int, row: int, *, height: int = 0, width: int = 0
 ) -> Callable[..., bool] | None:
     """For a job of `rows` rows of `row` elements, or None if the kernel cannot take it.
 

@@ -24,13 +24,13 @@ def cpu_has_half_operations() -> bool:
     return True
 
 
-def is_needed(x: Any) -> bool:
+def is_needed(x: object) -> bool:
     return (
         isinstance(x, Tensor) and engines.needs_widening(x.dtype) and x.is_cpu and not torch_compat.cpu_is_autocasting()
     )
 
 
-def widened(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def widened(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     values = torch_compat.tree_flatten((args, kwargs))[0]
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
     if "out" in kwargs or not (floats and all(map(is_needed, floats))):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,14 +38,14 @@ def is_readable(parameter: Tensor | None) -> bool:
     return parameter is None or (parameter.dtype in KINDS and parameter.is_contiguous() and not parameter.is_neg())
 
 
-def readable(parameter: Any) -> Any:
+def readable(parameter: Tensor | None) -> Tensor | None:
     """A small optional tensor, or a copy of it that a kernel can read. The caller keeps it alive."""
-    if is_readable(parameter):
+    if parameter is None or is_readable(parameter):
         return parameter
     return parameter.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def kind_of(parameter: Any) -> int:
+def kind_of(parameter: Tensor | None) -> int:
     """Once it is `readable`."""
     return KINDS[parameter.dtype] if parameter is not None and is_readable(parameter) else KINDS[torch.float32]
 

@@ -75,7 +75,7 @@ class StreamedLot(Lot):
         self._copy(key, x, to_card=True)
         return x
 
-    def _copy(self, key: int, x: Tensor, to_card: bool) -> None:
+    def _copy(self, key: int, x: Tensor, *, to_card: bool) -> None:
         rest = x.as_strided((x.numel(),), (1,))
         self._stream.wait_stream(self._main)  # which is making the tensor, or still using that memory for another
         self._moving[key] = None, x

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ def _spills() -> bool:
     return sys.platform == "win32" or (SYSTEM / "dev/dxg").exists()
 
 
-def _cached(statistics: Any) -> int:
+def _cached(statistics: Mapping[str, int]) -> int:
     """What torch can give back. The gaps between its tensors it cannot, and a large tensor does not fit them."""
     kinds = ("reserved", "allocated", "inactive_split")
     reserved, allocated, gaps = (statistics.get(f"{kind}_bytes.all.current", 0) for kind in kinds)
@@ -123,6 +123,6 @@ class Ceiling:
         self._slack -= size
 
 
-def has_run_out(error: Exception, surely: bool = False) -> bool:
+def has_run_out(error: Exception, *, surely: bool = False) -> bool:
     is_sure = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or _FULL.search(str(error))
     return bool(is_sure or (not surely and _MAYBE_FULL.search(str(error))))

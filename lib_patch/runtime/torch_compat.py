@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
@@ -124,7 +124,7 @@ _NAMESPACES = [
 ]
 
 
-def is_own(function: Any) -> bool:
+def is_own(function: object) -> bool:
     """Whether a function that torch has reported to a mode or a subclass is torch's."""
     return (
         function.__globals__.get("__name__") in _HOMES if type(function) is FunctionType else type(function) in _NATIVE
@@ -157,7 +157,7 @@ MOVE = "_apply"
 OLD_HOOK_TABLES = ("_forward_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
 
 
-def global_hooks() -> Any:
+def global_hooks() -> Sequence[Callable[..., object]]:
     before, after = torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
     return [*before.values(), *after.values()] if before or after else ()
 
@@ -183,13 +183,13 @@ def set_parameters(layer: nn.Module, table: dict[str, Any]) -> None:
     vars(layer)["_parameters"] = table
 
 
-def weight_and_bias(layer: Any, _: Any = None) -> tuple[Any, Any]:
+def weight_and_bias(layer: Any, _: object = None) -> tuple[Any, Any]:
     """Without `Module.__getattr__`, where they are parameters."""
     own = layer._parameters
     return own["weight"] if "weight" in own else layer.weight, own["bias"] if "bias" in own else layer.bias  # noqa: SIM401
 
 
-def lacks(layer: Any, *names: str) -> bool:
+def lacks(layer: nn.Module, *names: str) -> bool:
     """Whether a layer has no value of its own by these names. `getattr` would cost an exception for each."""
     own = layer.__dict__
     for name in names:
@@ -204,7 +204,7 @@ def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or "_compiled_call_impl" in own or "_orig_mod" in own["_modules"]
 
 
-def hooks_of(layer: Any) -> list[Any]:
+def hooks_of(layer: nn.Module) -> list[Any]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
@@ -345,7 +345,7 @@ def drop_storage(x: Tensor, message: str) -> Tensor:
 class _CountsCalls(torch.overrides.TorchFunctionMode):
     calls = 0
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: object, types: object, args: object = (), kwargs: object = None) -> Any:
         self.calls += 1
 
 

@@ -20,7 +20,7 @@ class UndoLog:
         while self._steps:
             self._steps.pop()()
 
-    def replace(self, target: Any, name: str, value: Any) -> None:
+    def replace(self, target: object, name: str, value: object) -> None:
         previous = vars(target).get(name, _ABSENT)
 
         def put_back() -> None:
@@ -34,13 +34,13 @@ class UndoLog:
         self.record(put_back)
         setattr(target, name, value)
 
-    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of `target.name` through `wrapper(original, *args, **kwargs)`."""
         original = getattr(target, name)
         active = True
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
 
         def switch_off() -> None:  # whoever wraps it after us keeps our function in their chain

@@ -45,5 +45,5 @@ def _resize(image: Image.Image, sides: Sequence[float], filter_name: str | None)
     width, height = (max(1, int(side)) for side in sides)
     chosen = filter_name or "lanczos3"  # SD.Next gives the upscaler's name
     context = SESSION.upscaling.contexts.current()
-    result = pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device, context.wraps)
+    result = pictures.resize(image, (width, height), _FILTERS.get(chosen, chosen), devices.device, wraps=context.wraps)
     return context.add(Upscale(wraps=context.wraps), result)

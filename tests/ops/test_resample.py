@@ -19,7 +19,7 @@ PHOTO = Image.fromarray(data.astronaut()[20:221, 150:317])
 
 
 def resize(image, scale, name="lanczos3", wraps=False):
-    return pictures.resize(image, tuple(round(side * scale) for side in image.size), name, emulator.CPU, wraps)
+    return pictures.resize(image, tuple(round(side * scale) for side in image.size), name, emulator.CPU, wraps=wraps)
 
 
 def levels(image):

@@ -95,7 +95,10 @@ def test_file_names_of_torchs_wheels(tmp_path, files, library, builtins):
     paths = [tmp_path / name for name in files.split()]
     for path in paths:
         path.touch()
-    assert (nvrtc._files_in(tmp_path), nvrtc._files_in(tmp_path, True)) == ([paths[library]], [paths[builtins]])
+    assert (nvrtc._files_in(tmp_path), nvrtc._files_in(tmp_path, builtins=True)) == (
+        [paths[library]],
+        [paths[builtins]],
+    )
 
 
 def test_a_damaged_library_is_passed_over(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ UNSURE = ["FIND was unable to find an engine", "CUBLAS_STATUS_NOT_INITIALIZED", 
 
 @pytest.mark.parametrize("text", [*SURE, *UNSURE, "an illegal memory access was encountered"])
 def test_each_librarys_words(text):
-    found = [shortage.has_run_out(RuntimeError(text), surely) for surely in (False, True)]
+    found = [shortage.has_run_out(RuntimeError(text), surely=surely) for surely in (False, True)]
     assert found == [text in SURE + UNSURE, text in SURE]
 
 

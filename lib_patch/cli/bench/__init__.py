@@ -60,30 +60,33 @@ def run(arguments: argparse.Namespace) -> None:
 def _run_suite(suite: str, device: torch.device, arguments: argparse.Namespace) -> dict[str, Any]:
     if suite == "cpu_models":
         print(f"\n== {suite}, fp32")
-        return {suite: cpu_models.run(min(arguments.rounds, 7), arguments.tiny, not arguments.no_compile)}
+        return {
+            suite: cpu_models.run(min(arguments.rounds, 7), tiny=arguments.tiny, with_compile=not arguments.no_compile)
+        }
     if suite in ("peers", "upscale", "sdxl_memory"):
         print(f"\n== {suite}, on the CPU")
         rounds, tiny = min(arguments.rounds, 5), arguments.tiny
         if suite == "sdxl_memory":
-            return {suite: peers.sdxl_memory(tiny)}
-        return {suite: peers.run(rounds, tiny, [suite] if suite == "upscale" else [], arguments.rivals)}
+            return {suite: peers.sdxl_memory(tiny=tiny)}
+        works = [suite] if suite == "upscale" else []
+        return {suite: peers.run(rounds, tiny=tiny, works=works, chosen=arguments.rivals)}
     if suite == "step":
         print(f"\n== {suite}, {arguments.dtype or 'fp16'}, on the CPU")
-        return {suite: step.run(DTYPES[arguments.dtype or "fp16"], min(arguments.rounds, 5), arguments.tiny)}
+        return {suite: step.run(DTYPES[arguments.dtype or "fp16"], min(arguments.rounds, 5), tiny=arguments.tiny)}
     if suite == "vae":
         print(f"\n== {suite}")
-        return {suite: vae.run(device, min(arguments.rounds, 5), arguments.tiny)}
+        return {suite: vae.run(device, min(arguments.rounds, 5), tiny=arguments.tiny)}
     # Most CPUs convolve fp16 very slowly, which would flatter us.
     name = arguments.dtype or ("fp16" if suite == "group_norm" or device.type == "cuda" else "fp32")
     print(f"\n== {suite}, {name}")
     dtype, rounds, tiny = DTYPES[name], arguments.rounds, arguments.tiny
     if suite == "group_norm":
         shapes = arguments.shape or ([(2, 64, 8, 8)] if tiny else group_norm.SHAPES)
-        return group_norm.run(shapes, device, dtype, rounds, not arguments.no_compile)
+        return group_norm.run(shapes, device, dtype, rounds, compiles=not arguments.no_compile)
     if suite == "models":
-        return {suite: models.run(device, dtype, min(rounds, 7), tiny)}
+        return {suite: models.run(device, dtype, min(rounds, 7), tiny=tiny)}
     try:
-        return {suite: {"dtype": name, **filters.SUITES[suite](device, dtype, rounds, tiny)}}
+        return {suite: {"dtype": name, **filters.SUITES[suite](device, dtype, rounds, tiny=tiny)}}
     except (ImportError, RuntimeError) as error:  # no Pillow; no half kernel in an old torch
         print(f"It could not run: {one_line(error)}")
         return {suite: {"skipped": one_line(error)}}

@@ -23,13 +23,15 @@ _CPU = torch.device("cpu")
 Contenders = dict[str, Callable[[], Tensor]]
 
 
-def run(rounds: int, tiny: bool, with_compile: bool) -> dict[str, Any]:
+def run(rounds: int, *, tiny: bool, with_compile: bool) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name in workloads.CPU_WORKLOADS:
         log = UndoLog()
         try:
             model, inputs = workloads.build(name, tiny, _CPU, torch.float32, log)
-            results[name] = _measure(model, inputs, name in workloads.IN_HALF, rounds, with_compile)
+            results[name] = _measure(
+                model, inputs, rounds, in_half=name in workloads.IN_HALF, with_compile=with_compile
+            )
             _print(f"{name.partition(',')[0]}, shrunk" if tiny else name, results[name])
         except ImportError as error:
             results[name] = {"skipped": one_line(error)}
@@ -39,7 +41,9 @@ def run(rounds: int, tiny: bool, with_compile: bool) -> dict[str, Any]:
     return results
 
 
-def _measure(stock: nn.Module, inputs: Any, in_half: bool, rounds: int, with_compile: bool) -> dict[str, Any]:
+def _measure(
+    stock: nn.Module, inputs: tuple[Tensor, ...], rounds: int, *, in_half: bool, with_compile: bool
+) -> dict[str, Any]:
     """Each contender has its own copy of the model, so that packs last from turn to turn."""
     apply(ours := copy.deepcopy(stock))
     contenders: Contenders = {"stock": functools.partial(stock, *inputs), "FastNorm": functools.partial(ours, *inputs)}
@@ -72,7 +76,7 @@ def _measure(stock: nn.Module, inputs: Any, in_half: bool, rounds: int, with_com
     }
 
 
-def _frozen(compiled: Callable[..., Tensor], inputs: Any) -> Tensor:
+def _frozen(compiled: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
     with torch_compat.freezing():
         return compiled(*inputs)
 

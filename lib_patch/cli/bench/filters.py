@@ -20,7 +20,7 @@ _LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 _RIVALS = ("zero-stuffing", "depthwise", "copy")
 
 
-def upfirdn2d(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
+def upfirdn2d(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
     taps = torch.tensor([1.0, 3, 3, 1], device=device, dtype=dtype) / 8
     kernel = torch.outer(taps, taps)
     table = Table("upfirdn2d with the [1, 3, 3, 1] kernel", 26, ["case", "fastnorm ms", "GB/s", *_RIVALS])
@@ -38,7 +38,9 @@ def upfirdn2d(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool)
     return {"results": results, "geometric_mean_speedup": means}
 
 
-def _race_upfirdn2d(x: Tensor, kernel: Tensor, options: Any, rounds: int) -> dict[str, Any]:
+def _race_upfirdn2d(
+    x: Tensor, kernel: Tensor, options: tuple[int, int, tuple[int, int]], rounds: int
+) -> dict[str, Any]:
     weights = kernel.expand(x.shape[1], 1, 4, 4).contiguous()
     contenders: dict[str, Callable[[], Any]] = {
         "fastnorm": functools.partial(ops.upfirdn2d, x, kernel, *options, backend=x.device.type),
@@ -61,7 +63,7 @@ def _depthwise(x: Tensor, weights: Tensor, up: int, down: int, pad: tuple[int, i
     return functional.conv2d(x, weights, stride=down, padding=pad[0], groups=len(weights))
 
 
-def lanczos(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
+def lanczos(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
     """From a Pillow picture to a Pillow picture, as the upscaler runs."""
     from PIL import Image
 
@@ -79,7 +81,7 @@ def lanczos(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -
     return result
 
 
-def local_response_norm(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
+def local_response_norm(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
     """AlexNet's first, and ten times as much of it."""
     results = {}
     for shape in [(1, 8, 5, 5)] if tiny else [(8, 96, 55, 55), (8, 96, 55, 550)]:

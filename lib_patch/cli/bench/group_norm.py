@@ -33,12 +33,14 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last)
 _ROTATED_BYTES = 128 << 20  # more than any card's L2 cache
 
 
-def run(shapes: list[Shape], device: torch.device, dtype: torch.dtype, rounds: int, compiles: bool) -> dict[str, Any]:
+def run(
+    shapes: list[Shape], device: torch.device, dtype: torch.dtype, rounds: int, *, compiles: bool
+) -> dict[str, Any]:
     """On a GPU, a small tensor's time is mostly Python's. So there the kernels also race alone, in CUDA graphs."""
     headings = ["shape", "fastnorm ms", "ns/element", "extra kB", *RIVALS]
     table, results = Table("Group norm + SiLU", 16, headings), []
     for shape in shapes:
-        results.append(result := _measure(shape, device, dtype, rounds, compiles))
+        results.append(result := _measure(shape, device, dtype, rounds, compiles=compiles))
         ours = result["seconds"]["fastnorm"]
         costs = [f"{ours * 1e3:.3f}", f"{ours * 1e9 / math.prod(shape):.3f}", result["extra_bytes"] // 1000]
         table.row(_label(shape), *costs, *_ratios(result["speedup"]))
@@ -54,7 +56,7 @@ def run(shapes: list[Shape], device: torch.device, dtype: torch.dtype, rounds: i
     return report
 
 
-def _measure(shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int, compiles: bool) -> dict[str, Any]:
+def _measure(shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int, *, compiles: bool) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     sizes = (shape, shape[1], shape[1])
     x, weight, bias = (torch.randn(size, generator=generator).to(device, dtype) for size in sizes)
@@ -104,7 +106,10 @@ def _in_graphs(contenders: dict[str, Any], inputs: list[Tensor], rounds: int) ->
     """Bandwidth counts the passes made over the tensor: three where the kernel reads it twice, otherwise two."""
     x, graphs = inputs[0], {name: as_graph(contender) for name, contender in contenders.items()}
     result = _timings(race(graphs, rounds, x.device), len(inputs))
-    passes = {"fastnorm": 3 if cuda_tiles.cut(x.shape, x.dtype, GROUPS, True).moments_bytes else 2, "copy": 2}
+    passes = {
+        "fastnorm": 3 if cuda_tiles.cut(x.shape, x.dtype, GROUPS, channels_last=True).moments_bytes else 2,
+        "copy": 2,
+    }
     return result | {"bytes_per_second": {name: n * x.nbytes / result["seconds"][name] for name, n in passes.items()}}
 
 
@@ -134,7 +139,13 @@ class _Results(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.tensors: list[Tensor] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor):
             self.tensors.append(result)

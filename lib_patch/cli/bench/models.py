@@ -35,7 +35,7 @@ MODES = {
 }
 
 
-def run(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
+def run(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name in workloads.WORKLOADS:
         title = f"{name.partition(',')[0]}, shrunk" if tiny else name
@@ -54,7 +54,7 @@ def run(device: torch.device, dtype: torch.dtype, rounds: int, tiny: bool) -> di
 class _Runner:
     """Switches one model between the modes, as six copies of SDXL would fit few cards."""
 
-    def __init__(self, model: Any, inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self.model, self.inputs = model, inputs
         self.upcasting = {layer: type(layer) for layer in model.modules() if type(layer).__name__ == "GroupNorm32"}
         self.mode: Mode | None = None

@@ -13,9 +13,12 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
 
 _SD15 = {"cross_attention_dim": 768, "attention_head_dim": 8}  # despite its name, that is the number of heads
 _TWO_LEVELS = {
@@ -61,7 +64,7 @@ def draw_inputs(work: str, side: int) -> dict[str, Any]:
     }
 
 
-def build(work: str, dtype: Any) -> Any:
+def build(work: str, dtype: "torch.dtype") -> "torch.nn.Module":
     """Each weight is drawn in float32 and cast at once, so that the peak is not that of a float32 model."""
     import torch
 
@@ -69,6 +72,7 @@ def build(work: str, dtype: Any) -> Any:
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    model: Any
     with torch.device("meta"):
         model = libraries.esrgan()(**WORKS[work][0]) if work.endswith("upscale") else _from_diffusers(work)
     for layer in model.modules():
@@ -78,12 +82,12 @@ def build(work: str, dtype: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _from_diffusers(work: str) -> Any:
+def _from_diffusers(work: str) -> "torch.nn.Module":
     import torch
     from diffusers import AutoencoderKL, UNet2DConditionModel
 
     class FromTensors(torch.nn.Module):
-        def forward(self, *inputs: Any) -> Any:
+        def forward(self, *inputs: "torch.Tensor") -> "torch.Tensor":
             model: Any = self.model
             return (model.decode if decodes else model)(*inputs, return_dict=False)[0]
 
@@ -165,7 +169,7 @@ def _load(contender: str, work: str, folder: Path, threads: int) -> Runner:
     return lambda: model(*tensors).float().numpy()
 
 
-def _in_tiles(model: Any, x: Any) -> Any:
+def _in_tiles(model: "torch.nn.Module", x: "torch.Tensor") -> "torch.Tensor":
     """A1111's, of 192 pixels with an overlap of at least 8. They are not blended, which would cost more."""
     side, y = x.shape[2], x.new_empty(1, 3, 4 * x.shape[2], 4 * x.shape[3])
     starts = np.linspace(0, max(side - 192, 0), -((8 - side) // 184)).astype(int)

@@ -41,7 +41,7 @@ class Answer(NamedTuple):
     result: np.ndarray
 
 
-def run(rounds: int, tiny: bool, works: Iterable[str] = (), chosen: Collection[str] = RIVALS) -> dict[str, Any]:
+def run(rounds: int, *, tiny: bool, works: Iterable[str] = (), chosen: Collection[str] = RIVALS) -> dict[str, Any]:
     runtimes = _installed()
     results: dict[str, Any] = {"versions": {name: version_of(name) for name in runtimes}}
     print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))
@@ -69,7 +69,7 @@ def run(rounds: int, tiny: bool, works: Iterable[str] = (), chosen: Collection[s
     return results
 
 
-def sdxl_memory(tiny: bool) -> dict[str, Any]:
+def sdxl_memory(*, tiny: bool) -> dict[str, Any]:
     """One step each, one after the other, as two copies of SDXL fit in few machines."""
     _installed()
     table, peaks = Table("SDXL UNet step, 1024 px", 14, ["", "peak GB"]), {}

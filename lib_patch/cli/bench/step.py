@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class Work(NamedTuple):
     multiplications: int
 
 
-def run(dtype: torch.dtype, rounds: int, tiny: bool) -> dict[str, Any]:
+def run(dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler reports an error where there is no card
     step = _build("tiny " * tiny + "step", dtype)
     step()  # which builds the kernels and the packs
@@ -59,7 +59,7 @@ def _profile(step: Callable[[], Any]) -> tuple[float, list[tuple[Work, float]]]:
     calls, log = [], UndoLog()
 
     def timed(describe: Callable[..., Work]) -> Callable[..., Any]:
-        def call(function: Callable[..., Any], *args: Any) -> Any:
+        def call(function: Callable[..., Any], *args: object) -> Any:
             with profiler.record_function("ours"):  # so that the calls of torch inside it do not count again
                 start, y = time.perf_counter(), function(*args)
                 if y is not None:
@@ -79,7 +79,7 @@ def _profile(step: Callable[[], Any]) -> tuple[float, list[tuple[Work, float]]]:
     return seconds, [*calls, *_torchs(profile.function_events)]
 
 
-def _torchs(events: Any) -> Iterator[tuple[Work, float]]:
+def _torchs(events: Sequence[Any]) -> Iterator[tuple[Work, float]]:
     for event in (event for event in events if event.cpu_parent is None):
         shapes, seconds = event.input_shapes, event.cpu_time_total / 1e6
         if event.name == "aten::linear":
@@ -90,16 +90,16 @@ def _torchs(events: Any) -> Iterator[tuple[Work, float]]:
             yield _attention(*shapes[:2]), seconds
 
 
-def _layer(weight: Any, rows: int) -> Work:
+def _layer(weight: Sequence[int], rows: int) -> Work:
     part = "linear layers" if math.prod(weight[2:]) == 1 else "3 x 3 convolutions"
     return Work(part, f"{part}, {rows} rows, {weight[1]} to {weight[0]}", rows * math.prod(weight))
 
 
-def _attention(q: Any, k: Any) -> Work:
+def _attention(q: Sequence[int], k: Sequence[int]) -> Work:
     return Work("attention", f"attention, {q[2]} queries, {k[2]} keys, heads of {q[3]}", 2 * math.prod(q) * k[2])
 
 
-def _summed(rounds: Any, field: str) -> dict[str, dict[str, float]]:
+def _summed(rounds: Sequence[list[tuple[Work, float]]], field: str) -> dict[str, dict[str, float]]:
     """The median seconds in a step, and the arithmetic, of each part or each shape. The costliest is first."""
     seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(rounds))
     gflop: dict[str, float] = defaultdict(float)

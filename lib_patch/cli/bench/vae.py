@@ -20,7 +20,7 @@ from .table import Table
 _SMALL_CARD = 2e9
 
 
-def run(device: torch.device, rounds: int, tiny: bool) -> dict[str, Any]:
+def run(device: torch.device, rounds: int, *, tiny: bool) -> dict[str, Any]:
     """On a card FastNorm runs in fp16, which it makes safe. Stock needs fp32 for SDXL's VAE."""
     log, results = UndoLog(), {}
     try:

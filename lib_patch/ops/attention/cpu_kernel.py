@@ -11,17 +11,28 @@ does a whole task, so the bits do not depend on the number of threads.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import matrices, rounding, simd
 from ...runtime.cpu.curves import moderate_power_of_two
-from ...runtime.cpu.simd import FP16, FP32, HAS_AVX512, LANES, get, inlined, larger, multiply_add, put, size_of, splat
+from ...runtime.cpu.simd import (
+    FP16,
+    FP32,
+    HAS_AVX512,
+    LANES,
+    Matrix,
+    get,
+    inlined,
+    larger,
+    multiply_add,
+    put,
+    size_of,
+    splat,
+)
 from .cpu_job import BLOCK, CHUNK, HEADER, LAY_OUT, STATE, STEP, Job
 
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 ROWS = STEP if HAS_AVX512 else STEP // 2  # of a product
 HIGHEST, TOTAL, SHRINK = range(0, STATE, BLOCK)
 SCORES, WORDS, QUERIES = (4 * (STATE + chunks * CHUNK * BLOCK) for chunks in range(3))  # bytes into the scratch
@@ -34,7 +45,7 @@ _weigh = matrices.product(ROWS, BLOCK, transposed=True, shrinks=True)
 
 
 @inlined
-def _widen(job: Any, to: int, source: Any, kind: int, count: int, rows: int, factor: float) -> None:
+def _widen(job: Job, to: int, source: Matrix, kind: int, count: int, rows: int, factor: float) -> None:
     """Copy `count` tokens, times a factor, to `rows` rows of whole vectors. The rest is zeros."""
     size, width, squares = job.size, job.width, splat(0.0)
     for row in range(rows):
@@ -53,7 +64,7 @@ def _widen(job: Any, to: int, source: Any, kind: int, count: int, rows: int, fac
 
 
 @simd.pasted
-def _lay_out(job: Any, kind: int, rounds: bool, scratch: int, head: int, chunk: int) -> None:
+def _lay_out(job: Job, kind: int, rounds: bool, scratch: int, head: int, chunk: int) -> None:
     """A record has the keys' scales, the keys as (key, number), and the values as (key or pair of keys, number)."""
     (sample, own), first, width = divmod(head, job.heads), chunk * CHUNK, job.width
     k = job.k + (sample * job.k_sample_step + own * job.k_head_step + first * job.k_token_step) * size_of(kind)
@@ -103,7 +114,7 @@ def _to_weights(scratch: int, kind: int, rounds: bool, keys: int, lane: int) -> 
 
 
 @simd.pasted
-def _attend(job: Any, kind: int, rounds: bool, scratch: int, records: int, sums: int) -> None:
+def _attend(job: Job, kind: int, rounds: bool, scratch: int, records: int, sums: int) -> None:
     size, width, scores, q = job.size, job.width, scratch + SCORES, scratch + QUERIES
     weights, key_step = scratch + WORDS if rounds else scores, width >> rounds
     for lane in range(0, BLOCK, LANES):
@@ -126,7 +137,7 @@ def _attend(job: Any, kind: int, rounds: bool, scratch: int, records: int, sums:
 
 
 @inlined
-def _round_queries(job: Any, q: int, records: int) -> bool:
+def _round_queries(job: Job, q: int, records: int) -> bool:
     """Round them in place, and return whether their scores will be exact enough."""
     key_scale, excess = np.float32(0), splat(0.0)
     for chunk in range(job.chunks):
@@ -139,7 +150,7 @@ def _round_queries(job: Any, q: int, records: int) -> bool:
 
 
 @simd.pasted
-def _run_task(job: Any, kind: int, rounds: bool, scratch: int, head: int, first: int) -> None:
+def _run_task(job: Job, kind: int, rounds: bool, scratch: int, head: int, first: int) -> None:
     (sample, own), size, width, count = divmod(head, job.heads), job.size, job.width, min(BLOCK, job.queries - first)
     q, sums, rows = scratch + QUERIES, scratch + QUERIES + 4 * width * BLOCK, scratch + QUERIES + 8 * width * BLOCK
     start = job.q + (sample * job.q_sample_step + own * job.q_head_step + first * job.q_token_step) * size_of(kind)
@@ -162,11 +173,11 @@ def _run_task(job: Any, kind: int, rounds: bool, scratch: int, head: int, first:
             simd.store(y, kind, i, STEP, simd.load(rows, FP32, lane * width + i, STEP) * inverse)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         scratch, rounds = (
             job.scratch + job.scratch_bytes * simd.take_ticket(job.counters),

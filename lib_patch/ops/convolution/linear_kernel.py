@@ -13,17 +13,28 @@ The sums are float32, and a row's do not depend on how the work is shared.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import matrices, rounding, simd
 from ...runtime.cpu.curves import gelu
-from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, load, multiply_add, size_of, splat, store
+from ...runtime.cpu.simd import (
+    FP16,
+    FP32,
+    LANES,
+    Vector,
+    fetch,
+    get,
+    inlined,
+    load,
+    multiply_add,
+    size_of,
+    splat,
+    store,
+)
 from .linear_job import BAND, GROUP, HALF, ROUND, SLICE, WEIGHT_WORDS, Job
 
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 WIDTH = HALF if simd.HAS_AVX512 else LANES  # a band's sums then take three quarters of the registers
 MARGIN = 1024.0
 """A row is refused if its results are not so many times as large as the error that rounding gives them."""
@@ -33,7 +44,7 @@ _room_for_rounded_weights = simd.on_the_stack(SLICE // 2)
 
 
 @simd.pasted
-def _round_inputs(job: Any) -> None:
+def _round_inputs(job: Job) -> None:
     """The first stage."""
     while True:
         start = simd.take_ticket(job.counters + 8) * 4 * GROUP
@@ -49,7 +60,7 @@ def _round_inputs(job: Any) -> None:
 
 
 @inlined
-def _output(job: Any, sheet: int, column: int) -> int:
+def _output(job: Job, sheet: int, column: int) -> int:
     """Which of the layer's outputs this column of the sheet is."""
     return sheet * HALF + column % HALF + column // HALF * job.columns if job.gates else sheet * 2 * HALF + column
 
@@ -61,7 +72,7 @@ def _place(column: int, height: int) -> int:
 
 
 @inlined
-def _transpose_weights(job: Any, kind: int, rounds: bool, to: int, output: int, first: int, depth: int) -> None:
+def _transpose_weights(job: Job, kind: int, rounds: bool, to: int, output: int, first: int, depth: int) -> None:
     """The slice of 16 outputs' weights. Rounded words are transposed as if they were float32."""
     source, step = job.weights + (output * job.inputs + first) * size_of(kind), job.inputs
     if rounds:
@@ -78,7 +89,7 @@ def _transpose_weights(job: Any, kind: int, rounds: bool, to: int, output: int, 
 
 
 @inlined
-def _check_band(job: Any, sums: int, top: int, sheet: int, weight_squares: Any) -> None:
+def _check_band(job: Job, sums: int, top: int, sheet: int, weight_squares: Vector) -> None:
     """Refuse the rows whose first 16 results are drowned. `weight_squares` are the squared scales of those columns."""
     slices, scales = (job.inputs + job.depth - 1) // job.depth, simd.float32s(job.scales)
     least = weight_squares * splat(MARGIN**2 * rounding.NOISE / slices)
@@ -91,7 +102,7 @@ def _check_band(job: Any, sums: int, top: int, sheet: int, weight_squares: Any) 
 
 
 @inlined
-def _write_band(job: Any, kind: int, sums: int, top: int, sheet: int, width: int) -> None:
+def _write_band(job: Job, kind: int, sums: int, top: int, sheet: int, width: int) -> None:
     y, bias, other, columns, gates, sign = job.y, job.bias, job.other, job.columns, job.gates, splat(job.sign)
     start, rows = _output(job, sheet, 0), min(BAND, job.rows)
     for column in range(0, HALF if gates else width, LANES):
@@ -107,7 +118,7 @@ def _write_band(job: Any, kind: int, sums: int, top: int, sheet: int, width: int
 
 
 @simd.pasted
-def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet: int) -> None:
+def _run_sheet(job: Job, kind: int, scratch: int, start: int, bands: int, sheet: int) -> None:
     """The last band moves up to end at the last row. Some rows are then written twice, with the same bits."""
     width, inputs = 2 * HALF if job.gates else min(2 * HALF, job.columns - sheet * 2 * HALF), job.inputs
     rounds, pieces, size, step = kind == FP16 and job.rounds != 0, width // WIDTH, size_of(kind), job.row_step
@@ -147,11 +158,11 @@ def _run_sheet(job: Any, kind: int, scratch: int, start: int, bands: int, sheet:
                 _write_band(job, kind, sums, top, sheet, width)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         if kind == FP16 and job.stage == ROUND:
             return _round_inputs(job)

@@ -15,21 +15,8 @@ STORE_FILTERS, CONVOLVE = range(2)  # the stages
 
 _FIELDS = (
     *("sources", "source_count"),  # an address and a number of channels, for each part of the input
-    *(
-        "y",
-        "weights",
-        "bias",
-        "other",
-        "zeros",
-        "scratch",
-        "counters",
-        "leaky",
-        "mish",
-        "doubled",
-        "runs",
-        "stage",
-        "rounds",
-    ),
+    *("y", "weights", "bias", "other", "zeros", "scratch", "counters"),
+    *("leaky", "mish", "doubled", "runs", "stage", "rounds"),
     *("channels", "slices", "panels", "group", "height", "width", "out_height", "out_width", "pad_y", "pad_x"),
     *("tiles", "tiles_y", "tiles_x", "block", "blocks", "parts"),
     "chosen",  # the numbers of the tiles to make, or 0 for all

@@ -18,17 +18,30 @@ The transforms interpolate at 0, +-A, +-B and infinity. These A and B lose fewer
 are exact. The transforms and the sums are float32, and a pixel's do not depend on how the work is shared.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import curves, matrices, rounding, simd
-from ...runtime.cpu.simd import FP16, FP32, LANES, fetch, get, inlined, int64s, load, multiply_add, put, size_of, splat
+from ...runtime.cpu.simd import (
+    FP16,
+    FP32,
+    LANES,
+    Matrix,
+    Vector,
+    fetch,
+    get,
+    inlined,
+    int64s,
+    load,
+    multiply_add,
+    put,
+    size_of,
+    splat,
+)
 from .winograd_job import MOST_PANELS, PANEL, POINTS, SCALES, SLICE, STORE_FILTERS, TILE, Job, band_and_group
 
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 BAND, _ = band_and_group()
 MARGIN = 400.0
 """A tile is refused if a pixel's results are not so many times as large as the error that rounding gives them."""
@@ -55,13 +68,13 @@ _by_one, _by_two = (matrices.product(BAND, panels * PANEL) for panels in (1, 2))
 
 
 @inlined
-def _get_six(address: int, index: int, step: int) -> Any:
+def _get_six(address: int, index: int, step: int) -> tuple[Vector, ...]:
     a, b, c = get(address, index), get(address, index + step), get(address, index + 2 * step)
     return a, b, c, get(address, index + 3 * step), get(address, index + 4 * step), get(address, index + 5 * step)
 
 
 @inlined
-def _put_six(address: int, index: int, step: int, values: Any) -> None:
+def _put_six(address: int, index: int, step: int, values: tuple[Vector, ...]) -> None:
     put(address, index, values[0])
     put(address, index + step, values[1])
     put(address, index + 2 * step, values[2])
@@ -71,12 +84,12 @@ def _put_six(address: int, index: int, step: int, values: Any) -> None:
 
 
 @inlined
-def _plus(a: Any, factor: float, b: Any) -> Any:
+def _plus(a: Vector, factor: float, b: Vector) -> Vector:
     return multiply_add(splat(factor), b, a)
 
 
 @inlined
-def _input_points(d: Any) -> Any:
+def _input_points(d: tuple[Vector, ...]) -> tuple[Vector, ...]:
     even_a, odd_a = _plus(d[4], -BB, d[2]), _plus(d[3], -BB, d[1])
     even_b, odd_b = _plus(d[4], -AA, d[2]), _plus(d[3], -AA, d[1])
     first = _plus(_plus(d[4], -AA - BB, d[2]), AA * BB, d[0])
@@ -86,21 +99,21 @@ def _input_points(d: Any) -> Any:
 
 
 @inlined
-def _filter_points(a: Any, b: Any, c: Any) -> Any:
+def _filter_points(a: Vector, b: Vector, c: Vector) -> tuple[Vector, ...]:
     even_a, even_b = _plus(a, AA, c) * splat(_AT_A), _plus(a, BB, c) * splat(_AT_B)
     at_a, at_b = _plus(even_a, A * _AT_A, b), _plus(even_b, B * _AT_B, b)
     return a * splat(_AT_0), at_a, _plus(even_a, -A * _AT_A, b), at_b, _plus(even_b, -B * _AT_B, b), c
 
 
 @inlined
-def _pixels(m: Any) -> Any:
+def _pixels(m: tuple[Vector, ...]) -> tuple[Vector, ...]:
     even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     second, third = _plus(odd_a * splat(A), B, odd_b), _plus(even_a * splat(AA), BB, even_b)
     return m[0] + even_a + even_b, second, third, _plus(_plus(m[5], A * AA, odd_a), B * BB, odd_b)
 
 
 @inlined
-def _corner(job: Any, tile: int) -> tuple[int, int, int]:
+def _corner(job: Job, tile: int) -> tuple[int, int, int]:
     """The sample, and the first output row and column."""
     rows, column = divmod(int64s(job.chosen)[tile] if job.chosen else tile, job.tiles_x)
     sample, row = divmod(rows, job.tiles_y)
@@ -108,7 +121,7 @@ def _corner(job: Any, tile: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _transform_channels(to: int, kind: int, pixels: Any, c: int) -> None:
+def _transform_channels(to: int, kind: int, pixels: Sequence[int], c: int) -> None:
     """One vector of a tile, from channel `c` of the pixels at these addresses."""
     rows = _room_for_a_tile()
     for i in range(0, POINTS * POINTS, POINTS):
@@ -121,7 +134,7 @@ def _transform_channels(to: int, kind: int, pixels: Any, c: int) -> None:
 
 
 @simd.pasted
-def _transform_input(job: Any, kind: int, rounds: bool, inputs: int, tile: int) -> None:
+def _transform_input(job: Job, kind: int, rounds: bool, inputs: int, tile: int) -> None:
     """To (slice, tile, point, channel), with a tile's scales after its points. A tile past the last is zeros."""
     sample, top, left = _corner(job, min(tile, job.tiles - 1))
     pixels, addresses, sources = int64s(_room_for_a_tile()), int64s(_room_for_a_tile()), int64s(job.sources)
@@ -151,7 +164,7 @@ def _transform_input(job: Any, kind: int, rounds: bool, inputs: int, tile: int) 
 
 
 @inlined
-def _gather_taps(job: Any, kind: int, rounds: bool, to: int, panel: int, count: int, first: int) -> None:
+def _gather_taps(job: Job, kind: int, rounds: bool, to: int, panel: int, count: int, first: int) -> None:
     """An output's weights for the slice lie in nine runs if they are channels-last, and else in one."""
     runs, width, length = job.runs, 9 * job.channels, 9 * min(SLICE, job.channels - first) // job.runs
     for n in range(count):
@@ -167,7 +180,7 @@ def _gather_taps(job: Any, kind: int, rounds: bool, to: int, panel: int, count: 
 
 
 @inlined
-def _fetch_weights(job: Any, kind: int, panel: int, count: int, first: int, point: int) -> None:
+def _fetch_weights(job: Job, kind: int, panel: int, count: int, first: int, point: int) -> None:
     """One point's share of a slice's weights, ahead of their use: the processor cannot follow so many short runs."""
     if first >= job.channels:
         panel, first = panel + count, 0
@@ -178,13 +191,13 @@ def _fetch_weights(job: Any, kind: int, panel: int, count: int, first: int, poin
 
 
 @inlined
-def _down_a_filter(taps: int, index: int, factors: Any) -> Any:
+def _down_a_filter(taps: int, index: int, factors: tuple[float, ...]) -> Vector:
     top, middle, bottom = get(taps, index), get(taps, index + 3 * PANEL), get(taps, index + 6 * PANEL)
     return _plus(_plus(top * splat(factors[0]), factors[1], middle), factors[2], bottom)
 
 
 @inlined
-def _transform_filters(job: Any, rounds: bool, to: Any, taps: int, count: int, depth: int, row: int) -> None:
+def _transform_filters(job: Job, rounds: bool, to: Matrix, taps: int, count: int, depth: int, row: int) -> None:
     """One row of points, for `count` panels. `to` is an address, and the words from one point to the next."""
     factors, width, unrounded = _FILTER_ROWS[row], job.group * PANEL, _room_for_a_row()
     for n in range(count):
@@ -205,14 +218,14 @@ def _transform_filters(job: Any, rounds: bool, to: Any, taps: int, count: int, d
 
 
 @inlined
-def _stored(job: Any, panel: int, point: int, index: int) -> int:
+def _stored(job: Job, panel: int, point: int, index: int) -> int:
     """Where a panel's filters are stored for the slice of this index. The order is (group, point, slice)."""
     matrix = (panel // job.group * POINTS * POINTS + point) * job.slices + index
     return job.stored + (matrix * job.filter_step + panel % job.group * PANEL) * 4
 
 
 @simd.pasted
-def _store_filters(job: Any, kind: int, rounds: bool, taps: int) -> None:
+def _store_filters(job: Job, kind: int, rounds: bool, taps: int) -> None:
     """The first stage."""
     while True:
         panel, index = divmod(simd.take_ticket(job.counters + 8), job.slices)
@@ -225,13 +238,13 @@ def _store_filters(job: Any, kind: int, rounds: bool, taps: int) -> None:
 
 
 @inlined
-def _turn(job: Any, turn: int) -> tuple[int, int]:
+def _turn(job: Job, turn: int) -> tuple[int, int]:
     """A point and a slice. With stored filters the slices come first, so that a point's sums stay in the cache."""
     return divmod(turn, job.slices) if job.stored else divmod(turn, POINTS * POINTS)[::-1]
 
 
 @simd.pasted
-def _multiply(job: Any, kind: int, rounds: bool, scratch: int, tiles: int, panel: int, count: int) -> Any:
+def _multiply(job: Job, kind: int, rounds: bool, scratch: int, tiles: int, panel: int, count: int) -> Vector:
     """Step 2, for `count` panels from `panel` on. If it rounds, it returns the first panel's squared scales."""
     words, width, step, sums_step = SLICE >> rounds, job.group * PANEL, job.input_step, job.product_step
     weight_squares, share = splat(0.0), (job.filter_step * 4 * BAND // job.block + 64) // 64 * 64
@@ -273,7 +286,7 @@ def _multiply(job: Any, kind: int, rounds: bool, scratch: int, tiles: int, panel
 
 
 @inlined
-def _error_squares(job: Any, inputs: int) -> Any:
+def _error_squares(job: Job, inputs: int) -> float:
     """For the tile with these inputs, the variance that rounding gives a pixel if all filters' scales are 1."""
     total = splat(0.0)
     for index in range(job.slices):
@@ -285,8 +298,8 @@ def _error_squares(job: Any, inputs: int) -> Any:
 
 @inlined
 def _write_tile(
-    job: Any, kind: int, products: int, tile: int, corner: Any, panel: int, least: Any, checks: bool
-) -> Any:
+    job: Job, kind: int, products: int, tile: int, corner: tuple[int, int, int], panel: int, least: Vector, checks: bool
+) -> Vector:
     """Return zeros, or NaN where a result is not finite. If it `checks`, results' squares should reach `least`."""
     (sample, top, left), columns, spoilt = corner, _room_for_a_tile(), splat(0.0)
     y, other, sign, slope, leaky, panels = job.y, job.other, job.sign, splat(job.slope), job.leaky, job.panels
@@ -315,7 +328,7 @@ def _write_tile(
 
 
 @simd.pasted
-def _run_task(job: Any, kind: int, rounds: bool, scratch: int, first: int, part: int) -> None:
+def _run_task(job: Job, kind: int, rounds: bool, scratch: int, first: int, part: int) -> None:
     tiles, errors, spoilt = min(job.block, job.tiles - first), simd.float32s(_room_for_a_tile()), splat(0.0)
     for slot in range((tiles + BAND - 1) // BAND * BAND):
         _transform_input(job, kind, rounds, scratch + slot * job.input_step * 4, first + slot)
@@ -336,11 +349,11 @@ def _run_task(job: Any, kind: int, rounds: bool, scratch: int, first: int, part:
         job.is_not_finite = 1
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         scratch, rounds = (
             job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes,

@@ -1,17 +1,12 @@
 """The Numba source of GEGLU. A row of the input holds a row's values, then its gates."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import gelu
 from ...runtime.cpu.simd import LANES, inlined, load, store
-from .cpu_job import Job
-
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 
 @inlined
@@ -20,11 +15,11 @@ def _write(x: int, y: int, kind: int, width: int, row: int, column: int, count: 
     store(y, kind, row * width + column, count, load(x, kind, at, count) * gelu(load(x, kind, at + width, count)))
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         x, y, width = job.x, job.y, job.width
         whole = width - width % LANES

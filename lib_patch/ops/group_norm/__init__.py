@@ -1,7 +1,5 @@
 """Group normalisation, with a fused add before it and a fused SiLU after it."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .. import checks
@@ -38,7 +36,14 @@ def group_norm(
 
 
 def _check(
-    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    channel_add: Tensor | None,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> None:
     """`channel_add` is the same for every sample: the bias of the convolution before."""
     checks.channels_first(x)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,16 +46,24 @@ def _cut(shape: torch.Size, num_groups: int, channels_last: bool, max_threads: i
     return job, job.threads * SCRATCH_ROWS * job.scratch_width * 4, sums_bytes
 
 
-def plan(x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, *options: Any) -> Callable[..., Tensor]:
+def plan(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    channel_add: Tensor | None,
+    num_groups: int,
+    eps: float,
+    silu: bool,
+) -> Callable[..., Tensor]:
     if channel_add is not None:  # the CPU's engines add a convolution's bias themselves
         return with_torchs_kernel
-    num_groups, eps, silu = options
     allocate, channels_last, readable = operands.allocator_for(x)
     shape, kernel = x.shape, KERNEL.compiled[x.dtype]
     kinds = [operands.kind_of(parameter) for parameter in (weight, bias, add)]
     converts = not all(map(operands.is_readable, (weight, bias, add)))
 
-    def run(x: Tensor, weight: Any, bias: Any, add: Any, *_: Any) -> Tensor:
+    def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, add: Tensor | None, *_: object) -> Tensor:
         y = allocate(x)
         memory.prefer_huge_pages(y)
         if not readable:
@@ -78,7 +86,7 @@ def plan(x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, *options
     return run
 
 
-def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
+def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
     """As in `parts`, and in the same form."""
     sums = _one_pass(MEASURE, x, None, (None, None, channel_add), num_groups, lambda _: None)
     count, (total, squares) = x.numel() // num_groups, sums[..., :2].sum(0).T
@@ -92,9 +100,9 @@ condensed = parts.condensed
 def normaliser(
     moments: list[Tensor],
     like: Tensor,
-    weight: Any,
-    bias: Any,
-    channel_add: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    channel_add: Tensor | None,
     num_groups: int,
     eps: float,
     silu: bool,
@@ -105,13 +113,20 @@ def normaliser(
         def fill(sums: Tensor) -> None:  # with those that this part would have, if it had the whole's moments
             sums[0, :, 1], sums[0, :, 2] = (variance + eps) * (x.numel() // num_groups), mean
 
-        _one_pass(NORMALISE, x, y, (weight, bias, channel_add), num_groups, fill, silu)
+        _one_pass(NORMALISE, x, y, (weight, bias, channel_add), num_groups, fill, silu=silu)
 
     return normalise
 
 
 def _one_pass(
-    passes: int, x: Tensor, y: Any, small: Any, num_groups: int, fill: Callable[[Tensor], None], silu: bool = False
+    passes: int,
+    x: Tensor,
+    y: Tensor | None,
+    small: Sequence[Tensor | None],
+    num_groups: int,
+    fill: Callable[[Tensor], None],
+    *,
+    silu: bool = False,
 ) -> Tensor:
     """Return the sums, by chunk and group."""
     geometry, scratch_bytes, _ = _cut(x.shape, num_groups, True, torch.get_num_threads())

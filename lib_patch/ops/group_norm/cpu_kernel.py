@@ -14,14 +14,13 @@ to float64 as offsets from the group's first element. A large mean therefore can
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import carray, from_dtype, njit, types
+from numba import carray, njit
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import silu_divisor
-from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
+from ...runtime.cpu.simd import FP32, LANES, Vector, inlined, load, multiply_add, splat, store
 from .cpu_job import COUNTER_BYTES, MEASURE, SCRATCH_ROWS, Job
 
 BLOCK = 128
@@ -29,21 +28,20 @@ BAND = 8  # rows summed between one load and store of the running sums
 AHEAD = 2048  # elements to prefetch by: the hardware's own prefetcher stops at every page
 # A thread's scratch: float32 rows with an entry a channel, then room for its own float64 `sums`.
 WEIGHT, BIAS, ADD, PIVOT, SUM, SQUARES, CENTRE, SCALE, SHIFT, OWN_SUMS = range(10)
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 
 @inlined
-def _get(scratch: Any, row: int, channel: int) -> Any:
+def _get(scratch: np.ndarray, row: int, channel: int) -> Vector:
     return load(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES)
 
 
 @inlined
-def _put(scratch: Any, row: int, channel: int, value: Any) -> None:
+def _put(scratch: np.ndarray, row: int, channel: int, value: Vector) -> None:
     store(scratch.ctypes.data, FP32, row * scratch.shape[1] + channel, LANES, value)
 
 
 @inlined
-def _fill(scratch: Any, row: int, count: int, address: int, kind: int, start: int, default: float) -> None:
+def _fill(scratch: np.ndarray, row: int, count: int, address: int, kind: int, start: int, default: float) -> None:
     """Widen `count` elements into a scratch row. Address 0 stands for an absent argument."""
     whole = count - count % LANES if address else 0
     for c in range(0, whole, LANES):
@@ -53,7 +51,7 @@ def _fill(scratch: Any, row: int, count: int, address: int, kind: int, start: in
 
 
 @inlined
-def _fetch_parameters(job: Any, scratch: Any, unit: int) -> None:
+def _fetch_parameters(job: Job, scratch: np.ndarray, unit: int) -> None:
     first = unit * job.channels
     _fill(scratch, WEIGHT, job.channels, job.weight, job.weight_kind, first % job.sample_channels, 1.0)
     _fill(scratch, BIAS, job.channels, job.bias, job.bias_kind, first % job.sample_channels, 0.0)
@@ -61,7 +59,9 @@ def _fetch_parameters(job: Any, scratch: Any, unit: int) -> None:
 
 
 @inlined
-def _sum_columns(x: int, channels: int, kind: int, scratch: Any, index: int, rows: int, c: int, count: int) -> None:
+def _sum_columns(
+    x: int, channels: int, kind: int, scratch: np.ndarray, index: int, rows: int, c: int, count: int
+) -> None:
     """Add `rows` rows of `count` channels to their running sums, held in registers meanwhile."""
     pivot, sum1, sum2 = _get(scratch, PIVOT, c), _get(scratch, SUM, c), _get(scratch, SQUARES, c)
     for row in range(rows):
@@ -74,7 +74,7 @@ def _sum_columns(x: int, channels: int, kind: int, scratch: Any, index: int, row
 
 
 @inlined
-def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
+def _sum_rows(job: Job, kind: int, scratch: np.ndarray, index: int, rows: int) -> None:
     """Channels-last: every channel's PIVOT, SUM and SQUARES over the block at `index`."""
     x, channels = job.x, job.channels
     whole = channels - channels % LANES
@@ -94,7 +94,7 @@ def _sum_rows(job: Any, kind: int, scratch: Any, index: int, rows: int) -> None:
 
 
 @inlined
-def _sum_run(job: Any, kind: int, scratch: Any, index: int, length: int, c: int) -> None:
+def _sum_run(job: Job, kind: int, scratch: np.ndarray, index: int, length: int, c: int) -> None:
     """Contiguous: one channel's PIVOT, SUM and SQUARES over the block at `index`."""
     x, head = job.x, min(LANES, length)
     scratch[PIVOT, c] = simd.total(load(x, kind, index, head)) / np.float32(head)
@@ -114,7 +114,7 @@ def _sum_run(job: Any, kind: int, scratch: Any, index: int, length: int, c: int)
 
 
 @njit(fastmath={"reassoc", "contract"}, **simd.OPTIONS)
-def _bank(scratch: Any, sums: Any, group: int, first: int, channels: int, pixels: int) -> None:
+def _bank(scratch: np.ndarray, sums: np.ndarray, group: int, first: int, channels: int, pixels: int) -> None:
     """Move a block's float32 sums for some of a group's channels into its float64 sums."""
     sum1, sum2, origin = 0.0, 0.0, sums[group, 2]
     for c in range(np.uint64(first), np.uint64(first + channels)):  # unsigned: no check for negative indices
@@ -127,7 +127,7 @@ def _bank(scratch: Any, sums: Any, group: int, first: int, channels: int, pixels
 
 
 @inlined
-def _measure(job: Any, kind: int, scratch: Any, sums: Any, base: int, start: int, stop: int) -> None:
+def _measure(job: Job, kind: int, scratch: np.ndarray, sums: np.ndarray, base: int, start: int, stop: int) -> None:
     """Fill `sums[group]` with the sum and the sum of squares of the offsets from an origin, and that origin."""
     width = job.channels // job.groups
     for group in range(job.groups):
@@ -148,7 +148,7 @@ def _measure(job: Any, kind: int, scratch: Any, sums: Any, base: int, start: int
 
 
 @inlined
-def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
+def _fold(job: Job, scratch: np.ndarray, unit_sums: np.ndarray) -> None:
     """Find each channel's y = (x - CENTRE) * SCALE + SHIFT.
 
     Folding CENTRE into SHIFT would save a subtraction, but leave a constant tensor off its bias.
@@ -177,7 +177,9 @@ def _fold(job: Any, scratch: Any, unit_sums: Any) -> None:
 
 
 @inlined
-def _affine(held: Any, kind: int, scratch: Any, index: int, count: int, c: int, channels_last: bool) -> Any:
+def _affine(
+    held: tuple[int, int, int], kind: int, scratch: np.ndarray, index: int, count: int, c: int, channels_last: bool
+) -> tuple[Vector, int]:
     """Normalise a vector of the channels from `c` on, or of channel `c`'s pixels. Return it and the next `c`."""
     x, y, channels = held
     simd.prefetch(x, kind, index + AHEAD)
@@ -191,7 +193,7 @@ def _affine(held: Any, kind: int, scratch: Any, index: int, count: int, c: int, 
 
 
 @inlined
-def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: int, channels_last: bool) -> None:
+def _write_run(job: Job, kind: int, scratch: np.ndarray, start: int, length: int, c: int, channels_last: bool) -> None:
     """Write `length` elements that begin in channel `c`."""
     y, silu, held = job.y, job.silu != 0, (job.x, job.y, job.channels)  # read once: a store might alias `job`
     end = start + length - length % LANES
@@ -220,7 +222,7 @@ def _write_run(job: Any, kind: int, scratch: Any, start: int, length: int, c: in
 
 
 @inlined
-def _normalise(job: Any, kind: int, scratch: Any, base: int, start: int, stop: int) -> None:
+def _normalise(job: Job, kind: int, scratch: np.ndarray, base: int, start: int, stop: int) -> None:
     if job.channels_last:
         rows = 1 if job.channels % LANES else stop - start  # rows of whole vectors join into one run
         for pixel in range(start, stop, rows):
@@ -230,11 +232,11 @@ def _normalise(job: Any, kind: int, scratch: Any, base: int, start: int, stop: i
             _write_run(job, kind, scratch, base + c * job.pixels + start, stop - start, c, False)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         all_sums = carray(simd.as_pointer(job.sums), (job.units, job.chunks, job.groups, 3), np.float64)
         slots = carray(simd.as_pointer(job.scratch), (job.threads, SCRATCH_ROWS, job.scratch_width), np.float32)

@@ -31,7 +31,14 @@ def plan(x: Tensor, *arguments: Any) -> Callable[..., Tensor]:
     room = (tiling.moments_bytes + tiling.affines_bytes) // x.element_size()
     pack_bytes, moments_bytes = tiling.pack_bytes, tiling.moments_bytes
 
-    def run(x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, *_: Any) -> Tensor:
+    def run(
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        add: Tensor | None,
+        channel_add: Tensor | None,
+        *_: object,
+    ) -> Tensor:
         y, source, moments = allocate(x), x.data_ptr(), 0
         if not readable or source % pack_bytes:
             source = y.copy_(x).data_ptr()
@@ -47,7 +54,7 @@ def plan(x: Tensor, *arguments: Any) -> Callable[..., Tensor]:
     return run
 
 
-def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
+def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
     """As in `parts`. The moments are the kernel's own, by channel and chunk."""
     tiling = cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True)
     moments = x.new_empty((x.shape[1], tiling.job.chunks, RECORD_BYTES), dtype=torch.uint8)
@@ -70,9 +77,9 @@ def condensed(moments: list[Tensor]) -> list[Tensor]:
 def normaliser(
     moments: list[Tensor],
     like: Tensor,
-    weight: Any,
-    bias: Any,
-    channel_add: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    channel_add: Tensor | None,
     num_groups: int,
     eps: float,
     silu: bool,

@@ -44,7 +44,9 @@ PROGRAM = Program(
 )
 
 
-def cut(shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: bool, in_parts: bool = False) -> Tiling:
+def cut(
+    shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: bool, *, in_parts: bool = False
+) -> Tiling:
     """Tiles depend on one sample's shape alone, so neither the batch size nor the card changes the order of a sum."""
     samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
     size = 16 // dtype.itemsize

@@ -5,7 +5,6 @@ These take any layout, on any device.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +12,13 @@ from torch.nn import functional
 
 from ...runtime.operands import widened
 
-Normalise = Callable[[Tensor, Tensor], Any]
+Normalise = Callable[[Tensor, Tensor], object]
 """Writes its first argument, normalised, into its second."""
 CHUNK = 2**22
 """So many elements are widened to float32 at once, or a sixteenth of the part if that is more."""
 
 
-def measure(x: Tensor, channel_add: Any, num_groups: int) -> Tensor:
+def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
     """The part's moments, in a form that the same module's `normaliser` reads. Here: count, mean and variance."""
     moments = []
     for chunk in _chunks(x):
@@ -39,9 +38,9 @@ def condensed(moments: list[Tensor]) -> list[Tensor]:
 def normaliser(
     moments: list[Tensor],
     like: Tensor,
-    weight: Any,
-    bias: Any,
-    channel_add: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    channel_add: Tensor | None,
     num_groups: int,
     eps: float,
     silu: bool,

@@ -1,7 +1,6 @@
 """Group norm in plain torch operations."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,14 @@ from ...runtime.operands import widened
 
 
 def naive(
-    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    channel_add: Tensor | None,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> Tensor:
     """The definition, in float32 or better: a variance overflows float16 from |x| = 256."""
     samples, channels = x.shape[:2]
@@ -41,7 +47,14 @@ def _group_mean(h: Tensor) -> Tensor:
 
 
 def with_torchs_kernel(
-    x: Tensor, weight: Any, bias: Any, add: Any, channel_add: Any, num_groups: int, eps: float, silu: bool
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    add: Tensor | None,
+    channel_add: Tensor | None,
+    num_groups: int,
+    eps: float,
+    silu: bool,
 ) -> Tensor:
     # Torch's CPU kernels lose digits on channels-last or half input, and its GPU ones refuse mixed dtypes.
     mixed = any(t is not None and t.dtype != x.dtype for t in (weight, bias, add))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ KERNELS = elementwise.kernels_in(Path(__file__).with_name("leaky.cu"))
 prepare = KERNELS.prepare
 
 
-def plan(x: Tensor, bias: Any, slopes: Tensor) -> Callable[..., Tensor]:
+def plan(x: Tensor, bias: Tensor | None, slopes: Tensor) -> Callable[..., Tensor]:
     fits = (
         x.is_contiguous(memory_format=torch.channels_last)
         and slopes.dtype is torch.float32
@@ -25,7 +24,7 @@ def plan(x: Tensor, bias: Any, slopes: Tensor) -> Callable[..., Tensor]:
     if not launch:
         return leaky
 
-    def run(x: Tensor, bias: Any, slopes: Tensor) -> Tensor:
+    def run(x: Tensor, bias: Tensor | None, slopes: Tensor) -> Tensor:
         y = torch.empty_like(x)
         return y if launch(y, x.data_ptr(), address(bias), slopes.data_ptr()) else leaky(x, bias, slopes)
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,21 +18,21 @@ from ..upfirdn2d.axis import Axis
 MAX_SIDE, MAX_PIXELS = 1 << 20, 1 << 31
 
 
-def _lanczos3(d: Any) -> Any:
+def _lanczos3(d: np.ndarray) -> np.ndarray:
     return np.sinc(d) * np.sinc(d / 3)
 
 
-def _mitchell(d: Any) -> Any:
+def _mitchell(d: np.ndarray) -> np.ndarray:
     """Mitchell and Netravali's cubic, with B = C = 1/3."""
     return np.where(d < 1, np.polyval([21, -36, 0, 16], d), np.polyval([-7, 36, -60, 32], d))
 
 
-def _kaiser(d: Any) -> Any:
+def _kaiser(d: np.ndarray) -> np.ndarray:
     return np.sinc(d) * np.i0(5 * np.sqrt(1 - (d / 4) ** 2))
 
 
 # Each with its radius in pixels. They need no scale, as every output's weights are made to sum to one.
-FILTERS: dict[str, tuple[Callable[[Any], Any], int]] = {
+FILTERS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
     "lanczos3": (_lanczos3, 3),
     "mitchell": (_mitchell, 2),
     "kaiser": (_kaiser, 4),
@@ -56,7 +55,9 @@ def resample(x: Tensor, scale: float | tuple[float, float], filter: str = "lancz
     height, width = map(int, x.shape[2:])  # a tracer's sizes are tensors
     check_size("scale", width * scale_x, height * scale_y)
     new_height, new_width = (max(1, int(size + 0.5)) for size in (height * scale_y, width * scale_x))
-    across, down = (resizer(*sizes, filter, edges == "wrap") for sizes in ((width, new_width), (height, new_height)))
+    across, down = (
+        resizer(*sizes, filter, wraps=edges == "wrap") for sizes in ((width, new_width), (height, new_height))
+    )
     h = both_ways(x.to(widened(x.dtype)), across, down)
     return x.clone() if h is x else layout.match(h.to(x.dtype), x)
 
@@ -82,7 +83,7 @@ def check_size(name: str, width: float, height: float) -> None:
 class Resizer:
     """One axis's filter. It holds arrays, since a tensor made in inference mode would spoil later training."""
 
-    def __init__(self, size: int, new_size: int, name: str, wraps: bool) -> None:
+    def __init__(self, size: int, new_size: int, name: str, *, wraps: bool) -> None:
         self._wraps = wraps
         function, radius = FILTERS[name] if size != new_size else (np.ones_like, 1)
         up, down = (length // math.gcd(size, new_size) for length in (new_size, size))

@@ -14,7 +14,7 @@ _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I;16", "I", "F")
 
 @torch.no_grad()
 def resize(
-    image: Image.Image, size: tuple[int, int], filter_name: str, device: torch.device, wraps: bool = False
+    image: Image.Image, size: tuple[int, int], filter_name: str, device: torch.device, *, wraps: bool = False
 ) -> Image.Image:
     """Palette and other unusual modes come back as grey, RGB or RGBA."""
     checks.choice("filter", filter_name, tuple(FILTERS))
@@ -22,7 +22,7 @@ def resize(
         raise ValueError(f"size must be at least one pixel each way, not {image.size} to {size}")
     check_size("size", *size)
     mode = _working_mode(image)
-    across, down = (resizer(old, new, filter_name, wraps) for old, new in zip(image.size, size, strict=True))
+    across, down = (resizer(old, new, filter_name, wraps=wraps) for old, new in zip(image.size, size, strict=True))
     result = Image.new(mode, size, None)
     result.info = {key: value for key, value in image.info.items() if key != "transparency"}
 

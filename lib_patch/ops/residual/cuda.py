@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ KERNELS = elementwise.kernels_in(Path(__file__).with_name("residual.cu"))
 prepare = KERNELS.prepare
 
 
-def plan(a: Tensor, b: Tensor, *biases: Any) -> Callable[..., Tensor]:
+def plan(a: Tensor, b: Tensor, *biases: Tensor | None) -> Callable[..., Tensor]:
     fits = (
         a.shape == b.shape
         and all(x.device == a.device and x.is_contiguous(memory_format=torch.channels_last) for x in (a, b))
@@ -25,7 +24,7 @@ def plan(a: Tensor, b: Tensor, *biases: Any) -> Callable[..., Tensor]:
     if not launch:
         return residual
 
-    def run(a: Tensor, b: Tensor, a_bias: Any, b_bias: Any) -> Tensor:
+    def run(a: Tensor, b: Tensor, a_bias: Tensor | None, b_bias: Tensor | None) -> Tensor:
         y = torch.empty_like(a)
         done = launch(y, a.data_ptr(), b.data_ptr(), address(a_bias), address(b_bias))
         return y if done else residual(a, b, a_bias, b_bias)

@@ -1,7 +1,5 @@
 """Each pixel's root-mean-square norm, with a fused SiLU, as in Wan's and Qwen-Image's VAE."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .. import checks
@@ -26,7 +24,7 @@ def rms_norm(
     return RMS_NORM(backend, (x, weight), (float(eps), act == "silu"))
 
 
-def _check(x: Tensor, weight: Any, eps: float, _: bool) -> None:
+def _check(x: Tensor, weight: Tensor | None, eps: float, _: bool) -> None:
     checks.channels_first(x)
     checks.companion("weight", weight, (x.shape[1],), x)
     checks.eps(eps)

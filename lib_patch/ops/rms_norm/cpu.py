@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +16,11 @@ KERNEL = jit.Kernel(__package__, "cpu_kernel")
 prepare = KERNEL.prepare
 
 
-def plan(x: Tensor, *_: Any) -> Callable[..., Tensor]:
+def plan(x: Tensor, *_: object) -> Callable[..., Tensor]:
     return _run if is_by_pixels(x) else rms_norm
 
 
-def _run(x: Tensor, weight: Any, eps: float, silu: bool) -> Tensor:
+def _run(x: Tensor, weight: Tensor | None, eps: float, silu: bool) -> Tensor:
     y, channels, counter = torch.empty_like(x), x.shape[1], ctypes.c_int64()
     memory.prefer_huge_pages(y)
     weight = (x.new_ones(channels) if weight is None else weight).float().contiguous().resolve_neg()

@@ -1,28 +1,24 @@
 """The Numba source of the root-mean-square norm. It reads each pixel twice, the second time from the cache."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import silu_divisor
-from ...runtime.cpu.simd import FP32, LANES, inlined, load, multiply_add, splat, store
-from .cpu_job import Job
-
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
+from ...runtime.cpu.simd import FP32, LANES, Vector, inlined, load, multiply_add, splat, store
 
 
 @inlined
-def _write(held: Any, kind: int, first: int, channel: int, count: int, scale: Any) -> None:
+def _write(held: tuple[int, int, int, int], kind: int, first: int, channel: int, count: int, scale: Vector) -> None:
     x, y, weight, silu = held
     value = load(x, kind, first + channel, count) * scale * load(weight, FP32, channel, count)
     store(y, kind, first + channel, count, value / silu_divisor(value, kind) if silu else value)
 
 
 @inlined
-def _normalise(held: Any, kind: int, first: int, channels: int, eps: float) -> None:
+def _normalise(held: tuple[int, int, int, int], kind: int, first: int, channels: int, eps: float) -> None:
     whole, squares = channels - channels % LANES, splat(0.0)
     for channel in range(0, whole, LANES):
         value = load(held[0], kind, first + channel, LANES)
@@ -38,11 +34,11 @@ def _normalise(held: Any, kind: int, first: int, channels: int, eps: float) -> N
         _write(held, kind, first, whole, channels - whole, scale)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
         while True:

@@ -4,7 +4,6 @@ import math
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ prepare = KERNELS.prepare
 _JOB = struct.Struct("3Pq2if0P")
 
 
-def plan(x: Tensor, *_: Any) -> Callable[..., Tensor]:
+def plan(x: Tensor, *_: object) -> Callable[..., Tensor]:
     columns, ragged = divmod(x.shape[1] * x.element_size(), 16)
     if ragged or columns > THREADS or not is_by_pixels(x):
         return rms_norm
@@ -28,7 +27,7 @@ def plan(x: Tensor, *_: Any) -> Callable[..., Tensor]:
         x.device, [(name_of("rms_norm", x.dtype), math.ceil(packs / (THREADS - THREADS % columns)))]
     )
 
-    def run(x: Tensor, weight: Any, eps: float, silu: bool) -> Tensor:
+    def run(x: Tensor, weight: Tensor | None, eps: float, silu: bool) -> Tensor:
         if x.data_ptr() % 16:
             return rms_norm(x, weight, eps, silu)
         y, weight = torch.empty_like(x), weight if weight is None else weight.float().contiguous().resolve_neg()

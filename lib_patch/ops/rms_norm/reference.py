@@ -1,7 +1,5 @@
 """The root-mean-square norm in plain torch operations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,7 +8,7 @@ from ...runtime import layout
 from ...runtime.operands import widened
 
 
-def rms_norm(x: Tensor, weight: Any, eps: float, silu: bool) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, silu: bool) -> Tensor:
     h = x.to(widened(x.dtype))
     mean_square = h.square().mean(1, keepdim=True)
     h = h * torch.rsqrt(mean_square + 0 * mean_square + eps)  # an overflow must show as NaN, not as zeros

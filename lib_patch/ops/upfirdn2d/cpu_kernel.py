@@ -12,17 +12,16 @@ Pixels of whole vectors skip the dealing and merging, and are summed `pixelwise`
 Sums are float32, or float64 for that kind, which has no hand-made vectors.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
-from numba import carray, from_dtype, types
+from numba import carray
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.simd import (
     FP32,
     FP64,
     LANES,
+    Vector,
     float32s,
     float64s,
     inlined,
@@ -34,8 +33,6 @@ from ...runtime.cpu.simd import (
     store,
 )
 from .cpu_job import Job
-
-SIGNATURE = types.void(types.CPointer(from_dtype(np.dtype(Job))))
 
 
 @inlined
@@ -71,7 +68,9 @@ def _combine(to: int, to_kind: int, taps: int, count: int, kind: int, start: int
 
 
 @inlined
-def _vector_at(sources: Any, singles: Any, count: int, kind: int, index: int, lanes: int) -> Any:
+def _vector_at(
+    sources: Sequence[int], singles: Sequence[float], count: int, kind: int, index: int, lanes: int
+) -> Vector:
     total = splat(0.0)
     for tap in range(count):
         value = load(sources[2 * tap], kind, index, lanes)
@@ -115,7 +114,7 @@ def _transpose(to: int, source: int, rows: int, columns: int, pixel_bytes: int) 
 
 
 @inlined
-def _stage(job: Any, kind: int, scratch: int, staged: int, count: int) -> None:
+def _stage(job: Job, kind: int, scratch: int, staged: int, count: int) -> None:
     """Steps 1 and 2, from `count` taps. What lies beside the picture stays as the zeros that it began as."""
     wide = FP64 if kind == FP64 else FP32
     pixel_bytes = job.lanes * size_of(wide)
@@ -129,7 +128,7 @@ def _stage(job: Any, kind: int, scratch: int, staged: int, count: int) -> None:
 
 
 @inlined
-def _write_row(job: Any, kind: int, scratch: int, y: int, terms: int, first_weights: int) -> None:
+def _write_row(job: Job, kind: int, scratch: int, y: int, terms: int, first_weights: int) -> None:
     """Filter the staged terms along the row. Their weights begin at `first_weights`, and lie `up_y` rows apart."""
     wide = FP64 if kind == FP64 else FP32
     weights, lanes, phases = float64s(job.weights), job.lanes, job.phases
@@ -158,11 +157,11 @@ def _write_row(job: Any, kind: int, scratch: int, y: int, terms: int, first_weig
         _combine(y, kind, scratch, 1, wide, 0, job.out_width * lanes)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[Any], None]:
-    """The function that each thread runs, specialised for one element kind."""
+def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
+    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
 
-    def worker(jobs: Any) -> None:
-        _ = source_digest  # Numba's cache key covers a closure's values, but no source file besides this one
+    def worker(jobs: object) -> None:
+        _ = source_digest  # puts the digest in Numba's cache key
         job = carray(jobs, 1)[0]
         scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
         weights = float64s(job.weights)  # flipped; if separable, the column's and then the row's

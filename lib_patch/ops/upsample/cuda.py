@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,17 +14,19 @@ KERNELS = elementwise.kernels_in(Path(__file__).with_name("upsample.cu"))
 prepare = KERNELS.prepare
 
 
-def plan(phases: Tensor, bias: Any) -> Callable[..., Tensor]:
+def plan(phases: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
     samples, channels, height, width = phases.shape
     shape = (samples, channels // 4, 2 * height - 2, 2 * width - 2)
     fits = phases.is_contiguous(memory_format=torch.channels_last) and (
         bias is None or (bias.device, bias.shape, bias.stride()) == (phases.device, shape[1:2], (1,))
     )
-    launch = fits and elementwise.launcher(KERNELS, (phases, bias), samples * height * width, shape[1], height, width)
+    launch = fits and elementwise.launcher(
+        KERNELS, (phases, bias), samples * height * width, shape[1], height=height, width=width
+    )
     if not launch:
         return interleave
 
-    def run(phases: Tensor, bias: Any) -> Tensor:
+    def run(phases: Tensor, bias: Tensor | None) -> Tensor:
         y = torch.empty(shape, dtype=phases.dtype, device=phases.device, memory_format=torch.channels_last)
         return y if launch(y, phases.data_ptr(), address(bias)) else interleave(phases, bias)
 

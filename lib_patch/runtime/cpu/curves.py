@@ -1,6 +1,6 @@
 """The exponential and GELU, on the vectors of `simd`."""
 
-from typing import Any
+from llvmlite import ir
 
 from .simd import (
     FLOATS,
@@ -11,6 +11,7 @@ from .simd import (
     LANES,
     VECTOR,
     WORDS,
+    Vector,
     call_llvm,
     inlined,
     instruction,
@@ -22,11 +23,11 @@ from .simd import (
 )
 
 
-def _floor(builder: Any, value: Any) -> Any:
+def _floor(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return call_llvm(builder, f"llvm.floor.v{LANES}f32", FLOATS, value)
 
 
-def _as_exponent(builder: Any, value: Any) -> Any:
+def _as_exponent(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Limit to the exponents that float32 has. NaN becomes the lowest."""
     for comparison, limit in ((">", -125.0), ("<", 128.0)):
         limits = FLOATS([limit] * LANES)
@@ -34,13 +35,13 @@ def _as_exponent(builder: Any, value: Any) -> Any:
     return value
 
 
-def _avx512(builder: Any, name: str, *operands: Any) -> Any:
+def _avx512(builder: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
     every_lane, default_rounding = (FLOATS(None), I16(-1)), I32(4)
     return call_llvm(builder, f"llvm.x86.avx512.mask.{name}.ps.512", FLOATS, *operands, *every_lane, default_rounding)
 
 
 @instruction(VECTOR(VECTOR))
-def fraction(builder: Any, t: Any) -> Any:
+def fraction(builder: ir.IRBuilder, t: ir.Value) -> ir.Value:
     """t - floor(t), for an exponent t."""
     if HAS_AVX512:
         return _avx512(builder, "reduce", t, I32(9))  # round down, raising no exception
@@ -49,7 +50,7 @@ def fraction(builder: Any, t: Any) -> Any:
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
-def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
+def times_power_of_two(builder: ir.IRBuilder, value: ir.Value, t: ir.Value) -> ir.Value:
     """value * 2^floor(t), for a value in [1, 2) and an exponent t."""
     if HAS_AVX512:
         return _avx512(builder, "scalef", value, t)
@@ -58,19 +59,19 @@ def times_power_of_two(builder: Any, value: Any, t: Any) -> Any:
 
 
 @instruction(VECTOR(VECTOR))
-def _rounded_down(builder: Any, t: Any) -> Any:
+def _rounded_down(builder: ir.IRBuilder, t: ir.Value) -> ir.Value:
     return _floor(builder, t)
 
 
 @instruction(VECTOR(VECTOR))
-def _whole_power(builder: Any, n: Any) -> Any:
+def _whole_power(builder: ir.IRBuilder, n: ir.Value) -> ir.Value:
     """2^n for a whole n. Adding 2^23 moves n to the lowest bits, from where it is shifted into the exponent."""
     lowest = builder.bitcast(builder.fadd(n, FLOATS([2.0**23 + 127] * LANES)), WORDS)
     return builder.bitcast(builder.shl(lowest, words(23)), FLOATS)
 
 
 @inlined
-def _power_of_fraction(f: Any, kind: int) -> Any:
+def _power_of_fraction(f: Vector, kind: int) -> Vector:
     """A fitted polynomial, as exact as that kind of element needs."""
     if kind == FP32:  # relative error 1e-7
         p = multiply_add(f, splat(0.00186713057), splat(0.00901702925))
@@ -85,12 +86,12 @@ def _power_of_fraction(f: Any, kind: int) -> Any:
 
 
 @inlined
-def power_of_two(t: Any, kind: int) -> Any:
+def power_of_two(t: Vector, kind: int) -> Vector:
     return times_power_of_two(_power_of_fraction(fraction(t), kind), t)
 
 
 @inlined
-def moderate_power_of_two(t: Any, kind: int) -> Any:
+def moderate_power_of_two(t: Vector, kind: int) -> Vector:
     """2^t for a t within 126 of zero, or NaN, which it keeps. AVX2 saves a third on the limits."""
     if HAS_AVX512:
         return power_of_two(t, kind)
@@ -99,7 +100,7 @@ def moderate_power_of_two(t: Any, kind: int) -> Any:
 
 
 @inlined
-def gelu(gate: Any) -> Any:
+def gelu(gate: Vector) -> Vector:
     """max(g, 0) - |g| erfc(|g| / sqrt 2) / 2, by formula 7.1.26 of Abramowitz and Stegun: erfc to within 1.5e-7."""
     size = leak(gate, splat(-1.0))
     t = splat(1.0) / multiply_add(size, splat(0.3275911 * 0.70710678), splat(1.0))
@@ -112,12 +113,12 @@ def gelu(gate: Any) -> Any:
 
 
 @inlined
-def silu_divisor(y: Any, kind: int) -> Any:
+def silu_divisor(y: Vector, kind: int) -> Vector:
     return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
 
 
 @inlined
-def mish(x: Any) -> Any:
+def mish(x: Vector) -> Vector:
     """Return x tanh(ln(1 + e^x)), which is x n / (n + 2) for n = e^x (e^x + 2). Beyond x = 20 that fraction is 1."""
     power = power_of_two(larger(x * splat(-1.44269504), splat(-29.0)) * splat(-1.0), FP32)
     n = power * (power + splat(2.0))

@@ -36,7 +36,7 @@ class Kernel:
                     _require_room()
                     source: Any = importlib.import_module(self._module)
                     worker = source.worker_for(ALL_KINDS[dtype], _source_digest(Path(source.__file__)))
-                    self.compiled[dtype] = compile_c_function(worker, source.SIGNATURE)
+                    self.compiled[dtype] = compile_c_function(worker, _signature(source.Job))
                 except Exception as error:
                     self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
@@ -46,6 +46,14 @@ class Kernel:
         counters = (ctypes.c_int64 * 2)()
         job.counters = ctypes.addressof(counters)
         threads.run(self.compiled[dtype].address, ctypes.addressof(job), workers)
+
+
+def _signature(job: type[ctypes.Structure]) -> object:
+    """Return Numba's signature of `void worker(Job *job)`."""
+    import numba
+    import numpy as np
+
+    return numba.types.void(numba.types.CPointer(numba.from_dtype(np.dtype(job))))
 
 
 @functools.cache
@@ -62,7 +70,7 @@ def _source_digest(kernel: Path) -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def compile_c_function(function: Callable[..., Any], signature: Any) -> Any:
+def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
     """Return Numba's C callback for `function`. It must be kept alive while its address is used."""
     import numba
     from numba.core import event
@@ -73,13 +81,13 @@ def compile_c_function(function: Callable[..., Any], signature: Any) -> Any:
 
         is_said = False
 
-        def on_start(self, _: Any) -> None:
+        def on_start(self, _: object) -> None:
             if not self.is_said:
                 self.is_said = True
                 *_, folder, file = function.__module__.removesuffix("_kernel").split(".")
                 notices.say(f"building the CPU's {file if file == 'linear' else folder} kernel, once.")
 
-        def on_end(self, _: Any) -> None:
+        def on_end(self, _: object) -> None:
             pass
 
     def build(cache: bool) -> Any:

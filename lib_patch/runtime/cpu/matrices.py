@@ -1,7 +1,7 @@
 """Small matrix products that keep every sum in a register, and a transposition, for the vectors of `simd`."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
@@ -31,11 +31,11 @@ _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), _COUNT), ir.VectorType(I32, _
 _MATRIX = types.UniTuple(types.int64, 2)
 
 
-def _add_floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+def _add_floats(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     return call_llvm(builder, f"llvm.fmuladd.v{_COUNT}f32", _FLOATS, a, b, sums)
 
 
-def _add_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+def _add_pairs(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     """In each lane, add the products of the two 16-bit integers in `a` with the two in `b`."""
     if _HAS_VNNI:
         return call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * _COUNT}", _INTEGERS, sums, a, b)
@@ -46,23 +46,23 @@ def _add_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 class _Matrix:
     """Emits reads and writes of a matrix of 32-bit words, from its column `first` on."""
 
-    def __init__(self, builder: Any, address: Any, step: Any, first: Any = None) -> None:
+    def __init__(self, builder: ir.IRBuilder, address: ir.Value, step: ir.Value, first: ir.Value | None = None) -> None:
         self._builder, self._step = builder, step
         self._start = builder.gep(builder.inttoptr(address, I32.as_pointer()), [I64(0) if first is None else first])
 
-    def _at(self, row: Any, column: Any, kind: Any) -> Any:
+    def _at(self, row: ir.Value | int, column: ir.Value | int, kind: ir.Type) -> ir.Value:
         builder = self._builder
         row, column = (I64(index) if isinstance(index, int) else index for index in (row, column))
         index = builder.add(builder.mul(row, self._step), column)
         return builder.bitcast(builder.gep(self._start, [index]), kind.as_pointer())
 
-    def read(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
+    def read(self, row: ir.Value | int, column: ir.Value | int, kind: ir.Type = _FLOATS) -> ir.Value:
         return self._builder.load(self._at(row, column, kind), align=4)
 
-    def repeated(self, row: Any, column: Any, kind: Any = _FLOATS) -> Any:
+    def repeated(self, row: ir.Value | int, column: ir.Value | int, kind: ir.Type = _FLOATS) -> ir.Value:
         return broadcast(self._builder, self.read(row, column, kind.element), _COUNT)
 
-    def write(self, row: int, column: int, value: Any) -> None:
+    def write(self, row: int, column: int, value: ir.Value) -> None:
         self._builder.store(value, self._at(row, column, _FLOATS), align=4)
 
 
@@ -70,7 +70,15 @@ class _Tile:
     """Emits as many columns of a `product` as the registers can sum at once."""
 
     def __init__(
-        self, builder: Any, operands: Any, first: Any, *, rows: int, width: int, transposed: bool, shrinks: bool
+        self,
+        builder: ir.IRBuilder,
+        operands: Sequence[ir.Value],
+        first: ir.Value,
+        *,
+        rows: int,
+        width: int,
+        transposed: bool,
+        shrinks: bool,
     ) -> None:
         sums, left, scales, right = (cgutils.unpack_tuple(builder, pair) for pair in operands[:4])
         self._builder, self._depth, adds = builder, operands[4], operands[5]
@@ -97,15 +105,17 @@ class _Tile:
                 with branch:
                     self._scale(held, words, adds)
 
-    def _zeros(self, kind: Any) -> dict[tuple[int, int], Any]:
+    def _zeros(self, kind: ir.Type) -> dict[tuple[int, int], ir.Value]:
         places = itertools.product(self._rows, self._columns)
         return {place: cgutils.alloca_once_value(self._builder, kind(None)) for place in places}
 
-    def _before(self, row: int, column: int) -> Any:
+    def _before(self, row: int, column: int) -> ir.Value:
         sums = self._sums.read(row, column)
         return self._builder.fmul(sums, self._factors.read(0, column)) if self._factors else sums
 
-    def _accumulate(self, held: dict[tuple[int, int], Any], kind: Any, add: Any, words: Any) -> None:
+    def _accumulate(
+        self, held: dict[tuple[int, int], ir.Value], kind: ir.Type, add: Callable[..., ir.Value], words: ir.Value
+    ) -> None:
         builder, left = self._builder, self._left
         with cgutils.for_range(builder, words) as (i, _):
             vectors = {column: self._right.read(i, column, kind) for column in self._columns}
@@ -114,7 +124,7 @@ class _Tile:
                 for column, vector in vectors.items():
                     builder.store(add(builder, builder.load(held[row, column]), word, vector), held[row, column])
 
-    def _scale(self, held: dict[tuple[int, int], Any], words: Any, adds: bool) -> None:
+    def _scale(self, held: dict[tuple[int, int], ir.Value], words: ir.Value, adds: bool) -> None:
         builder, of_columns = self._builder, {column: self._right.read(words, column) for column in self._columns}
         for row in self._rows:
             of_row = self._scales.repeated(row, 0)
@@ -125,7 +135,7 @@ class _Tile:
                 self._sums.write(row, column, value if adds else builder.fmul(value, of_row))
 
 
-def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool = False) -> Any:
+def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool = False) -> Callable[..., None]:
     """A function (rounds, sums, left, scales, right, depth, adds) that multiplies `left` by `right`.
 
     `left` has `rows` rows of `depth` numbers, stored by column if it is `transposed`, and `right` has the `columns`.
@@ -137,7 +147,7 @@ def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool 
     of `left`'s rows, and the scales of `right`'s columns follow its last row.
     """
 
-    def emit(builder: Any, rounds: Any, *operands: Any) -> None:
+    def emit(builder: ir.IRBuilder, rounds: ir.Value, *operands: ir.Value) -> None:
         def multiply(in_integers: bool) -> None:
             spare = 1 + (in_integers and not _HAS_VNNI)  # for one number of `left`, and one product
             most = (_REGISTERS - spare) // (rows + 1) * _COUNT
@@ -157,16 +167,18 @@ def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool 
 
 
 @instruction(types.none(*[types.int64] * 5))
-def transpose(builder: Any, to: Any, to_step: Any, source: Any, kind: Any, step: Any) -> None:
+def transpose(
+    builder: ir.IRBuilder, to: ir.Value, to_step: ir.Value, source: ir.Value, kind: ir.Value, step: ir.Value
+) -> None:
     """Write four columns of a matrix with 16 rows, `step` elements apart, as four float32 vectors, `to_step` apart.
 
     The loads put each fourth row in place, so that no shuffle crosses the quarters of a vector, which is slow on AVX2.
     """
 
-    def join(a: Any, b: Any) -> Any:
+    def join(a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.shuffle_vector(a, b, ir.VectorType(I32, 2 * a.type.count)(list(range(2 * a.type.count))))
 
-    def mix(a: Any, b: Any, picks: tuple[int, ...]) -> Any:
+    def mix(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
         return builder.shuffle_vector(a, b, WORDS([first + pick for first in range(0, LANES, 4) for pick in picks]))
 
     def emit(case: int) -> None:

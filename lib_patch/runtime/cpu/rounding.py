@@ -11,8 +11,6 @@ if a large number of one operand meets a small one of the other. `is_drowned` se
 have it done again in float32.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -25,6 +23,8 @@ from .simd import (
     LANES,
     VECTOR,
     WORDS,
+    Matrix,
+    Vector,
     call_llvm,
     element_pointer,
     evens,
@@ -57,38 +57,38 @@ _SHORTS = ir.VectorType(I16, 2 * LANES)
 _room_for_squares = on_the_stack(MOST_ROWS)
 
 
-def _pick_shorts(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+def _pick_shorts(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, picks: list[int]) -> ir.Value:
     order = ir.VectorType(I32, 2 * LANES)(picks)
     return builder.bitcast(builder.shuffle_vector(*(builder.bitcast(x, _SHORTS) for x in (a, b)), order), FLOATS)
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
-def _pack_in_order(builder: Any, first: Any, second: Any) -> Any:
+def _pack_in_order(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """The lower halves of all 32 lanes."""
     return _pick_shorts(builder, first, second, list(range(0, 4 * LANES, 2)))
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
-def _pack_by_lane(builder: Any, low: Any, high: Any) -> Any:
+def _pack_by_lane(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
     """In each lane, the lower halves of both."""
     moved = builder.shl(builder.bitcast(high, WORDS), words(16))
     return _pick_shorts(builder, low, moved, [i + i % 2 * 2 * LANES for i in range(2 * LANES)])
 
 
 @inlined
-def _whole(value: Any, factor: Any) -> Any:
+def _whole(value: Vector, factor: Vector) -> Vector:
     return multiply_add(value, factor, splat(_WHOLE))
 
 
 @inlined
-def scales_for(squares: Any, other_squares: Any) -> Any:
+def scales_for(squares: Vector, other_squares: Vector) -> Vector:
     """The scales of 16 blocks, from the sums of squares of their two halves."""
     longer = larger(splat(_LEAST_SQUARES), larger(squares, other_squares))
     return multiply_add(squares + other_squares, splat(0.0), square_root(longer) * splat(1 / LENGTH))  # keeps a NaN
 
 
 @inlined
-def round_rows(to: Any, scales: int, source: Any, kind: int, rows: int, depth: int) -> None:
+def round_rows(to: Matrix, scales: int, source: Matrix, kind: int, rows: int, depth: int) -> None:
     """Round up to MOST_ROWS rows of `depth` numbers. A matrix is an address and the step between its rows.
 
     `depth` is a multiple of 16. Whole vectors are written, both to `scales` and to each row of `to`.
@@ -119,7 +119,7 @@ def round_rows(to: Any, scales: int, source: Any, kind: int, rows: int, depth: i
 
 
 @inlined
-def pack_columns(to: Any, source: Any, depth: int, scales: Any) -> None:
+def pack_columns(to: Matrix, source: Matrix, depth: int, scales: Vector) -> None:
     """As `round_columns`, for a caller that has found the scales."""
     factors = splat(1.0) / scales
     for i in range(depth // 2):
@@ -129,7 +129,7 @@ def pack_columns(to: Any, source: Any, depth: int, scales: Any) -> None:
 
 
 @inlined
-def round_columns(to: Any, source: Any, depth: int) -> None:
+def round_columns(to: Matrix, source: Matrix, depth: int) -> None:
     """Round 16 columns of `depth` float32 numbers, a multiple of 4. Their scales follow the last row of words."""
     first = second = third = fourth = splat(0.0)
     for i in range(0, depth, 4):
@@ -141,7 +141,7 @@ def round_columns(to: Any, source: Any, depth: int) -> None:
 
 
 @instruction(types.boolean(VECTOR, VECTOR))
-def is_drowned(builder: Any, results: Any, least_squares: Any) -> Any:
+def is_drowned(builder: ir.IRBuilder, results: ir.Value, least_squares: ir.Value) -> ir.Value:
     """Whether three quarters of the results are NaN, or have squares below these. A few are always small by chance."""
     squares = builder.fadd(builder.fmul(results, results), FLOATS([1e-16] * LANES))  # what fp16 rounds to zero is safe
     small = builder.bitcast(builder.fcmp_unordered("<", squares, least_squares), I16)
@@ -149,21 +149,21 @@ def is_drowned(builder: Any, results: Any, least_squares: Any) -> Any:
 
 
 @instruction(types.boolean(types.UniTuple(types.int64, 2), types.int64, types.int64))
-def is_lopsided(builder: Any, source: Any, rows: Any, count: Any) -> Any:
+def is_lopsided(builder: ir.IRBuilder, source: ir.Value, rows: ir.Value, count: ir.Value) -> ir.Value:
     """Whether a matrix of up to 65,536 fp16 numbers has a NaN, an infinity, or a number far above the typical one.
 
     The typical number is the geometric mean of those that are not zero, since zeros are rounded exactly. Each row is
     read 32 numbers at a time, and its last read is moved back to end with the row.
     """
 
-    def each(value: int) -> Any:
+    def each(value: int) -> ir.Value:
         return _SHORTS([value] * _SHORTS.count)
 
-    def reduced(name: str, tally: Any) -> Any:
+    def reduced(name: str, tally: ir.Value) -> ir.Value:
         wide = builder.zext(builder.load(tally), ir.VectorType(I32, _SHORTS.count))
         return call_llvm(builder, f"llvm.vector.reduce.{name}.v{_SHORTS.count}i32", I32, wide)
 
-    def pick(name: str, a: Any, b: Any) -> Any:
+    def pick(name: str, a: ir.Value, b: ir.Value) -> ir.Value:
         return call_llvm(builder, f"llvm.{name}.v{_SHORTS.count}i16", _SHORTS, a, b)
 
     (address, step), last = cgutils.unpack_tuple(builder, source), builder.sub(count, I64(_SHORTS.count))

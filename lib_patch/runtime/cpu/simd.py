@@ -6,12 +6,14 @@ target-neutral LLVM vectors, which become one AVX-512, two AVX2 or four NEON reg
 
 import operator
 import platform
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from . import instructions
@@ -47,25 +49,38 @@ def size_of(kind: int) -> int:
     return 8 if kind == FP64 else 4 if kind == FP32 else 2
 
 
+class Vector(Protocol):
+    """Sixteen float32 numbers inside a kernel. This class is only for annotations; Numba's type for them is VECTOR."""
+
+    def __add__(self, other: "Vector") -> "Vector": ...
+    def __sub__(self, other: "Vector") -> "Vector": ...
+    def __mul__(self, other: "Vector") -> "Vector": ...
+    def __truediv__(self, other: "Vector") -> "Vector": ...
+
+
+Matrix = tuple[int, int]
+"""Inside a kernel, a matrix is given as its address and the step from one row to the next."""
+
+
 class _Vector(types.Type):
     pass
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: _Vector) -> None:
+    def __init__(self, manager: object, numba_type: _Vector) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
 
 VECTOR = _Vector("fastnorm_float32x16")
 
 
-def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+def instruction(signature: Signature) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *operands)` into a function that Numba code calls with `signature`."""
 
-    def define(emit: Callable[..., Any]) -> Any:
-        def typer(context: Any, *operands: Any) -> Any:
-            def lower(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def typer(context: object, *operands: types.Type) -> object:
+            def lower(context: BaseContext, builder: ir.IRBuilder, _: object, packed: Sequence[ir.Value]) -> ir.Value:
                 # Numba optimises a function again after LLVM has prepared it for machine code. That may have made
                 # `null + address` of an address, and LLVM would then assume that nothing is read or written there.
                 builder.function.attributes.update(["null_pointer_is_valid"])  # `add` knows few attributes
@@ -81,11 +96,11 @@ def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 def _define_operator(function: Callable[..., Any], name: str) -> None:
     @type_callable(function)
-    def infer(context: Any) -> Any:
+    def infer(context: object) -> object:
         return lambda a, b: VECTOR if a == b == VECTOR else None
 
     @lower_builtin(function, VECTOR, VECTOR)
-    def lower(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: object, operands: Sequence[ir.Value]) -> ir.Value:
         return getattr(builder, name)(*operands)
 
 
@@ -95,42 +110,42 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 
-def call_llvm(builder: Any, name: str, returns: Any, *operands: Any) -> Any:
+def call_llvm(builder: ir.IRBuilder, name: str, returns: ir.Type, *operands: ir.Value) -> ir.Value:
     prototype = ir.FunctionType(returns, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
 
 
-def broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
     blank = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(blank, scalar, I32(0)), blank, ir.VectorType(I32, lanes)(None))
 
 
-def words(value: int) -> Any:
+def words(value: int) -> ir.Value:
     return WORDS([value] * LANES)
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     limit = broadcast(builder, builder.trunc(count, I32))
     return builder.icmp_signed("<", WORDS(list(range(LANES))), limit)
 
 
-def element_pointer(builder: Any, address: Any, index: Any, bits: Any) -> Any:
+def element_pointer(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, bits: ir.VectorType) -> ir.Value:
     offset = builder.mul(index, I64(bits.element.width // 8))
     return builder.inttoptr(builder.add(address, offset), bits.as_pointer())
 
 
-def bits_of(kind: int) -> Any:
+def bits_of(kind: int) -> ir.VectorType:
     return WORDS if kind == FP32 else _SHORTS
 
 
-def for_kind(builder: Any, kind: Any, emit: Callable[[int], None]) -> None:
+def for_kind(builder: ir.IRBuilder, kind: ir.Value, emit: Callable[[int], None]) -> None:
     """Branch on the element kind. LLVM drops the branches where `kind` is a constant."""
     for case in (FP32, FP16, BF16):
         with builder.if_then(builder.icmp_signed("==", kind, I64(case))):
             emit(case)
 
 
-def widen(builder: Any, bits: Any, kind: int) -> Any:
+def widen(builder: ir.IRBuilder, bits: ir.Value, kind: int) -> ir.Value:
     if kind == FP16:
         return builder.fpext(builder.bitcast(bits, _HALVES), FLOATS)
     if kind == BF16:
@@ -138,7 +153,7 @@ def widen(builder: Any, bits: Any, kind: int) -> Any:
     return builder.bitcast(bits, FLOATS)
 
 
-def _narrow(builder: Any, value: Any, kind: int) -> Any:
+def _narrow(builder: ir.IRBuilder, value: ir.Value, kind: int) -> ir.Value:
     if kind == FP16:
         return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
     bits = builder.bitcast(value, WORDS)
@@ -152,7 +167,7 @@ def _narrow(builder: Any, value: Any, kind: int) -> Any:
 
 
 @instruction(VECTOR(types.int64, types.int64, types.int64, types.int64))
-def load(builder: Any, address: Any, kind: Any, index: Any, count: Any) -> Any:
+def load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Value, index: ir.Value, count: ir.Value) -> ir.Value:
     """Read `count` (1 to LANES) elements from `address[index]`. The other lanes are zero."""
     result = cgutils.alloca_once(builder, FLOATS)
 
@@ -168,7 +183,9 @@ def load(builder: Any, address: Any, kind: Any, index: Any, count: Any) -> Any:
 
 
 @instruction(types.none(types.int64, types.int64, types.int64, types.int64, VECTOR))
-def store(builder: Any, address: Any, kind: Any, index: Any, count: Any, value: Any) -> None:
+def store(
+    builder: ir.IRBuilder, address: ir.Value, kind: ir.Value, index: ir.Value, count: ir.Value, value: ir.Value
+) -> None:
     """Write the first `count` (1 to LANES) lanes to `address[index]`."""
 
     def emit(case: int) -> None:
@@ -182,18 +199,18 @@ def store(builder: Any, address: Any, kind: Any, index: Any, count: Any, value: 
 
 
 @instruction(VECTOR(types.int64, types.int64))
-def get(builder: Any, address: Any, index: Any) -> Any:
+def get(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
     """`load` for a whole vector of float32, which compiles faster."""
     return builder.load(builder.bitcast(element_pointer(builder, address, index, WORDS), FLOATS.as_pointer()), align=4)
 
 
 @instruction(types.none(types.int64, types.int64, VECTOR))
-def put(builder: Any, address: Any, index: Any, value: Any) -> None:
+def put(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """`store` for a whole vector of float32."""
     builder.store(builder.bitcast(value, WORDS), element_pointer(builder, address, index, WORDS), align=4)
 
 
-def on_the_stack(vectors: int) -> Any:
+def on_the_stack(vectors: int) -> Callable[..., Any]:
     """A function that returns the address of room for so many vectors, which lasts as long as its caller runs."""
     return instruction(types.int64())(
         lambda builder: builder.ptrtoint(cgutils.alloca_once(builder, FLOATS, vectors), I64)
@@ -201,7 +218,7 @@ def on_the_stack(vectors: int) -> Any:
 
 
 @instruction(types.none(types.int64, types.int64, types.int64))
-def prefetch(builder: Any, address: Any, kind: Any, index: Any) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, kind: ir.Value, index: ir.Value) -> None:
     """Start fetching the vector at `address[index]` into the cache. Any address is safe."""
     for_kind(
         builder, kind, lambda case: emit_prefetch(builder, element_pointer(builder, address, index, bits_of(case)))
@@ -215,23 +232,23 @@ def fetch(address: int, start: int, size: int) -> None:
         prefetch(line, FP32, 0)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     line = builder.bitcast(pointer, cgutils.voidptr_t)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
 
 @instruction(VECTOR(types.float32))
-def splat(builder: Any, scalar: Any) -> Any:
+def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return broadcast(builder, scalar)
 
 
 @instruction(VECTOR(VECTOR, types.int64))
-def keep_first(builder: Any, value: Any, count: Any) -> Any:
+def keep_first(builder: ir.IRBuilder, value: ir.Value, count: ir.Value) -> ir.Value:
     """Zero the lanes from `count` on."""
     return builder.select(_first_lanes(builder, count), value, FLOATS(None))
 
 
-def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def emit_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
@@ -239,24 +256,24 @@ multiply_add = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_multiply_add)
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
-def leak(builder: Any, value: Any, slope: Any) -> Any:
+def leak(builder: ir.IRBuilder, value: ir.Value, slope: ir.Value) -> ir.Value:
     """Leaky ReLU, which lets NaN through."""
     return builder.select(builder.fcmp_ordered(">", value, FLOATS(None)), value, builder.fmul(value, slope))
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
-def larger(builder: Any, a: Any, b: Any) -> Any:
+def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """Where either is NaN, `b`."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 @instruction(VECTOR(VECTOR))
-def square_root(builder: Any, value: Any) -> Any:
+def square_root(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, value)
 
 
 @instruction(types.float32(VECTOR))
-def total(builder: Any, value: Any) -> Any:
+def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Sum the lanes pairwise, in the same order on every CPU."""
     width = LANES // 2
     while width:
@@ -266,7 +283,7 @@ def total(builder: Any, value: Any) -> Any:
     return builder.extract_element(value, I32(0))
 
 
-def _shuffle(lanes: Iterable[int]) -> Any:
+def _shuffle(lanes: Iterable[int]) -> Callable[..., Any]:
     """A function that picks these lanes from two vectors laid end to end."""
     picks = WORDS(list(lanes))
     return instruction(VECTOR(VECTOR, VECTOR))(lambda builder, a, b: builder.shuffle_vector(a, b, picks))
@@ -277,18 +294,18 @@ zip_low, zip_high = (_shuffle(first + i // 2 + i % 2 * LANES for i in range(LANE
 
 
 @instruction(types.none(types.int64, types.int64))
-def copy_16_bytes(builder: Any, to: Any, source: Any) -> None:
+def copy_16_bytes(builder: ir.IRBuilder, to: ir.Value, source: ir.Value) -> None:
     pointer = ir.VectorType(I32, 4).as_pointer()
     builder.store(builder.load(builder.inttoptr(source, pointer), align=1), builder.inttoptr(to, pointer), align=1)
 
 
 @instruction(types.int64(types.int64))
-def take_ticket(builder: Any, counter: Any) -> Any:
+def take_ticket(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     """Atomically add one to the int64 at address `counter`, and return what it held."""
     return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), I64(1), "monotonic")
 
 
-def _pointer_to(element: Any, emitted: Any) -> Any:
+def _pointer_to(element: types.Type, emitted: ir.Type) -> Callable[..., Any]:
     """A function that makes an address indexable."""
     signature = types.CPointer(element)(types.int64)
     return instruction(signature)(lambda builder, address: builder.inttoptr(address, emitted.as_pointer()))
@@ -301,5 +318,5 @@ float64s = _pointer_to(types.float64, ir.DoubleType())
 
 
 @instruction(types.voidptr(types.int64))
-def as_pointer(builder: Any, address: Any) -> Any:
+def as_pointer(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, cgutils.voidptr_t)

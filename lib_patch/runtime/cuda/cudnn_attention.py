@@ -42,7 +42,7 @@ def suits(q: Tensor, heads: int) -> bool:
     return fits and torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
-def preferred(only: bool = False) -> contextlib.AbstractContextManager[Any]:
+def preferred(*, only: bool = False) -> contextlib.AbstractContextManager[Any]:
     """A context in which torch tries cuDNN's kernel first. It goes on to its own for a call that cuDNN refuses."""
     from torch.nn.attention import SDPBackend, sdpa_kernel  # which torch 2.1 lacks
 

@@ -5,13 +5,12 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
-from typing import Any
 
 from . import nvml
 from .errors import CudaError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-SIGNATURES: dict[str, tuple[Any, ...]] = {
+SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (POINTER(c_int),),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -46,7 +45,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _call(function: str, *arguments: Any) -> None:
+def _call(function: str, *arguments: object) -> None:
     if not hasattr(_library(), function):
         raise CudaError(f"NVIDIA's driver has no {function}")
     if status := getattr(_library(), function)(*arguments):

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from .errors import CudaError
 OPTIONS = ("--std=c++17", "--ftz=true", "--ptxas-options=-v")
 _PACKAGE_FOLDERS = ("cuda_nvrtc/lib", "cuda_nvrtc/bin", "cu*/lib", "cu*/bin/x86_64")  # under site-packages/nvidia
 _OUTPUTS = ("CUBIN", "PTX", "ProgramLog")
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+_SIGNATURES: dict[str, tuple[type, ...]] = {
     "nvrtcVersion": (POINTER(c_int), POINTER(c_int)),
     "nvrtcGetNumSupportedArchs": (POINTER(c_int),),
     "nvrtcGetSupportedArchs": (POINTER(c_int),),
@@ -94,7 +93,7 @@ class Nvrtc:
     def _text(self, program: c_void_p, output: str) -> str:
         return self._output(program, output).rstrip(b"\0").decode(errors="replace")
 
-    def _call(self, function: str, *arguments: Any) -> None:
+    def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
             raise CudaError(f"{function} gave {self._describe(status)}")
 
@@ -129,7 +128,7 @@ def _folders() -> Iterator[Path]:
         yield from (Path(prefix, folder) for folder in ("lib", "lib64", "bin", "bin/x64", "Library/bin"))
 
 
-def _files_in(folder: Path, builtins: bool = False) -> list[Path]:
+def _files_in(folder: Path, *, builtins: bool = False) -> list[Path]:
     """Names vary: nvrtc64_120_0.dll, libnvrtc.so.13, libnvrtc-b51b459d.so.12. The `.alt` twins are not for us."""
     files = _matches(folder, "nvrtc*.dll") + _matches(folder, "libnvrtc*.so*")
     return [file for file in files if ".alt." not in file.name and ("builtins" in file.name) == builtins]

@@ -33,7 +33,7 @@ _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
 _MAIN = "from lib_patch.self_checks.on_card import main; main(int(sys.argv[2]), sys.argv[3])"
 
 
-def require_pass(card: Card, operation: str, afresh: bool = False) -> None:
+def require_pass(card: Card, operation: str, *, afresh: bool = False) -> None:
     """The verdict is kept for this kind of card, this driver, this compiler, this torch and this source."""
     compiler = nvrtc.load()
     compiler.arch_for(card.arch)
