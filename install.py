@@ -1,4 +1,7 @@
-"""Run by the WebUI at each start, and by ComfyUI's Manager once, in a process of its own."""
+"""Install FastNorm's packages and build its kernels.
+
+The WebUI runs this file at each start, and ComfyUI's Manager runs it once, in a process of its own.
+"""
 
 import contextlib
 import importlib
@@ -17,7 +20,7 @@ ROOT = Path(__file__).resolve().parent
 
 
 def add_numba() -> None:
-    """Stock A1111 already has it."""
+    """Install Numba if it is missing. Stock A1111 already has it."""
     if launch.is_installed("numba"):
         return
     # Numba needs only llvmlite and numpy. The pin makes pip choose a Numba that suits the host's numpy.
@@ -28,7 +31,7 @@ def add_numba() -> None:
 
 
 def add_nvml() -> None:
-    """NVIDIA's own package. On Windows only NVML knows what other programs have taken of the card."""
+    """Install NVIDIA's package for NVML. On Windows only NVML knows what other programs have taken of the card."""
     if not launch.is_installed("pynvml") and driver_version():
         try:
             launch.run_pip("install nvidia-ml-py", "nvidia-ml-py for FastNorm")
@@ -37,7 +40,7 @@ def add_nvml() -> None:
 
 
 def add_markdown() -> None:
-    """The panel's links show the manual with this package. Forge already has it."""
+    """Install the package with which the panel's links show the manual. Forge already has it."""
     if not launch.is_installed("markdown_it"):
         try:
             launch.run_pip("install markdown-it-py", "markdown-it-py for FastNorm")
@@ -46,7 +49,10 @@ def add_markdown() -> None:
 
 
 def driver_version() -> str | None:
-    """The runtime's modules go by another package's name here, as importing ours would import torch."""
+    """Return the version of NVIDIA's driver, or None without one.
+
+    The runtime's modules go by another package's name here, as importing `lib_patch` would import torch.
+    """
     sys.modules["fastnorm_runtime"] = package = ModuleType("fastnorm_runtime")
     package.__path__ = [str(ROOT / "lib_patch/runtime")]
     with contextlib.suppress(RuntimeError):  # there is none
@@ -59,7 +65,7 @@ def say(line: str) -> None:
 
 
 def say_now(line: str) -> None:
-    """The host holds back all that we print until we end, so a line of progress goes straight to the console."""
+    """Write a line of progress straight to the console, since the host holds back all that we print until we end."""
     with contextlib.suppress(OSError), open("CONOUT$" if sys.platform == "win32" else "/dev/tty", "w") as console:
         print(f"FastNorm: {line}", file=console)
 
@@ -82,7 +88,7 @@ def prepare_kernels() -> None:
 
 
 def check_cards() -> bool:
-    """Return whether the verdicts are final."""
+    """Run the self-checks on every card, and return whether their verdicts are final."""
     import torch
 
     from lib_patch import runner
@@ -106,7 +112,10 @@ def check_cards() -> bool:
 
 
 def build_for_the_cpu() -> None:
-    """In both precisions, as half mode can be switched at any time. What fails here is tried again at its first use."""
+    """Build the CPU's kernels in both precisions, as half mode can be switched at any time.
+
+    A kernel that fails here is tried again at its first use.
+    """
     import torch
 
     from lib_patch.ops.registry import CPU_KERNELS

@@ -1,4 +1,4 @@
-"""python -m lib_patch demo | bench | doctor | compile"""
+"""The command line, which needs no WebUI: python -m lib_patch demo | bench | doctor | compile."""
 
 import argparse
 import io

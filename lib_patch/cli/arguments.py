@@ -1,4 +1,4 @@
-"""What the commands share for checking their arguments."""
+"""Check the commands' arguments, and report a mistake in one line."""
 
 import argparse
 import contextlib

@@ -49,7 +49,7 @@ def _compile(compiler: nvrtc.Nvrtc, program: Program, arch: int, folder: Path) -
 
 
 def resources(log: str) -> dict[str, Resources]:
-    """What ptxas says of each kernel. It leaves out shared memory where there is none."""
+    """Return what the log of ptxas says that each kernel uses. The log leaves out shared memory where there is none."""
     _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
     phrases = ("registers", "bytes smem", "bytes stack frame", "bytes spill")
     return {

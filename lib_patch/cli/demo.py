@@ -95,7 +95,7 @@ def _load_vae(source: str | None, default: str) -> Any:
 
 @torch.no_grad()
 def _race(vaes: dict[str, Any], photo: Tensor) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """Each one's picture, and its median time. They take turns, since a machine's speed drifts."""
+    """Return each VAE's picture and median time. The VAEs take turns, since a machine's speed drifts."""
     from tqdm import tqdm
 
     def round_trip(name: str) -> Tensor:
@@ -114,7 +114,7 @@ def _race(vaes: dict[str, Any], photo: Tensor) -> tuple[dict[str, Tensor], dict[
 
 
 def _psnr(a: Tensor, b: Tensor) -> float:
-    """Of pictures in [-1, 1], before they are rounded to 8 bits."""
+    """Return the PSNR of two pictures in [-1, 1], before they are rounded to 8 bits."""
     return (10 * torch.log10(4 / (a.clamp(-1, 1) - b.clamp(-1, 1)).square().mean())).item()
 
 

@@ -1,4 +1,4 @@
-"""The demo's pictures, as (1, 3, H, W) tensors in [-1, 1]."""
+"""Load and lay out the demo's pictures, which are (1, 3, H, W) tensors in [-1, 1]."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ _CAPTION_HEIGHT = 20
 
 
 def load(file: Path | None, size: int) -> Tensor:
-    """A centred square of the file, or of scikit-image's public-domain NASA portrait of Eileen Collins."""
+    """Return a centred square of the file, or of scikit-image's public-domain NASA portrait of Eileen Collins."""
     if file is None:
         image = Image.fromarray(data.astronaut())
     else:
@@ -26,7 +26,7 @@ def load(file: Path | None, size: int) -> Tensor:
 
 
 def side_by_side(panels: dict[str, Tensor]) -> Image.Image:
-    """Equal pictures in a row, each under its caption. A NaN is black, as in the WebUI."""
+    """Lay equal pictures out in a row, each under its caption. A NaN is black, as in the WebUI."""
     row = torch.cat(list(panels.values()), dim=3)[0].permute(1, 2, 0)
     pixels = ((row.nan_to_num(-1).clamp(-1, 1) + 1) * 127.5).round().byte().numpy()
     sheet = ImageOps.expand(Image.fromarray(pixels), (0, _CAPTION_HEIGHT, 0, 0), "white")

@@ -32,7 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _known_code() -> Iterator[tuple[str, str]]:
-    """What each rule takes of a model from each library. For the WebUI's own model, the panel's report has the same."""
+    """Yield which layers each rule patches in a model from each library.
+
+    The panel's report does this for the WebUI's model.
+    """
     builders = {
         "ldm": lambda: [
             workloads.WORKLOADS[name](False)[0] for name in ("SD 1.5 UNet step, 512 px", "VAE decode, 512 px")

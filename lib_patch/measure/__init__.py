@@ -1,1 +1,1 @@
-"""Timing, peak memory, and what this machine has."""
+"""Measure time and peak memory, and describe this machine, for the commands and the WebUI's panel."""

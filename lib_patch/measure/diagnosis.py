@@ -1,4 +1,4 @@
-"""What FastNorm finds and chooses on this machine, for a bug report."""
+"""Describe what FastNorm finds and chooses on this machine, for a bug report."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Names and versions for reports."""
+"""Find the names and versions of this machine's hardware and libraries, for reports."""
 
 from importlib import metadata
 from typing import Any
@@ -17,7 +17,7 @@ def version_of(package: str) -> str:
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    """What a timing on `device` depends on."""
+    """Return the facts that a timing on `device` depends on."""
     facts = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
     if device.type == "cpu":
         return facts | {"numba": version_of("numba")}

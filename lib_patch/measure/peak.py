@@ -1,4 +1,4 @@
-"""The most memory that a call takes at once, beyond what was there before it."""
+"""Measure the most memory that a call takes at once, beyond what was in use before it."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from ..runtime.torch_compat import TorchDispatchMode, tree_flatten
 
 
 def on_device(call: Callable[[], object], device: torch.device) -> int:
-    """A card's allocator knows the figure. Elsewhere only the tensors can be counted."""
+    """Return the call's peak in bytes. A card's allocator knows the figure, and elsewhere the tensors are counted."""
     if device.type != "cuda":
         return in_tensors(call)
     before = torch.cuda.memory_allocated(device)
@@ -20,7 +20,7 @@ def on_device(call: Callable[[], object], device: torch.device) -> int:
 
 
 def reserved(call: Callable[[], object], device: torch.device) -> int:
-    """On a card, with the cache and the gaps of torch's allocator."""
+    """Return the call's peak on a card, including the cache and the gaps of torch's allocator."""
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
     torch.cuda.reset_peak_memory_stats(device)
@@ -29,7 +29,7 @@ def reserved(call: Callable[[], object], device: torch.device) -> int:
 
 
 def in_tensors(call: Callable[[], object]) -> int:
-    """This misses the scratch memory inside one of torch's operations."""
+    """Return the peak bytes of the call's tensors. This misses the scratch memory inside torch's operations."""
     with _Tally() as tally:
         call()
     return tally.peak

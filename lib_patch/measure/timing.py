@@ -1,4 +1,4 @@
-"""Time contenders fairly on a noisy machine."""
+"""Time several functions, the contenders, against each other fairly on a noisy machine."""
 
 import random
 import statistics
@@ -11,12 +11,12 @@ Contenders = Mapping[str, Callable[[], object]]
 
 
 def race(contenders: Contenders, rounds: int, device: torch.device) -> dict[str, float]:
-    """Return each contender's median seconds a call, from turns of 5 ms."""
+    """Return each contender's median seconds per call, from turns of 5 ms."""
     return {name: statistics.median(times) for name, times in sample(contenders, rounds, device, 0.005).items()}
 
 
 def sample(contenders: Contenders, rounds: int, device: torch.device, seconds: float) -> dict[str, list[float]]:
-    """Return each contender's seconds a call, for each round.
+    """Return each contender's seconds per call, for each round.
 
     A round gives each a turn, in a fresh order. A turn is one untimed call, so that nobody pays for
     what the last contender did to the cache and the allocator, then `seconds` of calls, or one if it is longer.

@@ -1,4 +1,4 @@
-"""Tensor operations. Each checks its input, picks a backend, and holds its plain-torch form."""
+"""FastNorm's tensor operations. Each checks its input, picks a backend, and has a definition in plain torch."""
 
 from .fused_leaky_relu import fused_leaky_relu
 from .group_norm import group_norm

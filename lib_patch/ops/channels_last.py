@@ -1,4 +1,4 @@
-"""Where convolutions and norms gain from the channels-last layout."""
+"""Decide on which devices convolutions and norms gain from the channels-last layout."""
 
 import torch
 
@@ -7,7 +7,10 @@ from .group_norm import GROUP_NORM
 
 
 def pays_on(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a GPU it takes tensor cores, half precision, and our kernel: torch's copies to NCHW and back."""
+    """Return whether channels-last is faster on this device.
+
+    A GPU needs tensor cores, half precision and our group norm, since torch's group norm copies to NCHW and back.
+    """
     if device.type != "cuda":
         return device.type == "cpu"
     return (

@@ -1,4 +1,4 @@
-"""Argument checks. Each raises a TypeError or ValueError that names the argument."""
+"""Check the arguments of the public operations. Each check raises a TypeError or ValueError that names the argument."""
 
 import math
 from numbers import Integral, Real
@@ -21,7 +21,7 @@ def tensor(name: str, value: Tensor) -> None:
 
 
 def companion(name: str, value: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
-    """An optional tensor that goes with `x`."""
+    """Check that an optional tensor has this shape, and is on the device of `x`."""
     if value is None:
         return
     tensor(name, value)

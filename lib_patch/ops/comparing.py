@@ -1,4 +1,4 @@
-"""What the operations' self-check cases share."""
+"""Compare a CUDA kernel's result with the expected one, for the operations' self-checks."""
 
 from types import ModuleType
 from typing import Any
@@ -14,7 +14,7 @@ LAYOUTS = (torch.channels_last, torch.contiguous_format)
 def require(
     kernel: ModuleType, device: torch.device, tensors: Any, options: tuple[object, ...], expected: Tensor
 ) -> None:
-    """Run the kernel twice on the card. It must come within one rounding of `expected`, with the same bits."""
+    """Run the kernel twice on the card. The results must be equal, and within one rounding of `expected`."""
     x, arguments = tensors[0], (*(t if t is None else t.to(device) for t in tensors), *options)
     first, second = (kernel.plan(*arguments)(*arguments).cpu() for _ in range(2))
     tolerance = torch.finfo(first.dtype).eps / 2 + 1e-4

@@ -1,4 +1,8 @@
-"""Send an operation's call to its backend. Checks, choice and launch plan are made once for a signature."""
+"""Send an operation's call to its backend: a kernel of ours, torch's own kernels, or the plain definition.
+
+The checks, the choice and the launch plan are made once for each signature, which is a call's options and its tensors'
+shapes, strides, dtypes and devices.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -24,19 +28,22 @@ Function = Callable[..., Tensor]
 
 @dataclass(eq=False)
 class Operation:
-    """Each of its functions takes the call's tensors, then its options. The first tensor decides the backend."""
+    """An operation with all its backends.
+
+    Each of its functions takes the call's tensors, then its options. The first tensor decides the backend.
+    """
 
     name: str
     reference: Function
-    """The definition, in plain torch operations: the backend "naive"."""
+    """The definition in plain torch operations, which is the backend "naive"."""
     fallback: Function
-    """The fastest way without a kernel of ours."""
+    """The fastest way to compute the result without a kernel of ours."""
     kernels: dict[str, ModuleType]
     """A module for each type of device. `prepare(device, dtype)` returns None, or why the kernel cannot run.
     `plan(...)` returns the function that runs it, for any call with that signature.
     """
     try_on_card: Callable[[torch.device], None]
-    """The self-check's cases."""
+    """A function that runs the self-check's cases on a card, and raises if one fails."""
     check: Callable[..., None] = lambda *_: None
     dtypes: Collection[torch.dtype] = tuple(KINDS)
     _plans: dict[Any, list[Any]] = field(default_factory=dict, init=False)
@@ -47,7 +54,7 @@ class Operation:
         return self.kernels["cuda"].KERNELS
 
     def __call__(self, backend: str, tensors: Tensors, options: tuple[object, ...] = ()) -> Tensor:
-        """`run`, for a caller that may be traced or trained."""
+        """Run the operation for a caller that may be traced, or may want gradients."""
         if must_use_torch_ops(*tensors):
             return self.reference(*tensors, *options)
         if not needs_gradients(*tensors):
@@ -58,7 +65,7 @@ class Operation:
         return _Differentiable.apply(self, backend, options, *tensors)
 
     def run(self, backend: str, tensors: Any, options: tuple[object, ...] = ()) -> Tensor:
-        """Nothing may be recording, and no gradient wanted."""
+        """Run the operation for a caller that has made sure that nothing is tracing, and that no gradient is wanted."""
         key, present = (backend, options, tensors[0].shape), [t for t in tensors if t is not None]
         gaps = len(present) < len(tensors) and [t is None for t in tensors]
         for known_gaps, matches, launch in self._plans.get(key, ()):  # noqa: B007 - `launch` is used below
@@ -90,7 +97,7 @@ class Operation:
         self._choices.clear()
 
     def suits(self, x: Tensor) -> bool:
-        """Whether "auto" would take a kernel of ours."""
+        """Return whether "auto" would take a kernel of ours."""
         key = x.device, x.dtype
         if (found := self._choices.get(key)) is None:
             is_for_cards = x.is_cpu and "cpu" not in self.kernels  # which is no news
@@ -124,7 +131,7 @@ class Operation:
 
 
 def must_use_torch_ops(*tensors: Tensor | None) -> bool:
-    """Whether a tracer, a transform or a tensor subclass is following torch's operations."""
+    """Return whether a tracer, a transform or a tensor subclass is following torch's operations."""
     return torch_compat.is_tracing() or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
@@ -140,7 +147,10 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 class _Differentiable(torch.autograd.Function):
-    """The kernel going forward; going back, the derivative of the reference. Only the inputs are kept."""
+    """An autograd function that runs the kernel forward, and the reference's derivative backward.
+
+    It keeps only the inputs.
+    """
 
     @staticmethod
     def forward(ctx: Any, operation: Operation, backend: str, options: tuple[object, ...], *tensors: Tensor) -> Tensor:

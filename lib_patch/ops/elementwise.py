@@ -1,4 +1,4 @@
-"""What the CUDA kernels share in which a thread makes one pack, 16 bytes, of a dense result."""
+"""Launch the elementwise CUDA kernels, in which each thread makes one *pack*, or 16 bytes, of a dense result."""
 
 import ctypes
 import math
@@ -18,7 +18,7 @@ _POINTERS = struct.Struct("5P")
 
 
 class Job(ctypes.Structure):
-    """As in packs.cuh."""
+    """The kernel's one argument, which must match the structure in packs.cuh."""
 
     _fields_ = [
         ("y", ctypes.c_void_p),
@@ -34,7 +34,7 @@ def kernels_in(file: Path) -> Kernels:
 def launcher(
     kernels: Kernels, tensors: tuple[Any, ...], rows: int, row: int, *, height: int = 0, width: int = 0
 ) -> Callable[..., bool] | None:
-    """For a job of `rows` rows of `row` elements, or None if the kernel cannot take it.
+    """Return a function that launches the kernel on `rows` rows of `row` elements, or None if it cannot take them.
 
     The function takes the result and four operands' addresses. It returns False if one is not aligned.
     """

@@ -1,4 +1,4 @@
-"""StyleGAN2's activation."""
+"""StyleGAN2's activation: a bias, a leaky ReLU and a gain."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -8,7 +8,7 @@ from . import checks
 
 
 def fused_leaky_relu(x: Tensor, bias: Tensor | None, negative_slope: float = 0.2, scale: float = 2**0.5) -> Tensor:
-    """leaky_relu(x + bias, negative_slope) * scale, for `x` of shape (N, C, ...) and `bias` of shape (C,)."""
+    """Return leaky_relu(x + bias, negative_slope) * scale, for `x` of shape (N, C, ...) and `bias` of shape (C,)."""
     checks.channels_first(x)
     checks.companion("bias", bias, (x.shape[1],), x)
     checks.number("negative_slope", negative_slope)

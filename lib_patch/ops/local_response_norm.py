@@ -16,7 +16,7 @@ _PIECE_ELEMENTS = 1 << 18  # its temporaries stay in a CPU's cache
 def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, data_format: str | None = None
 ) -> Tensor:
-    """x / (k + alpha * mean of x^2 over `size` neighbouring channels) ^ beta, in the dtype and layout of `x`.
+    """Return x / (k + alpha * mean of x^2 over `size` neighbouring channels) ^ beta, in the dtype and layout of `x`.
 
     The window reaches size // 2 channels back and (size - 1) // 2 on, and counts missing ones as zero.
     `data_format` names the axes of a 3-D, 4-D or 5-D `x`; by default the channels come second.
@@ -50,7 +50,7 @@ def _in_pieces(x: Tensor, y: Tensor, arguments: tuple[int, int, float, float, fl
 
 
 def _normalise(x: Tensor, axis: int, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    """In float32 or better: a square overflows float16 from 256."""
+    """Compute the result in float32 or better, since a square overflows float16 from 256."""
     h = x.to(widened(x.dtype))
     base = _window_sums(h * h, axis, size // 2, (size - 1) // 2).mul_(alpha / size).add_(k)
     if beta == 0.75:  # the usual value; roots cost far less than a power
@@ -60,7 +60,7 @@ def _normalise(x: Tensor, axis: int, size: int, alpha: float, beta: float, k: fl
 
 
 def _window_sums(values: Tensor, axis: int, back: int, on: int) -> Tensor:
-    """A running sum would be shorter, but one large value would swamp the channels after it."""
+    """Sum each channel's window. In a running sum, one large value would swamp the channels after it."""
     channels = int(values.shape[axis])
     shifts = [shift for shift in range(-min(on, channels - 1), min(back, channels - 1) + 1) if shift]
     sums = values.clone()

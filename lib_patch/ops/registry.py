@@ -1,4 +1,4 @@
-"""Every kernel. `doctor`, `compile`, the self-check, install.py and the tests follow these lists."""
+"""List every kernel. `doctor`, `compile`, the self-check, install.py and the tests all follow these lists."""
 
 from .attention import ATTENTION
 from .convolution import linear, winograd
@@ -11,10 +11,10 @@ from .upfirdn2d import UPFIRDN2D
 from .upsample import UPSAMPLE
 
 OPERATIONS = {op.name: op for op in (GROUP_NORM, RESIDUAL, UPSAMPLE, GEGLU, UPFIRDN2D, RMS_NORM, LEAKY)}
-"""Those that have a CUDA kernel."""
+"""The operations that have a CUDA kernel, by name."""
 CPU_KERNELS = {
     **{op.name: op.kernels["cpu"].prepare for op in (*OPERATIONS.values(), ATTENTION) if "cpu" in op.kernels},
     "convolution": winograd.KERNEL.prepare,
     "linear": linear.KERNEL.prepare,
 }
-"""Each one's `prepare(device, dtype)`."""
+"""The function `prepare(device, dtype)` of each CPU kernel, by name."""

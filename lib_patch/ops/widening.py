@@ -1,4 +1,4 @@
-"""Half-precision products in float32, on a CPU that has no half arithmetic. Torch's own take minutes there."""
+"""Compute half-precision products in float32, on a CPU that has no half arithmetic. Torch's own take minutes there."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ PRODUCTS = {  # by name, as hosts spell attention with functions, methods and op
 
 
 def cpu_has_half_operations() -> bool:
-    """Whether this torch has the fp16 operations besides the products, which we can widen."""
+    """Return whether this torch has fp16 norms and softmax on the CPU. Only the products can be widened."""
     try:
         torch.layer_norm(torch.ones(2, dtype=torch.float16, device="cpu"), (2,)).softmax(0)
     except RuntimeError:
@@ -31,6 +31,7 @@ def is_needed(x: object) -> bool:
 
 
 def widened(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Call the function on float32 copies of its fp16 tensors if they need widening, and round its result to fp16."""
     values = torch_compat.tree_flatten((args, kwargs))[0]
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
     if "out" in kwargs or not (floats and all(map(is_needed, floats))):

@@ -1,4 +1,4 @@
-"""Channels-last and contiguous layouts at any rank; torch names the first only for ranks 4 and 5."""
+"""Tell and convert the channels-last and contiguous layouts at any rank. Torch does so only for ranks 4 and 5."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from . import torch_compat
 
 
 def inspect(x: Tensor) -> tuple[bool, bool]:
-    """Return (channels-last?, dense?). A sliced or expanded tensor counts as the layout that it is nearer to."""
+    """Return whether `x` is channels-last, and whether it is dense.
+
+    A sliced or expanded tensor counts as the layout that it is nearer to.
+    """
     if x.is_contiguous():
         return False, True
     if x.is_contiguous(memory_format=torch.channels_last) or x.movedim(1, -1).is_contiguous():
@@ -19,7 +22,7 @@ def inspect(x: Tensor) -> tuple[bool, bool]:
 
 
 def empty_like(x: Tensor, channels_last: bool) -> Tensor:
-    """An uninitialised dense tensor like `x`, which is no view and so may be edited in place."""
+    """Return an uninitialised dense tensor like `x`, which is no view and so may be edited in place."""
     if not channels_last:
         return x.new_empty(x.shape)
     return torch.empty_permuted(x.shape, (0, *range(2, x.dim()), 1), dtype=x.dtype, device=x.device)
@@ -38,7 +41,7 @@ def per_pixel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def wrap_around(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Circular padding of the last two axes. Torch's own turns a channels-last picture contiguous."""
+    """Pad the last two axes circularly. Torch's own padding would turn a channels-last picture contiguous."""
     if x.dim() != 4 or not inspect(x)[0]:
         return torch_compat.PAD(x, sizes, "circular")
     return torch_compat.PAD(x.permute(0, 2, 3, 1)[None], (0, 0, *sizes), "circular")[0].permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""One-line messages for the user, each logged once and kept for the status report."""
+"""Log one-line messages for the user once each, and keep them for the status report."""
 
 import logging
 import sys
@@ -21,12 +21,12 @@ def post(topic: str, message: str | None) -> None:
 
 
 def say(message: str) -> None:
-    """A line about what is happening now, which needs no remedy."""
+    """Print a line about what is happening now, which needs no remedy."""
     print(f"FastNorm: {message}", file=sys.stderr, flush=True)
 
 
 def standing() -> dict[str, str]:
-    """The messages in force, by topic."""
+    """Return the messages in force, by topic."""
     return dict(_standing)
 
 

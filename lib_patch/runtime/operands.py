@@ -13,13 +13,15 @@ ALL_KINDS = {**KINDS, torch.float64: 3}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """What sums are kept in."""
+    """Return the dtype in which sums of this dtype are kept."""
     return dtype if dtype == torch.float64 else torch.float32
 
 
 def allocator_for(x: Tensor) -> tuple[Callable[[Tensor], Tensor], bool, bool]:
-    """For tensors like `x`: what makes an empty result, whether that is channels-last, and whether a kernel can
-    read `x` as it is. If it cannot, copy `x` to the result, and work in place.
+    """Return a function that makes an empty result like `x`, and two flags.
+
+    The first says whether the result is channels-last, and the second whether a kernel can read `x` as it is. If it
+    cannot, copy `x` to the result, and work in place.
     """
     channels_last, dense = layout.inspect(x)
     allocate = torch.empty_like if dense else functools.partial(layout.empty_like, channels_last=channels_last)
@@ -39,14 +41,14 @@ def is_readable(parameter: Tensor | None) -> bool:
 
 
 def readable(parameter: Tensor | None) -> Tensor | None:
-    """A small optional tensor, or a copy of it that a kernel can read. The caller keeps it alive."""
+    """Return a small optional tensor, or a copy that a kernel can read. The caller keeps the result alive."""
     if parameter is None or is_readable(parameter):
         return parameter
     return parameter.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
 def kind_of(parameter: Tensor | None) -> int:
-    """Once it is `readable`."""
+    """Return the kernels' number for the dtype of `readable(parameter)`."""
     return KINDS[parameter.dtype] if parameter is not None and is_readable(parameter) else KINDS[torch.float32]
 
 

@@ -1,4 +1,4 @@
-"""Keep a card's tensors in RAM for a while."""
+"""Park a GPU's tensors in RAM while a run has no room for them, and bring them back."""
 
 import bisect
 import contextlib
@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 BLOCK = 2**26
-"""The RAM is taken in blocks of so many bytes, as it is needed."""
+"""RAM is taken in blocks of this many bytes, as it is needed."""
 MOST_PINNED = 2**32
 
 
 class Lot:
-    """Each tensor goes by a key. A copy that `store` or `load` has begun is over after `wait`."""
+    """A store in RAM for a device's tensors, each under a key.
+
+    A copy that `store` or `load` has begun is complete after `wait`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -26,7 +29,7 @@ class Lot:
         return self.stored[key].to(self.device, copy=True)
 
     def wait(self, key: int) -> None:
-        """Here every copy is over at once."""
+        """Do nothing, since this class finishes each copy at once."""
 
     def forget(self, key: int) -> None:
         del self.stored[key]
@@ -36,7 +39,7 @@ class Lot:
 
 
 class _Span(NamedTuple):
-    """Some bytes of one block of RAM."""
+    """A run of bytes within one block of RAM."""
 
     block: int
     start: int
@@ -44,14 +47,14 @@ class _Span(NamedTuple):
 
 
 class StreamedLot(Lot):
-    """Copies on a second stream, which runs beside the computing where the RAM is pinned.
+    """A lot that copies on a second CUDA stream, which overlaps with the computing where the RAM is pinned.
 
     That one stream makes every copy, so RAM can be handed on while a copy from it is still queued.
     A tensor may lie in several pieces, so no RAM is lost to gaps.
     """
 
     def __init__(self, device: torch.device, size: int, free_ram: float) -> None:
-        """For `size` bytes at once. The system cannot swap pinned RAM, so half of what is free is left alone."""
+        """Prepare to hold `size` bytes. Pinned RAM cannot be swapped, so half of the free RAM stays unpinned."""
         super().__init__(device)
         self._block, self._may_pin = min(BLOCK, _aligned(size)), min(MOST_PINNED, free_ram / 2)
         self._stream, self._main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
@@ -91,7 +94,7 @@ class StreamedLot(Lot):
         del self._moving[key]
 
     def forget(self, key: int) -> None:
-        """Neighbouring vacant spans are merged. Over a long video the RAM would otherwise crumble into tiny copies."""
+        """Free a tensor's spans and merge vacant neighbours, or a long video would crumble the RAM into tiny copies."""
         vacant = self._vacant
         for block, start, stop in self.stored.pop(key)[1]:
             low = high = bisect.bisect(vacant, (block, start, stop))
@@ -113,7 +116,10 @@ class StreamedLot(Lot):
         return _Span(block, start, min(start + wanted, stop))
 
     def _new_block(self) -> Tensor:
-        """Torch's own pinned tensors are rounded up to a power of two, and older versions never give them back."""
+        """Allocate and pin a block.
+
+        Torch's own pinned tensors are rounded up to a power of two, and older versions never give them back.
+        """
         block = torch.empty(self._block, dtype=torch.uint8, device="cpu")
         if (len(self._pinned) + 1) * self._block <= self._may_pin:
             if int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), self._block, 0)) == 0:

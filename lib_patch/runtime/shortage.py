@@ -1,4 +1,4 @@
-"""How much memory a device has left, and whether an error means that it has run out."""
+"""Find how much memory a device has left, and whether an error means that the memory has run out."""
 
 import contextlib
 import math
@@ -28,12 +28,17 @@ _CGROUPS = {  # by a line's controller in /proc/self/cgroup: the mount, the limi
 
 
 class Room(NamedTuple):
+    """The memory that a device has left."""
+
     free: float
-    """The bytes that can be had at full speed. Infinite for a device that cannot tell."""
+    """The bytes that can be had at full speed, or infinity for a device that cannot tell."""
     most: float
-    """The bytes that can be had at all, as by swapping. Stock might get those, so less is no reason to refuse."""
+    """The bytes that can be had at all, as by swapping.
+
+    Unpatched code might get these, so we refuse no run that fits.
+    """
     limit: str
-    """What sets `most`, as the subject of "has so much free"."""
+    """The name of what sets `most`, for a message such as "the RAM has only 300 MB free"."""
 
 
 def room(device: torch.device) -> Room:
@@ -66,12 +71,17 @@ def _on_cuda(device: torch.device) -> Room:
 
 
 def _spills() -> bool:
-    """Windows, also under WSL, lets a full card spill into RAM. There CUDA may not count other programs' memory."""
+    """Return whether a full card spills into RAM, as on Windows and WSL. There CUDA may not count the memory of other
+    programs.
+    """
     return sys.platform == "win32" or (SYSTEM / "dev/dxg").exists()
 
 
 def _cached(statistics: Mapping[str, int]) -> int:
-    """What torch can give back. The gaps between its tensors it cannot, and a large tensor does not fit them."""
+    """Return the cached bytes that torch can give back.
+
+    Gaps between tensors do not count, as a large tensor does not fit them.
+    """
     kinds = ("reserved", "allocated", "inactive_split")
     reserved, allocated, gaps = (statistics.get(f"{kind}_bytes.all.current", 0) for kind in kinds)
     return reserved - allocated - gaps
@@ -91,7 +101,7 @@ def _in_ram() -> Iterator[Room]:
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:
-    """The limit and the free bytes of our cgroup, and of each one above it."""
+    """Return the limit and the free bytes of our cgroup, and of each one above it."""
     with contextlib.suppress(OSError):
         for controller, path in re.findall(r"^\d+:(|memory):/(.*)", (SYSTEM / "proc/self/cgroup").read_text(), re.M):
             mount, *names, cache = _CGROUPS[controller]
@@ -103,7 +113,10 @@ def _cgroups() -> Iterator[tuple[int, int]]:
 
 
 class Ceiling:
-    """Keeps torch from reserving more than is free. Its cache can grow to twice the tensors' size, and then spill."""
+    """A guard that keeps torch from reserving more than is free.
+
+    Torch's cache can grow to twice the tensors' size, and then spill into RAM.
+    """
 
     def __init__(self, device: torch.device, free: float) -> None:
         self._library: Any = getattr(torch, device.type) if device.type in ("cuda", "xpu") else None
@@ -114,7 +127,11 @@ class Ceiling:
             self._most = statistics.get("reserved_bytes.all.current", 0) + self._slack
 
     def make_room(self, size: int) -> None:
-        """Asking torch is slow, so it is asked only when all that was announced since could have filled the card."""
+        """Empty torch's cache if `size` more bytes would pass the ceiling.
+
+        Asking torch is slow, so it is asked only when the sizes announced since the last time could have filled the
+        card.
+        """
         if size > self._slack:
             self._slack = self._most - self._library.memory_reserved(self._device)
             if size > self._slack:
@@ -124,5 +141,9 @@ class Ceiling:
 
 
 def has_run_out(error: Exception, *, surely: bool = False) -> bool:
+    """Return whether the error can mean a lack of memory.
+
+    With `surely`, errors that have other causes too do not count.
+    """
     is_sure = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or _FULL.search(str(error))
     return bool(is_sure or (not surely and _MAYBE_FULL.search(str(error))))

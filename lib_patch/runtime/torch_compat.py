@@ -1,4 +1,4 @@
-"""Every private name of torch's that FastNorm uses, so that a new torch can break only this file."""
+"""Wrap every private name of torch's that FastNorm uses, so that a new torch can break only this file."""
 
 import contextlib
 import functools
@@ -22,7 +22,10 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 __all__ = ["TorchDispatchMode", "suggest_memory_format", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
-"""Such as (2, 11). The WebUIs may replace `torch.__version__` with a plain string, which would sort before "2.4"."""
+"""Torch's version, such as (2, 11).
+
+The WebUIs may replace `torch.__version__` with a plain string, which would sort before "2.4".
+"""
 NATIVE_LIBRARY = torch._C.__file__
 # Torch's own, whatever others have put in their public places.
 LINEAR, PAD = torch._C._nn.linear, torch._C._nn.pad
@@ -38,7 +41,7 @@ parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parame
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 padding_sizes: Callable[[nn.Module], list[int]] = operator.attrgetter("_reversed_padding_repeated_twice")
 without_autocast = torch._C._DisableAutocast
-"""A context, at a tenth of the public one's cost."""
+"""A context that turns autocast off, at a tenth of the cost of `torch.autocast`."""
 without_function_modes = torch._C.DisableTorchFunction
 function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
 are_plain = frozenset({Tensor, nn.Parameter}).issuperset
@@ -47,7 +50,10 @@ onednn_is_enabled = torch._C._get_mkldnn_enabled
 
 
 def _is_under_dynamo() -> bool:
-    """Before torch 2.3, a compiled model's hook that adds nothing to the graph runs as usual, but not its callees."""
+    """Return whether `torch.compile` is at work, for a torch before 2.3.
+
+    There a compiled model's hook that adds nothing to the graph runs as usual, but its callees are compiled.
+    """
     if torch._utils.is_compiling():
         return True
     set_callback: Any = torch._C._dynamo.eval_frame.set_eval_frame
@@ -67,7 +73,10 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def set_in_recorder(is_on: bool) -> Iterator[None]:
-    """For our own recorder, to which the rules must show torch's calls as they would to a compiler."""
+    """Mark this thread as inside or outside FastNorm's recorder.
+
+    The recorder must see torch's own calls, as a compiler would, so the rules launch no raw kernel while it runs.
+    """
     before, _thread.in_recorder = _thread.in_recorder, is_on
     try:
         yield
@@ -76,11 +85,12 @@ def set_in_recorder(is_on: bool) -> Iterator[None]:
 
 
 def in_recorder() -> bool:
+    """Return whether FastNorm's recorder is following this thread's calls."""
     return _thread.in_recorder
 
 
 def is_tracing() -> bool:
-    """Whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
+    """Return whether a compiler, tracer or transform is following torch's operations, and would miss a raw kernel."""
     return (
         is_compiling()
         or _thread.in_recorder
@@ -100,12 +110,12 @@ _card_autocast_dtype: Callable[[], torch.dtype] = (
 
 
 def autocast_dtype() -> torch.dtype | None:
-    """What autocast rounds a card's products to, if it is on."""
+    """Return the dtype to which autocast rounds a card's products, or None if autocast is off."""
     return _card_autocast_dtype() if torch.is_autocast_enabled() else None
 
 
 def autocast_on(device: torch.device) -> torch.dtype | None:
-    """The same for any device."""
+    """Return the dtype to which autocast rounds this device's products, or None if autocast is off."""
     if not torch._C._is_any_autocast_enabled():
         return None
     if RELEASE < (2, 4):
@@ -125,14 +135,18 @@ _NAMESPACES = [
 
 
 def is_own(function: object) -> bool:
-    """Whether a function that torch has reported to a mode or a subclass is torch's."""
+    """Return whether a function that torch has reported to a mode or a subclass is torch's."""
     return (
         function.__globals__.get("__name__") in _HOMES if type(function) is FunctionType else type(function) in _NATIVE
     )
 
 
 def own_function(function: Any) -> Any:
-    """Torch's function reports whatever now bears its name. If that is someone's wrapper, it is running already."""
+    """Return torch's original function for one that was reported to a mode.
+
+    Torch reports whatever now bears the function's name. If that is someone's wrapper, the wrapper is running already,
+    and must not run again.
+    """
     if type(function) is not FunctionType or is_own(function):
         return function
     found = (own for owner, names in _NAMESPACES for name, own in names.items() if vars(owner).get(name) is function)
@@ -140,7 +154,10 @@ def own_function(function: Any) -> Any:
 
 
 HOOK_KEY = "fastnorm"
-"""Ours go under this key. A handle's number could clash with another hook's once the module is unpickled."""
+"""The key of our hooks in a module's tables.
+
+A handle's number could clash with another hook's once the module is unpickled.
+"""
 HOOK_TABLES = {
     "before": "_forward_pre_hooks",
     "with keywords": "_forward_pre_hooks_with_kwargs",
@@ -163,7 +180,7 @@ def global_hooks() -> Sequence[Callable[..., object]]:
 
 
 def is_unwatched(*modules: nn.Module) -> bool:
-    """Whether calling them without gradients would run nothing but their classes' forwards, and our own hooks."""
+    """Return whether calling these modules without gradients would run only their own forwards and our hooks."""
     for module in modules:
         own = module.__dict__
         before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
@@ -175,7 +192,7 @@ def is_unwatched(*modules: nn.Module) -> bool:
 
 
 def own_tensors(layer: Any) -> list[Tensor]:
-    """Its parameters and buffers. This does not count as a look at a converted filter."""
+    """Return the layer's parameters and buffers. This does not count as a look at a converted filter."""
     return [x for table in (layer._parameters, layer._buffers) for x in dict.values(table) if x is not None]
 
 
@@ -184,13 +201,13 @@ def set_parameters(layer: nn.Module, table: dict[str, Any]) -> None:
 
 
 def weight_and_bias(layer: Any, _: object = None) -> tuple[Any, Any]:
-    """Without `Module.__getattr__`, where they are parameters."""
+    """Return the layer's weight and bias. Parameters are read without the slow `Module.__getattr__`."""
     own = layer._parameters
     return own["weight"] if "weight" in own else layer.weight, own["bias"] if "bias" in own else layer.bias  # noqa: SIM401
 
 
 def lacks(layer: nn.Module, *names: str) -> bool:
-    """Whether a layer has no value of its own by these names. `getattr` would cost an exception for each."""
+    """Return whether a layer has no value of its own by these names. `getattr` would cost an exception for each."""
     own = layer.__dict__
     for name in names:
         if own.get(name) is not None or name in own["_parameters"] or name in own["_buffers"]:
@@ -199,7 +216,7 @@ def lacks(layer: nn.Module, *names: str) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By TorchScript, or by `torch.compile` in either of its forms."""
+    """Return whether the module was compiled by TorchScript, or by `torch.compile` in either of its forms."""
     own = module.__dict__
     return isinstance(module, torch.jit.ScriptModule) or "_compiled_call_impl" in own or "_orig_mod" in own["_modules"]
 
@@ -209,14 +226,17 @@ def hooks_of(layer: nn.Module) -> list[Any]:
 
 
 def convolves_as_torch_does(conv: Any) -> bool:
-    """Whether all is torch's from a convolution's forward on. A layer may hold torch's method as its own."""
+    """Return whether everything that a convolution's forward calls is torch's own.
+
+    A layer may hold torch's method as an attribute of its own.
+    """
     method = conv._conv_forward
     is_torchs = getattr(method, "__globals__", None) is _CONVOLUTIONS and method.__self__ is conv
     return is_torchs and nn.functional.conv2d is CONV2D
 
 
 def matcher(*tensors: Tensor) -> Callable[..., bool]:
-    """A function that says whether other tensors have the types, shapes, strides, dtypes and devices of these.
+    """Return a function that says whether other tensors have the types, shapes, strides, dtypes and devices of these.
 
     The compiler's guards take a fifth of Python's time. They also say no under another autocast or inference mode.
     """
@@ -224,42 +244,48 @@ def matcher(*tensors: Tensor) -> Callable[..., bool]:
 
 
 class EditsWhatItLoads(nn.Module):
-    """Has `edit_entries` see a state dict before the module loads it."""
+    """A module whose `edit_entries` sees a state dict before the module loads it."""
 
     def edit_entries(self, entries: dict[str, Any], prefix: str) -> None:
         raise NotImplementedError
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Through a hook, as A1111's wrapper on this method puts the real entries in only as it goes."""
+        """Edit through a hook, because A1111's wrapper on this method puts the real entries in only as it goes."""
         with self._register_load_state_dict_pre_hook(lambda entries, prefix, *_: self.edit_entries(entries, prefix)):
             super()._load_from_state_dict(*args, **kwargs)
 
 
 def shares_memory(tensor: Tensor) -> bool:
-    """Whether anything else holds this tensor's storage. A torch 2.1 built without CUDA cannot tell, so yes."""
+    """Return whether anything else holds this tensor's storage.
+
+    A torch 2.1 built without CUDA cannot tell, and gets True.
+    """
     return not hasattr(torch._C, "_storage_Use_Count") or _users(tensor) > _users(torch.empty(1, device="cpu"))
 
 
 def _users(tensor: Tensor) -> int:
-    """Since torch 2.2 a storage has one Python object, which counts as one user however many hold it."""
+    """Count the holders of a tensor's storage.
+
+    Since torch 2.2 a storage has one Python object, which torch counts once however many hold it.
+    """
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage) + weakref.getweakrefcount(storage)
 
 
 def memory_of(tensor: Tensor) -> int:
-    """The same number for all tensors that share a storage, while that lives."""
+    """Return the same number for all tensors that share a storage, while that lives."""
     return tensor.untyped_storage()._cdata
 
 
 def stream_reader(card: int) -> Callable[[], int]:
-    """A function that gives the handle of torch's current stream. The public way builds an object each time."""
+    """Return a function that gives the handle of torch's current stream. The public way builds an object each time."""
     if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
         return functools.partial(raw, card)
     return lambda: torch.cuda.current_stream(card).cuda_stream
 
 
 def has_modes() -> bool:
-    """Whether a `TorchFunctionMode` or a `TorchDispatchMode` is following this thread's calls."""
+    """Return whether a `TorchFunctionMode` or a `TorchDispatchMode` is following this thread's calls."""
     return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
@@ -283,12 +309,15 @@ _SETTINGS = tuple(_setting_getters())
 
 
 def numerical_settings() -> tuple[object, ...]:
-    """All of torch's own state by which it chooses a card's kernels and dtypes."""
+    """Return all of torch's own state by which it chooses a card's kernels and dtypes."""
     return (*[getter() for getter in _SETTINGS],)
 
 
 def compiler_has_graphs() -> bool:
-    """Whether `torch.compile` has made CUDA graphs. It frees every stream's cuBLAS workspace whenever it does."""
+    """Return whether `torch.compile` has made CUDA graphs.
+
+    It frees every stream's cuBLAS workspace when it makes one.
+    """
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
     return any(container.tree_manager for container in containers.values())
@@ -302,7 +331,7 @@ def stop_allocating_to(card: int, pool: tuple[int, int]) -> None:
 
 
 def has_idle_memory(pool: tuple[int, int]) -> bool:
-    """Whether torch keeps a segment for that pool of graphs with no tensor in it. CUDA's own allocator keeps none."""
+    """Return whether torch keeps an empty segment for that pool of graphs. CUDA's own allocator keeps none."""
     segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
     return any(tuple(each["segment_pool_id"]) == pool and not each["active_size"] for each in segments)
 
@@ -319,7 +348,7 @@ ONEDNN_OPERATORS = {  # made for torch's compiler: for each kind of layer, the o
 
 
 def attention_with_sums(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """NVIDIA's memory-efficient attention, and for each query the logarithm of its softmax's sum."""
+    """Return nVIDIA's memory-efficient attention, and for each query the logarithm of its softmax's sum."""
     y, sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, scale=scale)
     return y, sums[:, :, : q.shape[2], None]  # it pads them to a multiple of 32
 
@@ -330,7 +359,7 @@ def onednn_has_fp16() -> bool:
 
 
 def freezing() -> Any:
-    """A context in which torch.compile takes the weights for constants."""
+    """Return a context in which torch.compile takes the weights for constants."""
     from torch._inductor import config
 
     return config.patch(freezing=True)

@@ -1,4 +1,4 @@
-"""The undo log, for changes to other people's classes, functions and options."""
+"""Change other people's classes, functions and options in a way that can be undone."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ _ABSENT = object()
 
 
 class UndoLog:
-    """Steps to run in reverse."""
+    """A list of steps that take changes back. `undo` runs the latest first."""
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
@@ -21,6 +21,7 @@ class UndoLog:
             self._steps.pop()()
 
     def replace(self, target: object, name: str, value: object) -> None:
+        """Set an attribute. Undoing restores the old value, unless someone else has replaced ours since."""
         previous = vars(target).get(name, _ABSENT)
 
         def put_back() -> None:

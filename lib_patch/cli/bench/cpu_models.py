@@ -44,7 +44,7 @@ def run(rounds: int, *, tiny: bool, with_compile: bool) -> dict[str, Any]:
 def _measure(
     stock: nn.Module, inputs: tuple[Tensor, ...], rounds: int, *, in_half: bool, with_compile: bool
 ) -> dict[str, Any]:
-    """Each contender has its own copy of the model, so that packs last from turn to turn."""
+    """Race one model. Each contender has its own copy, so that packed weights last from turn to turn."""
     apply(ours := copy.deepcopy(stock))
     contenders: Contenders = {"stock": functools.partial(stock, *inputs), "FastNorm": functools.partial(ours, *inputs)}
     if in_half:
@@ -82,7 +82,7 @@ def _frozen(compiled: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tens
 
 
 def _decibels(y: Tensor, expected: Tensor) -> float:
-    """Signal to noise, which is lower than a PSNR."""
+    """Return the ratio of signal to noise, which is lower than a PSNR."""
     return 20 * math.log10(expected.norm() / (y - expected).norm().clamp(min=1e-30))
 
 

@@ -57,14 +57,17 @@ def _race_upfirdn2d(
 
 
 def _depthwise(x: Tensor, weights: Tensor, up: int, down: int, pad: tuple[int, int]) -> Tensor:
-    """Torch's best: one call, with no stuffed zeros. The kernel is symmetric, so needs no flip."""
+    """Compute upfirdn2d in torch's best way: one call, with no stuffed zeros.
+
+    The filter is symmetric, so it needs no flip.
+    """
     if up > 1:
         return functional.conv_transpose2d(x, weights, stride=up, padding=3 - pad[0], groups=len(weights))
     return functional.conv2d(x, weights, stride=down, padding=pad[0], groups=len(weights))
 
 
 def lanczos(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
-    """From a Pillow picture to a Pillow picture, as the upscaler runs."""
+    """Race a resize from a Pillow picture to a Pillow picture, as the upscaler runs it."""
     from PIL import Image
 
     from ...ops.resample import pictures
@@ -82,7 +85,7 @@ def lanczos(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool
 
 
 def local_response_norm(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) -> dict[str, Any]:
-    """AlexNet's first, and ten times as much of it."""
+    """Race AlexNet's first norm, and a tensor ten times as large."""
     results = {}
     for shape in [(1, 8, 5, 5)] if tiny else [(8, 96, 55, 55), (8, 96, 55, 550)]:
         x = 30 * torch.randn(shape, device=device, dtype=dtype)

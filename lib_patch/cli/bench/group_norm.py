@@ -36,7 +36,10 @@ _ROTATED_BYTES = 128 << 20  # more than any card's L2 cache
 def run(
     shapes: list[Shape], device: torch.device, dtype: torch.dtype, rounds: int, *, compiles: bool
 ) -> dict[str, Any]:
-    """On a GPU, a small tensor's time is mostly Python's. So there the kernels also race alone, in CUDA graphs."""
+    """Race each shape.
+
+    On a GPU a small tensor's time is mostly Python's, so there the kernels also race in CUDA graphs.
+    """
     headings = ["shape", "fastnorm ms", "ns/element", "extra kB", *RIVALS]
     table, results = Table("Group norm + SiLU", 16, headings), []
     for shape in shapes:
@@ -103,7 +106,10 @@ def _is_gpu(device: torch.device) -> bool:
 
 
 def _in_graphs(contenders: dict[str, Any], inputs: list[Tensor], rounds: int) -> dict[str, Any]:
-    """Bandwidth counts the passes made over the tensor: three where the kernel reads it twice, otherwise two."""
+    """Race the contenders as CUDA graphs.
+
+    Bandwidth counts three passes over the tensor where the kernel reads it twice, and otherwise two.
+    """
     x, graphs = inputs[0], {name: as_graph(contender) for name, contender in contenders.items()}
     result = _timings(race(graphs, rounds, x.device), len(inputs))
     passes = {
@@ -128,12 +134,12 @@ def _stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _upcasting(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """ldm's GroupNorm32, then SiLU."""
+    """Run ldm's GroupNorm32, then SiLU."""
     return functional.silu(functional.group_norm(x.float(), GROUPS, weight, bias).type(x.dtype))
 
 
 class _Results(torch.overrides.TorchFunctionMode):
-    """Keeps every tensor that a torch function returns, so that no two share an address by turns."""
+    """A mode that keeps every tensor that a torch function returns, so that no two share an address by turns."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -153,7 +159,7 @@ class _Results(torch.overrides.TorchFunctionMode):
 
 
 def extra_bytes(call: Callable[[], Tensor], x: Tensor) -> int:
-    """What a call on `x` allocates besides its output. The kernel gets all its memory from torch."""
+    """Return the bytes that a call on `x` allocates besides its output. The kernel gets all its memory from torch."""
     with _Results() as results:
         y = call()
     sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in results.tensors}

@@ -28,7 +28,7 @@ def esrgan() -> Any:
 
 
 def from_spandrel(architecture: str, file: str) -> types.ModuleType:
-    """Its __init__ files import every architecture, and torchvision."""
+    """Import one file of spandrel's, skipping the __init__ files that import all architectures and torchvision."""
     name = f"spandrel.architectures.{architecture}"
     if name not in sys.modules:
         root = _folder_of("spandrel") if "spandrel" not in sys.modules else Path(sys.modules["spandrel"].__path__[0])

@@ -52,7 +52,7 @@ def run(device: torch.device, dtype: torch.dtype, rounds: int, *, tiny: bool) ->
 
 
 class _Runner:
-    """Switches one model between the modes, as six copies of SDXL would fit few cards."""
+    """A caller that switches one model between the modes, as six copies of SDXL would fit few cards."""
 
     def __init__(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self.model, self.inputs = model, inputs

@@ -1,4 +1,4 @@
-"""One contender of `peers`, as a program of its own, so that its peak memory holds nothing of the others'.
+"""Run one contender of peers.py as a program of its own, so that its peak memory holds nothing of the others'.
 
     peer.py convert|serve CONTENDER WORK FOLDER THREADS
 
@@ -50,7 +50,7 @@ Runner = Callable[[], Any]
 
 
 def draw_inputs(work: str, side: int) -> dict[str, Any]:
-    """A step is one picture with classifier-free guidance."""
+    """Return seeded inputs for the model. A UNet's step is one picture with classifier-free guidance."""
     rng, width = np.random.default_rng(0), WORKS[work][0].get("cross_attention_dim")
     if work.endswith("upscale"):
         return {"latent": rng.random((1, 3, side, side), np.float32)}
@@ -65,7 +65,10 @@ def draw_inputs(work: str, side: int) -> dict[str, Any]:
 
 
 def build(work: str, dtype: "torch.dtype") -> "torch.nn.Module":
-    """Each weight is drawn in float32 and cast at once, so that the peak is not that of a float32 model."""
+    """Build the model.
+
+    Each weight is drawn in float32 and cast at once, so that the peak is not that of a float32 model.
+    """
     import torch
 
     from lib_patch.cli.bench import libraries
@@ -97,7 +100,10 @@ def _from_diffusers(work: str) -> "torch.nn.Module":
 
 
 def _as_multi_head_attention(graph: Any, heads: int, *operands: Any) -> Any:
-    """ONNX Runtime's fused attention, which its own optimiser puts in. That takes the heads joined."""
+    """Export attention as ONNX Runtime's fused operator, as its own optimiser would.
+
+    That operator takes the heads joined.
+    """
     import torch
 
     def reshaped(x: Any, *shape: int) -> Any:
@@ -112,7 +118,7 @@ def _as_multi_head_attention(graph: Any, heads: int, *operands: Any) -> Any:
 
 
 def convert(runtime: str, work: str, folder: Path) -> None:
-    """Traced on a small latent, whose sides are fixed when the model is loaded."""
+    """Save the model in the runtime's format. It is traced on a small latent, whose sides are fixed at loading."""
     import torch
 
     model, inputs = build(work, torch.float32), draw_inputs(work, 8)
@@ -132,7 +138,7 @@ def convert(runtime: str, work: str, folder: Path) -> None:
 
 
 def _load(contender: str, work: str, folder: Path, threads: int) -> Runner:
-    """The peers get fixed shapes, which is their best case."""
+    """Return a function that calls the model. The other runtimes get fixed shapes, which is their best case."""
     inputs, (runtime, _, precision) = draw_inputs(work, WORKS[work][1]), contender.partition("-")
     if runtime == "openvino":
         import openvino
@@ -170,7 +176,7 @@ def _load(contender: str, work: str, folder: Path, threads: int) -> Runner:
 
 
 def _in_tiles(model: "torch.nn.Module", x: "torch.Tensor") -> "torch.Tensor":
-    """A1111's, of 192 pixels with an overlap of at least 8. They are not blended, which would cost more."""
+    """Upscale in A1111's tiles of 192 pixels, which overlap by at least 8. The cost of blending is left out."""
     side, y = x.shape[2], x.new_empty(1, 3, 4 * x.shape[2], 4 * x.shape[3])
     starts = np.linspace(0, max(side - 192, 0), -((8 - side) // 184)).astype(int)
     for top, left in itertools.product(starts, starts):

@@ -1,6 +1,6 @@
-"""Race FastNorm in fp16 against what a CPU's user might pick instead, each as its users run it.
+"""Race FastNorm in fp16 against the runtimes that a CPU's user might pick instead, each as its users run it.
 
-They would not all fit in memory at once. So each rival in turn takes alternate calls with FastNorm.
+The rivals would not all fit in memory at once, so each in turn takes alternate calls with FastNorm.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from .table import Table
 
 OURS = "fastnorm-fp16"
 RIVALS = ("diffusers-fp32", "fastnorm-fp32", "onnxruntime", "openvino-fp32", "openvino", "diffusers-bf16", "tiles-fp32")
-"""The first that races gives the result that the others' errors are measured from, so those in float32 lead."""
+"""The rivals, with those in float32 first, since errors are measured from the result of the first that races."""
 _PACKAGES = {"diffusers": ["diffusers"], "openvino": ["openvino"], "onnxruntime": ["onnxruntime", "onnx"]}
 _CONVERTED = {"openvino": "model.xml", "onnxruntime": "model.onnx"}
 _QUIET = {"CI": "true", "PYTHONWARNINGS": "ignore"}  # where CI is set, OpenVINO sends no usage statistics
@@ -34,7 +34,7 @@ _TITLES = {"step": "SD 1.5 UNet step, 512 px", "decode": "VAE decode, 512 px", "
 
 
 class Answer(NamedTuple):
-    """Of one call of a contender."""
+    """What a contender's process reports of one call."""
 
     seconds: float
     peak_bytes: int
@@ -70,7 +70,7 @@ def run(rounds: int, *, tiny: bool, works: Iterable[str] = (), chosen: Collectio
 
 
 def sdxl_memory(*, tiny: bool) -> dict[str, Any]:
-    """One step each, one after the other, as two copies of SDXL fit in few machines."""
+    """Measure each contender's peak in one SDXL step. They run in turn, as two copies fit in few machines."""
     _installed()
     table, peaks = Table("SDXL UNet step, 1024 px", 14, ["", "peak GB"]), {}
     for name in ("diffusers-fp32", "fastnorm-fp32", OURS):
@@ -91,7 +91,7 @@ def _installed() -> list[str]:
 
 
 def _race(work: str, rivals: list[str], rounds: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each contender's figures. The first calls are not timed."""
+    """Yield each contender's figures. The first calls are not timed."""
     expected: np.ndarray | None = None
     all_ours: list[Answer] = []
     with tempfile.TemporaryDirectory() as folder, _contender(OURS, work, Path(folder)) as ours:
@@ -123,7 +123,10 @@ def _figures(answers: list[Answer], ours: list[Answer], expected: Any) -> dict[s
 
 @contextlib.contextmanager
 def _contender(name: str, work: str, folder: Path) -> Iterator[Callable[[], Answer]]:
-    """A function that has the contender's process call the model. A converted model stays in the folder."""
+    """Start a contender's process, and yield a function that has it call the model.
+
+    A converted model stays in the folder.
+    """
     environment, converted = os.environ | _QUIET, _CONVERTED.get(name.partition("-")[0])
     program, rest = [sys.executable, peer.__file__], [name, work, str(folder), str(torch.get_num_threads())]
     if (

@@ -1,4 +1,4 @@
-"""Where FastNorm's time goes in one step of diffusers' SD 1.5 on the CPU: the step that `peers` races."""
+"""Show where FastNorm's time goes in one CPU step of diffusers' SD 1.5, which is the step that peers.py races."""
 
 import math
 import os
@@ -55,7 +55,7 @@ def _build(work: str, dtype: torch.dtype) -> Callable[[], Any]:
 
 
 def _profile(step: Callable[[], Any]) -> tuple[float, list[tuple[Work, float]]]:
-    """The step's seconds, and each product's. Torch's profiler sees the calls that our engines leave to torch."""
+    """Return the step's seconds, and each product's. Torch's profiler sees the calls that our engines leave."""
     calls, log = [], UndoLog()
 
     def timed(describe: Callable[..., Work]) -> Callable[..., Any]:
@@ -100,7 +100,7 @@ def _attention(q: Sequence[int], k: Sequence[int]) -> Work:
 
 
 def _summed(rounds: Sequence[list[tuple[Work, float]]], field: str) -> dict[str, dict[str, float]]:
-    """The median seconds in a step, and the arithmetic, of each part or each shape. The costliest is first."""
+    """Return the median seconds in a step, and the arithmetic, of each part or each shape. The costliest is first."""
     seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(rounds))
     gflop: dict[str, float] = defaultdict(float)
     for index, calls in enumerate(rounds):

@@ -1,8 +1,10 @@
+"""Print the benchmarks' results in columns."""
+
 from collections.abc import Sequence
 
 
 class Table:
-    """Prints each row as it comes."""
+    """A table that prints each row as it comes."""
 
     def __init__(self, title: str, label_width: int, headings: Sequence[str]) -> None:
         self._label_width, self._widths = label_width, [max(7, len(heading)) for heading in headings[1:]]

@@ -21,7 +21,7 @@ _SMALL_CARD = 2e9
 
 
 def run(device: torch.device, rounds: int, *, tiny: bool) -> dict[str, Any]:
-    """On a card FastNorm runs in fp16, which it makes safe. Stock needs fp32 for SDXL's VAE."""
+    """Race the decodes. On a card FastNorm runs in fp16, which it makes safe, while stock needs fp32 for SDXL's VAE."""
     log, results = UndoLog(), {}
     try:
         stock, _ = workloads.build("VAE decode, 512 px", tiny, device, torch.float32, log)
@@ -45,7 +45,10 @@ def run(device: torch.device, rounds: int, *, tiny: bool) -> dict[str, Any]:
 
 
 def _decoder(model: Any, low_memory: bool | None) -> Callable[[Tensor], Tensor]:
-    """The contenders share one model, as a small card has no room for copies."""
+    """Return a function that decodes with this setting.
+
+    The contenders share one model, as a small card has no room for copies.
+    """
 
     def decode(z: Tensor) -> Tensor:
         if getattr(model, "is_raced_with", ...) is not low_memory:
@@ -67,7 +70,7 @@ def _on_a_small_card(decode: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
 
 
 def _measure(decoders: dict[str, Any], z: Tensor, rounds: int) -> dict[str, Any]:
-    """The first is the baseline."""
+    """Race the decoders, of which the first is the baseline."""
     contenders, first = {name: functools.partial(decode, z) for name, decode in decoders.items()}, next(iter(decoders))
     pictures = {name: contender().float().cpu() for name, contender in contenders.items()}
     levels = {name: (y - pictures[first]).abs().mean().item() * 127.5 for name, y in pictures.items()}

@@ -1,4 +1,4 @@
-"""Stable Diffusion's models on seeded weights, as the WebUI runs them with its SDP attention."""
+"""Build Stable Diffusion's models on seeded weights, as the WebUI runs them with its SDP attention."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ def _sdxl(tiny: bool) -> Workload:
 
 
 def _step(side: int, context_width: int) -> tuple[Tensor, ...]:
-    """One picture with classifier-free guidance."""
+    """Return a UNet's inputs for one picture with classifier-free guidance."""
     return torch.randn(2, 4, side, side), torch.full((2,), 500.0), torch.randn(2, 77, context_width)
 
 
@@ -70,7 +70,7 @@ CPU_WORKLOADS: dict[str, Callable[[bool], Workload]] = {
 
 
 def build(name: str, tiny: bool, device: torch.device, dtype: torch.dtype, log: UndoLog) -> Workload:
-    """`log` takes the changes to the library's classes."""
+    """Return the named model and its inputs. Changes to the library's classes go into `log`."""
     torch.manual_seed(0)
     with device, contextlib.redirect_stdout(io.StringIO()):  # ldm narrates
         model: Any
@@ -89,7 +89,7 @@ def build(name: str, tiny: bool, device: torch.device, dtype: torch.dtype, log: 
 
 
 def speed_up_ldm(log: UndoLog) -> None:
-    """As the WebUI does. Racing ldm's own slow attention, SiLU and copies would flatter us."""
+    """Replace ldm's slow attention, SiLU and copies, as the WebUI does. Racing those would flatter us."""
     attention, vae = libraries.load("ldm", "attention"), libraries.load("ldm", "diffusionmodules.model")
     log.replace(attention.CrossAttention, "forward", cross_attention)
     known.vouch(_transformer, attention.SpatialTransformer.forward)

@@ -1,6 +1,6 @@
-"""Scaled dot-product attention with no mask, for (batch, heads, tokens, size). A card has torch's fused kernels.
+"""Scaled dot-product attention on the CPU, with no mask, for tensors of shape (batch, heads, tokens, size).
 
-Its one option is the scale of the scores, as in torch's function.
+The only option is the scale of the scores, as in torch's function. A card uses torch's fused kernels.
 """
 
 import torch
@@ -14,7 +14,10 @@ ATTENTION = Operation("attention", attention, with_torchs_kernel, {"cpu": cpu}, 
 
 
 def gains(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether our kernel can take this call, and is the faster. In bfloat16, torch may have arithmetic that we lack."""
+    """Return whether our kernel can take this call, and is faster than torch's.
+
+    In bfloat16, torch may have arithmetic that we lack.
+    """
     is_plain = (
         q.is_cpu and q.dtype is not torch.bfloat16 and not (must_use_torch_ops(q, k, v) or needs_gradients(q, k, v))
     )

@@ -11,11 +11,15 @@ from .cpu_job import ATTEND, BLOCK, CHUNK, HEADER, LAY_OUT, STATE, STEP, Job
 from .reference import with_torchs_kernel
 
 FEW_QUERIES, FEW_KEYS, LARGEST_HEAD = 256, 64, 512
-"""Beyond these, laying out the operands costs what the kernel saves."""
+"""With fewer queries or keys, or a larger head, laying out the operands costs what the kernel saves."""
 _MANY_KEYS, _SMALL_HEAD = 1024, 80
-"""Beyond these, torch's kernel is as fast wherever it runs well."""
+"""With fewer keys or a larger head, torch's kernel is as fast wherever it runs well."""
 _KEYS_TO_ROUND = 256
-"""A prompt has fewer. Its first token can take nearly all the weight, beside which the others' would round coarsely."""
+"""The fewest keys that are rounded to integers.
+
+A prompt has fewer: its first token can take nearly all the weight, beside which the other tokens' weights would round
+coarsely.
+"""
 
 KERNEL = jit.Kernel(__package__, "cpu_kernel")
 prepare = KERNEL.prepare
@@ -27,7 +31,10 @@ def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def pays(q: Tensor, k: Tensor) -> bool:
-    """On x86, torch's kernel needs wider copies of fp16 operands, and takes twice our time on AMD's AVX-512."""
+    """Return whether our kernel is faster than torch's.
+
+    On x86, torch's needs wider copies of fp16 operands, and takes twice our time on AMD's AVX-512.
+    """
     (queries, size), keys = q.shape[2:], k.shape[2]
     if queries < FEW_QUERIES or keys < FEW_KEYS or size > LARGEST_HEAD:
         return False
@@ -41,7 +48,7 @@ def plan(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Callabl
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """The result's tokens are outermost in memory, as torch's are, so that joining the heads copies nothing."""
+    """Return the result with its tokens outermost in memory, as torch does, so joining the heads copies nothing."""
     samples, heads, queries, size = q.shape
     q, k, v = operands = [(x if x.stride(3) == 1 else x.contiguous()).resolve_neg() for x in (q, k, v)]
     y, refused = q.new_empty((samples, queries, heads, size)), q.new_zeros(samples * heads, dtype=torch.bool)

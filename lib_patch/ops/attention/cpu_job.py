@@ -1,19 +1,19 @@
-"""What attention's launcher hands to its kernel. The kernel's header explains the terms."""
+"""The structure that attention's launcher hands to its CPU kernel. cpu_kernel.py explains the terms."""
 
 import ctypes
 
 BLOCK = 48
-"""The queries of one task."""
+"""The number of queries in one task."""
 CHUNK = 96
 """The keys that a task scores at a time. With the queries and the sums, their scores stay in the first-level cache."""
 STEP = 8
-"""The kernel takes keys, and the numbers of a head, so many at a time."""
+"""The kernel takes this many keys, or numbers of a head, at a time."""
 HEADER = CHUNK + 16
 """The floats that a record starts with: its keys' scales, and the largest of them."""
 STATE = 3 * BLOCK
 """The floats that a thread's scratch starts with: each query's highest score, total, and factor for its sums."""
 LAY_OUT, ATTEND = range(2)
-"""The stages."""
+"""The kernel's two stages."""
 
 _FIELDS = (
     *("q", "k", "v", "y", "scratch", "counters", "stage", "rounds", "samples", "heads", "queries", "keys", "size"),

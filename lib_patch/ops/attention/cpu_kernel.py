@@ -65,7 +65,10 @@ def _widen(job: Job, to: int, source: Matrix, kind: int, count: int, rows: int, 
 
 @simd.pasted
 def _lay_out(job: Job, kind: int, rounds: bool, scratch: int, head: int, chunk: int) -> None:
-    """A record has the keys' scales, the keys as (key, number), and the values as (key or pair of keys, number)."""
+    """Write one chunk's record.
+
+    It has the keys' scales, the keys as (key, number), and the values as (key or pair of keys, number).
+    """
     (sample, own), first, width = divmod(head, job.heads), chunk * CHUNK, job.width
     k = job.k + (sample * job.k_sample_step + own * job.k_head_step + first * job.k_token_step) * size_of(kind)
     v = job.v + (sample * job.v_sample_step + own * job.v_head_step + first * job.v_token_step) * size_of(kind)
@@ -91,7 +94,7 @@ def _lay_out(job: Job, kind: int, rounds: bool, scratch: int, head: int, chunk: 
 
 @inlined
 def _to_weights(scratch: int, kind: int, rounds: bool, keys: int, lane: int) -> None:
-    """For one vector of queries, and an even number of keys."""
+    """Turn scores into softmax weights, for one vector of queries and an even number of keys."""
     scores = scratch + SCORES + 4 * lane
     before = highest = other = get(scratch, HIGHEST + lane)
     for at in range(0, keys * BLOCK, 2 * BLOCK):  # two chains, as each comparison waits for the last
@@ -138,7 +141,7 @@ def _attend(job: Job, kind: int, rounds: bool, scratch: int, records: int, sums:
 
 @inlined
 def _round_queries(job: Job, q: int, records: int) -> bool:
-    """Round them in place, and return whether their scores will be exact enough."""
+    """Round the queries in place, and return whether their scores will be exact enough."""
     key_scale, excess = np.float32(0), splat(0.0)
     for chunk in range(job.chunks):
         key_scale = max(key_scale, simd.float32s(records)[chunk * job.record_step + CHUNK])

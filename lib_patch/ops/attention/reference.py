@@ -7,7 +7,7 @@ from ...runtime.operands import widened
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """The definition, in float32 or better."""
+    """Compute attention by its definition, in float32 or better."""
     wide = widened(q.dtype)
     scores = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     return (scores.softmax(-1) @ v.to(wide)).to(q.dtype)

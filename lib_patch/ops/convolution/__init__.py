@@ -1,1 +1,4 @@
-"""Convolution and linear layers on the CPU, each with what follows it, on our own kernels or oneDNN."""
+"""Run convolution and linear layers on the CPU, fused with the add or activation that follows them.
+
+An *engine* does the work: one of our two kernels, or oneDNN.
+"""

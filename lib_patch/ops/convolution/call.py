@@ -1,4 +1,4 @@
-"""One call of a convolution or linear layer, as the CPU's engines see it."""
+"""Describe one call of a convolution or linear layer to the CPU's engines."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from .geometry import convolved_size, spans_of, transposed_size
 
 
 class Activation(NamedTuple):
-    """In oneDNN's terms."""
+    """An activation function, named as oneDNN names it."""
 
     name: str = "none"
     scalars: tuple[float, ...] = ()
@@ -17,13 +17,13 @@ class Activation(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What follows the layer in the same call: `join` ("add" or "sub") with `other`, then the activation."""
+    """The work that is fused after a layer: `join` ("add" or "sub") with `other`, and then the activation."""
 
     join: str | None = None
     other: Tensor | None = None
     activation: Activation = Activation()
     gates: bool = False
-    """Instead of those, GEGLU's gate, which halves a linear layer's outputs. Only our own kernel takes that."""
+    """Whether GEGLU's gate follows instead, which halves a linear layer's outputs. Only our own kernel can do this."""
 
 
 class Call(NamedTuple):
@@ -37,9 +37,9 @@ class Call(NamedTuple):
     groups: int = 1
     output_padding: tuple[int, ...] = ()
     doubled: bool = False
-    """Each pixel of `x` stands for 2 x 2 of the layer's input. Only the Winograd kernel takes that."""
+    """Whether each pixel of `x` stands for 2 x 2 of the layer's input. Only the Winograd kernel takes such a call."""
     beside: tuple[Tensor, ...] = ()
-    """Pictures of the size of `x`, with the input's further channels. Only the Winograd kernel takes those."""
+    """Pictures of the size of `x` that hold the input's further channels. Only the Winograd kernel takes them."""
     may_round: bool = True
     """Whether fp16 operands may be multiplied as 16-bit integers, which rounds them once more."""
 
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         return (*shape[:2], *(2 * side for side in shape[2:])) if self.doubled else shape
 
     def output_shape(self) -> tuple[int, ...] | None:
-        """None for sizes that torch should handle, or refuse in its own words."""
+        """Return the result's shape, or None for sizes that torch should handle, or refuse in its own words."""
         x, weight = self.input_shape(), self.weight.shape
         if self.kind == "linear":
             fits = len(x) > 1 and len(weight) == 2 and x[-1] == weight[1]
@@ -75,15 +75,16 @@ class Call(NamedTuple):
         return shape if fits and min(*shape, *x) > 0 else None
 
     def is_product(self) -> bool:
-        """Whether it is one product of matrices, as a 1 x 1 convolution of channels-last pixels is too."""
+        """Return whether the call is one product of matrices, as a 1 x 1 convolution of channels-last pixels is too."""
         geometry = self.kind, *self.weight.shape[2:], self.stride, self.padding, self.groups
         return self.kind == "linear" or geometry == ("conv2d", 1, 1, (1, 1), (0, 0), 1)
 
     def reuse(self) -> int:
-        """About how many times the call reads each weight."""
+        """Return about how many times the call reads each weight."""
         shape = self.input_shape()
         return math.prod(shape) // shape[-1 if self.kind == "linear" else 1] // math.prod(self.stride)
 
 
 def pieces(total: int, size: int) -> int:
+    """Return how many pieces of this size it takes to cover the total."""
     return -(-total // size)

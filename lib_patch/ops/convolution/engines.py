@@ -13,20 +13,24 @@ from .call import Activation, Call, Epilogue
 
 
 def needs_widening(dtype: torch.dtype) -> bool:
-    """Without fp16 arithmetic, torch's fp16 products take hundreds of times as long as float32 ones."""
+    """Return whether torch's products in this dtype should run in float32.
+
+    Without fp16 arithmetic, its fp16 products take hundreds of times as long.
+    """
     return dtype == torch.float16 and not (onednn.is_on() and onednn.has_fp16_arithmetic())
 
 
 def half_is_faster() -> bool:
-    """Whether our kernels take fp16 on this CPU, and multiply it faster than float32."""
+    """Return whether our kernels take fp16 on this CPU, and multiply it faster than float32."""
     can_run = needs_widening(torch.float16) and winograd.KERNEL.prepare(torch.device("cpu"), torch.float16) is None
     return can_run and instructions.integers_pay()
 
 
 def run(call: Call, epilogue: Epilogue, owner: object | None) -> Tensor | None:
-    """Return the result with its epilogue, or None where that cannot be had or torch's own call is as good.
+    """Return the result with its epilogue, or None if no engine takes the call or torch's own is as good.
 
-    `owner` is the layer that may keep a pack. No tensor may need gradients: a pack gives wrong ones, silently.
+    `owner` is the layer that may keep a pack, which is its weight in oneDNN's order. No tensor may need gradients,
+    because a pack silently gives wrong gradients.
     """
     owner = owner if packs.have_room() else None
     try:
@@ -82,7 +86,10 @@ def _is_finite(y: Tensor) -> bool:
 
 
 def _beats_torchs_product(call: Call) -> bool:
-    """Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long as oneDNN's."""
+    """Return whether oneDNN is faster with nothing fused.
+
+    Torch's products are MKL's, which on AMD's CPUs take up to 1.7 times as long.
+    """
     return call.kind == "linear" and identity.is_amd()
 
 
@@ -101,7 +108,7 @@ def _is_dense(tensor: Tensor, channels_last: bool) -> bool:
 
 @functools.cache
 def _works(kind: str) -> bool:
-    """Try the private operators once, against torch's public one."""
+    """Return whether oneDNN's private operators for this kind of layer agree with torch's public function."""
     numbers = torch.arange(36, dtype=torch.float32, device="cpu").cos()
     x = weight = numbers.view(6, 6) if kind == "linear" else numbers.view(2, 2, 3, 3)
     geometry: Any = () if kind == "linear" else ((1, 1), (1, 1), (1, 1), 1, (0, 0))

@@ -1,4 +1,4 @@
-"""Plan and launch a layer as one product of matrices. The kernel's header explains blocks, sheets and slices."""
+"""Plan and launch a CPU layer as one product of matrices. linear_kernel.py explains blocks, sheets and slices."""
 
 import itertools
 import platform
@@ -23,7 +23,10 @@ KERNEL = jit.Kernel(__package__, "linear_kernel")
 
 
 def suits(call: Call, epilogue: Epilogue) -> bool:
-    """On few rows a library's linear layer is as fast, but its convolution needs a pack, and fp16 a wider copy."""
+    """Return whether this kernel should take the call.
+
+    On few rows a library's linear layer is as fast, but its convolution needs a pack, and its fp16 a wider copy.
+    """
     outputs, inputs, rows = len(call.weight), call.weight.shape[1:].numel(), call.reuse()
     is_wide, has_patches = call.x.dtype == torch.float32, (call.kind, call.groups) == ("conv2d", 1)
     return (
@@ -43,7 +46,7 @@ def _has_many_patches(call: Call) -> bool:
 
 
 def run(call: Call, epilogue: Epilogue) -> Tensor:
-    """An image's result is channels-last."""
+    """Return the layer's result, which is channels-last for a picture."""
     axis, has_many_patches = -1 if call.kind == "linear" else 1, _has_many_patches(call)
     if has_many_patches:  # rearranging the weights costs less than gathering the patches number by number
         call = call._replace(weight=call.weight.contiguous(memory_format=torch.channels_last))
@@ -58,7 +61,10 @@ def run(call: Call, epilogue: Epilogue) -> Tensor:
 
 
 def _fill_from_rows(y: Tensor, x: Tensor, call: Call, epilogue: Epilogue) -> None:
-    """fp16 rows are rounded or widened first, so only as many are taken at a time as the cache holds."""
+    """Write the result for the rows `x`.
+
+    In fp16 they are rounded or widened first, so only as many are taken at a time as the cache holds.
+    """
     y = y.flatten(0, -2)
     x, other = x.reshape(len(y), -1), None if epilogue.other is None else epilogue.other.view(y.shape)
     strips = 1 if x.dtype == torch.float32 else min(pieces(x.numel(), _STRIP), pieces(len(x), _BLOCK))
@@ -68,7 +74,10 @@ def _fill_from_rows(y: Tensor, x: Tensor, call: Call, epilogue: Epilogue) -> Non
 
 
 def _fill_from_patches(y: Tensor, patches: Tensor, call: Call, epilogue: Epilogue) -> None:
-    """Copy only as many patches at a time as the cache holds. Zeros make the inputs a multiple of 4."""
+    """Write a convolution's result, copying only as many patches at a time as the cache holds.
+
+    Zeros make the inputs a multiple of 4.
+    """
     inputs, (samples, height, width, _) = patches.shape[3:].numel(), y.shape
     weight = call.weight.movedim(1, 3).flatten(1)
     call = call._replace(weight=functional.pad(weight, (0, -inputs % 4)) if inputs % 4 else weight)
@@ -122,7 +131,7 @@ def _fill(y: Tensor, x: Tensor, call: Call, epilogue: Epilogue, *, may_round: bo
 
 
 def _patches(call: Call) -> Tensor:
-    """A view that has, for each output pixel, the inputs under its filter, in the order in which the weights lie."""
+    """Return a view of the inputs under each output pixel's filter, in the order in which the weights lie."""
     pad_y, pad_x = call.padding
     x = call.x.contiguous(memory_format=torch.channels_last) if _has_many_patches(call) else call.x
     x = functional.pad(x, (pad_x, pad_x, pad_y, pad_y)) if pad_x or pad_y else x
@@ -132,7 +141,10 @@ def _patches(call: Call) -> Tensor:
 
 
 def _plan(rows: int, inputs: int, outputs: int, max_threads: int) -> tuple[Job, int]:
-    """Slices and blocks are even shares. Each thread gets several tasks, so that none waits long for the last."""
+    """Return the job and its number of threads.
+
+    Slices and blocks are even shares, and each thread gets several tasks, so that none waits long for the last.
+    """
     job = Job(rows=rows, inputs=inputs, sheets=pieces(outputs, 2 * HALF))
     job.depth = pieces(pieces(inputs, pieces(inputs, SLICE)), 32) * 32
     blocks = max(pieces(rows, _BLOCK), min(pieces(2 * max_threads, job.sheets), rows // _MIN_ROWS))

@@ -1,4 +1,4 @@
-"""What the linear layers' launcher hands to its kernel. The kernel's header explains the terms."""
+"""The structure that a linear layer's launcher hands to its CPU kernel. linear_kernel.py explains the terms."""
 
 import ctypes
 

@@ -45,7 +45,7 @@ _room_for_rounded_weights = simd.on_the_stack(SLICE // 2)
 
 @simd.pasted
 def _round_inputs(job: Job) -> None:
-    """The first stage."""
+    """Run the first stage, which rounds the rows of `x`."""
     while True:
         start = simd.take_ticket(job.counters + 8) * 4 * GROUP
         if start >= job.rows:
@@ -61,19 +61,19 @@ def _round_inputs(job: Job) -> None:
 
 @inlined
 def _output(job: Job, sheet: int, column: int) -> int:
-    """Which of the layer's outputs this column of the sheet is."""
+    """Return which of the layer's outputs this column of the sheet is."""
     return sheet * HALF + column % HALF + column // HALF * job.columns if job.gates else sheet * 2 * HALF + column
 
 
 @inlined
 def _place(column: int, height: int) -> int:
-    """Where a column starts, in a sheet that is kept as pieces of (height, WIDTH)."""
+    """Return where a column starts, in a sheet that is kept as pieces of (height, WIDTH)."""
     return column // WIDTH * height * WIDTH + column % WIDTH
 
 
 @inlined
 def _transpose_weights(job: Job, kind: int, rounds: bool, to: int, output: int, first: int, depth: int) -> None:
-    """The slice of 16 outputs' weights. Rounded words are transposed as if they were float32."""
+    """Transpose one slice of the weights of 16 outputs. Rounded words are transposed as if they were float32."""
     source, step = job.weights + (output * job.inputs + first) * size_of(kind), job.inputs
     if rounds:
         for row in range(LANES):
@@ -119,7 +119,10 @@ def _write_band(job: Job, kind: int, sums: int, top: int, sheet: int, width: int
 
 @simd.pasted
 def _run_sheet(job: Job, kind: int, scratch: int, start: int, bands: int, sheet: int) -> None:
-    """The last band moves up to end at the last row. Some rows are then written twice, with the same bits."""
+    """Compute one sheet for a block of rows.
+
+    The last band moves up to end at the last row, so some rows are written twice, with the same bits.
+    """
     width, inputs = 2 * HALF if job.gates else min(2 * HALF, job.columns - sheet * 2 * HALF), job.inputs
     rounds, pieces, size, step = kind == FP16 and job.rounds != 0, width // WIDTH, size_of(kind), job.row_step
     weight_squares, rows_a_call = splat(0.0), (2 * HALF + bands * pieces - 1) // (bands * pieces)

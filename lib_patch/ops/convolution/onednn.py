@@ -1,4 +1,4 @@
-"""Convolution and linear layers with their epilogue in one oneDNN call, in float32.
+"""Run a convolution or linear layer with its epilogue as one oneDNN call, in float32.
 
 The operators are torch's private ones, made for its compiler. `engines` tries them before it relies on them.
 """
@@ -18,7 +18,9 @@ _MAX_REUSE = 4096  # beyond it, reordering is lost in the noise
 _HIDE_NAN: dict[str, Any] = {
     name: getattr(functional, name) for name in ("relu", "hardtanh", "hardsigmoid", "hardswish")
 }
-"""oneDNN's own would turn a NaN into a number, which hides it from the host's check."""
+"""The activations that torch applies afterwards. oneDNN's would turn a NaN into a number, which hides it from the
+host's check.
+"""
 
 
 def is_on() -> bool:
@@ -31,7 +33,10 @@ def has_fp16_arithmetic() -> bool:
 
 
 def packing_pays(call: Call) -> bool:
-    """Checking a linear layer's pack against its weight takes longer than the pack saves."""
+    """Return whether to keep a pack.
+
+    Checking a linear layer's pack against its weight takes longer than the pack saves.
+    """
     return call.kind != "linear" and call.reuse() <= _MAX_REUSE
 
 
@@ -44,7 +49,10 @@ def can_finish(call: Call, epilogue: Epilogue) -> bool:
 
 
 def purpose(call: Call) -> Hashable:
-    """A pack made for another input size gives the right result, but can take 75 times as long."""
+    """Return what a pack is made for.
+
+    A pack for another input size gives the right result, but can take 75 times as long.
+    """
     return call.kind, call.x.shape, call[4:], torch.get_num_threads()
 
 
@@ -54,7 +62,7 @@ def pack(call: Call) -> Tensor:
 
 
 def run(call: Call, packed: Tensor | None, epilogue: Epilogue) -> Tensor:
-    """Images come and go channels-last."""
+    """Return the layer's result with its epilogue. Pictures are converted to channels-last, and come back so."""
     operator, clamp = _operator(call, 1), _HIDE_NAN.get(epilogue.activation.name)
     memory_format = torch.contiguous_format if call.kind == "linear" else torch.channels_last
 

@@ -1,6 +1,7 @@
-"""Packed weights: one for each layer, made again whenever the weight may have changed.
+"""Keep each layer's *pack*, a copy of its weight in the order that oneDNN reads fastest.
 
-They are kept out of the layers, since they can be neither copied nor pickled.
+A pack is made again whenever the weight may have changed. Packs are kept out of the layers, since they can be neither
+copied nor pickled.
 """
 
 import weakref
@@ -25,7 +26,7 @@ _has_room = True
 
 
 def get(layer: object, weight: Tensor, purpose: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """The layer's pack of its dense `weight`.
+    """Return the layer's pack of its dense `weight`.
 
     A write through `.data` or NumPy leaves no trace, so every call reads the whole weight.
     """
@@ -59,13 +60,13 @@ def drop(layer: object) -> None:
 
 
 def size(layer: object) -> int:
-    """The bytes of the layer's pack, without oneDNN's padding."""
+    """Return the bytes of the layer's pack, without oneDNN's padding."""
     pack = _packs.get(layer)
     return pack.packed.numel() * pack.packed.element_size() if pack else 0
 
 
 def _digest(weight: Tensor) -> Tensor:
-    """Each output's response to one fixed input."""
+    """Return a fingerprint of the weight: each output's response to one fixed input."""
     width = weight[0].numel()
     rows = weight.detach().as_strided((len(weight), width), (width, 1)).float()
     return torch.mv(rows, torch.arange(width, dtype=torch.float32, device=rows.device).cos() + 2).view(torch.int32)

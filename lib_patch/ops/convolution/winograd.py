@@ -1,4 +1,4 @@
-"""Plan and launch the 3 x 3 convolution. The kernel's header explains tiles, blocks and panels."""
+"""Plan and launch the CPU's 3 x 3 convolution. winograd_kernel.py explains tiles, blocks and panels."""
 
 import ctypes
 from typing import Any
@@ -34,7 +34,7 @@ def suits(call: Call, epilogue: Epilogue) -> bool:
 
 
 def run(call: Call, epilogue: Epilogue) -> Tensor | None:
-    """The channels-last result, or None if it has a NaN or an infinity, which would have spread over whole tiles."""
+    """Return the channels-last result, or None if it is not finite, as a NaN would have spread over whole tiles."""
     if (outputs := len(call.weight)) < PANEL:  # as in a model's last layer: they are repeated to fill a panel
         order = torch.arange(PANEL, device=call.x.device) % outputs
         bias = None if call.bias is None else call.bias[order]
@@ -53,7 +53,10 @@ def run(call: Call, epilogue: Epilogue) -> Tensor | None:
 
 
 def _fill(y: Tensor, call: Call, epilogue: Epilogue, *, rounds: bool, chosen: Tensor | None = None) -> bool:
-    """Make all tiles or the chosen ones, and return whether they are finite. Refused ones are made again in float32."""
+    """Write all tiles or the `chosen` tiles, and return whether they are finite.
+
+    Tiles that the kernel refuses to round are made again in float32.
+    """
     job, workers = _plan(call.input_shape(), y.shape, chosen, rounds, torch.get_num_threads())
     (job.pad_y, job.pad_x), job.doubled = call.padding, call.doubled
     job.runs = 1 if call.weight.is_contiguous() else 9
@@ -106,7 +109,10 @@ def _plan(x: tuple[int, ...], y: torch.Size, chosen: Tensor | None, rounds: bool
 
 
 def _parts(job: Job, threads: int) -> int:
-    """Among how many tasks to share a block's panels. Each transforms the input again, which costs about two panels."""
+    """Return among how many tasks to share a block's panels.
+
+    Each task transforms the input again, which costs about as much as two panels.
+    """
 
     def time(parts: int) -> float:
         turns = pieces(job.blocks * parts, threads) + 0.5  # as some thread will be late

@@ -1,4 +1,4 @@
-"""What the Winograd launcher hands to its kernel. The kernel's header explains the terms."""
+"""The structure that the Winograd launcher hands to its CPU kernel. winograd_kernel.py explains the terms."""
 
 import ctypes
 
@@ -28,7 +28,7 @@ _FIELDS = (
 
 
 def band_and_group() -> tuple[int, int]:
-    """The tiles in a band, whose sums stay in the registers, and the most panels in a group."""
+    """Return the tiles in a band, whose sums stay in the registers, and the most panels in a group."""
     return (8, MOST_PANELS) if instructions.has("avx512dq") else (6, 1)
 
 

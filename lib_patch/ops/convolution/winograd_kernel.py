@@ -114,7 +114,7 @@ def _pixels(m: tuple[Vector, ...]) -> tuple[Vector, ...]:
 
 @inlined
 def _corner(job: Job, tile: int) -> tuple[int, int, int]:
-    """The sample, and the first output row and column."""
+    """Return a tile's sample, and its first output row and column."""
     rows, column = divmod(int64s(job.chosen)[tile] if job.chosen else tile, job.tiles_x)
     sample, row = divmod(rows, job.tiles_y)
     return sample, row * TILE, column * TILE
@@ -122,7 +122,7 @@ def _corner(job: Job, tile: int) -> tuple[int, int, int]:
 
 @inlined
 def _transform_channels(to: int, kind: int, pixels: Sequence[int], c: int) -> None:
-    """One vector of a tile, from channel `c` of the pixels at these addresses."""
+    """Transform one vector of a tile, from channel `c` of the pixels at these addresses."""
     rows = _room_for_a_tile()
     for i in range(0, POINTS * POINTS, POINTS):
         p, q = load(pixels[i], kind, c, LANES), load(pixels[i + 1], kind, c, LANES)
@@ -135,7 +135,10 @@ def _transform_channels(to: int, kind: int, pixels: Sequence[int], c: int) -> No
 
 @simd.pasted
 def _transform_input(job: Job, kind: int, rounds: bool, inputs: int, tile: int) -> None:
-    """To (slice, tile, point, channel), with a tile's scales after its points. A tile past the last is zeros."""
+    """Transform a tile's input into the order (slice, tile, point, channel).
+
+    A tile's scales follow its points. A tile past the last is zeros.
+    """
     sample, top, left = _corner(job, min(tile, job.tiles - 1))
     pixels, addresses, sources = int64s(_room_for_a_tile()), int64s(_room_for_a_tile()), int64s(job.sources)
     for i in range(POINTS * POINTS):
@@ -165,7 +168,10 @@ def _transform_input(job: Job, kind: int, rounds: bool, inputs: int, tile: int) 
 
 @inlined
 def _gather_taps(job: Job, kind: int, rounds: bool, to: int, panel: int, count: int, first: int) -> None:
-    """An output's weights for the slice lie in nine runs if they are channels-last, and else in one."""
+    """Gather one slice of `count` panels' weights.
+
+    An output's weights for the slice lie in nine runs if they are channels-last, and otherwise in one.
+    """
     runs, width, length = job.runs, 9 * job.channels, 9 * min(SLICE, job.channels - first) // job.runs
     for n in range(count):
         start = job.weights + ((panel + n) * PANEL * width + first * 9 // runs) * size_of(kind)
@@ -181,7 +187,7 @@ def _gather_taps(job: Job, kind: int, rounds: bool, to: int, panel: int, count: 
 
 @inlined
 def _fetch_weights(job: Job, kind: int, panel: int, count: int, first: int, point: int) -> None:
-    """One point's share of a slice's weights, ahead of their use: the processor cannot follow so many short runs."""
+    """Prefetch one point's share of a slice's weights, since the processor cannot follow so many short runs."""
     if first >= job.channels:
         panel, first = panel + count, 0
     ninth, quarter = divmod(point, 4)
@@ -198,7 +204,7 @@ def _down_a_filter(taps: int, index: int, factors: tuple[float, ...]) -> Vector:
 
 @inlined
 def _transform_filters(job: Job, rounds: bool, to: Matrix, taps: int, count: int, depth: int, row: int) -> None:
-    """One row of points, for `count` panels. `to` is an address, and the words from one point to the next."""
+    """Transform one row of points for `count` panels. `to` is an address, and the words from one point to the next."""
     factors, width, unrounded = _FILTER_ROWS[row], job.group * PANEL, _room_for_a_row()
     for n in range(count):
         start = to[0] + n * PANEL * 4
@@ -219,14 +225,14 @@ def _transform_filters(job: Job, rounds: bool, to: Matrix, taps: int, count: int
 
 @inlined
 def _stored(job: Job, panel: int, point: int, index: int) -> int:
-    """Where a panel's filters are stored for the slice of this index. The order is (group, point, slice)."""
+    """Return where a panel's filters are stored for the slice of this index. The order is (group, point, slice)."""
     matrix = (panel // job.group * POINTS * POINTS + point) * job.slices + index
     return job.stored + (matrix * job.filter_step + panel % job.group * PANEL) * 4
 
 
 @simd.pasted
 def _store_filters(job: Job, kind: int, rounds: bool, taps: int) -> None:
-    """The first stage."""
+    """Run the first stage, which transforms all the filters once."""
     while True:
         panel, index = divmod(simd.take_ticket(job.counters + 8), job.slices)
         if panel >= job.panels:
@@ -239,13 +245,16 @@ def _store_filters(job: Job, kind: int, rounds: bool, taps: int) -> None:
 
 @inlined
 def _turn(job: Job, turn: int) -> tuple[int, int]:
-    """A point and a slice. With stored filters the slices come first, so that a point's sums stay in the cache."""
+    """Return this turn's point and slice.
+
+    With stored filters the slices come first, so that a point's sums stay in the cache.
+    """
     return divmod(turn, job.slices) if job.stored else divmod(turn, POINTS * POINTS)[::-1]
 
 
 @simd.pasted
 def _multiply(job: Job, kind: int, rounds: bool, scratch: int, tiles: int, panel: int, count: int) -> Vector:
-    """Step 2, for `count` panels from `panel` on. If it rounds, it returns the first panel's squared scales."""
+    """Do step 2 for `count` panels from `panel` on. If the job rounds, return the first panel's squared scales."""
     words, width, step, sums_step = SLICE >> rounds, job.group * PANEL, job.input_step, job.product_step
     weight_squares, share = splat(0.0), (job.filter_step * 4 * BAND // job.block + 64) // 64 * 64
     point = index = 0
@@ -287,7 +296,7 @@ def _multiply(job: Job, kind: int, rounds: bool, scratch: int, tiles: int, panel
 
 @inlined
 def _error_squares(job: Job, inputs: int) -> float:
-    """For the tile with these inputs, the variance that rounding gives a pixel if all filters' scales are 1."""
+    """Return the variance that rounding gives a pixel of the tile with these inputs, if all filters' scales are 1."""
     total = splat(0.0)
     for index in range(job.slices):
         for point in range(0, SCALES, LANES):
@@ -300,7 +309,10 @@ def _error_squares(job: Job, inputs: int) -> float:
 def _write_tile(
     job: Job, kind: int, products: int, tile: int, corner: tuple[int, int, int], panel: int, least: Vector, checks: bool
 ) -> Vector:
-    """Return zeros, or NaN where a result is not finite. If it `checks`, results' squares should reach `least`."""
+    """Write one panel of a tile, and return zeros, or NaN where a result is not finite.
+
+    With `checks`, the tile is refused if its results' squares do not reach `least`.
+    """
     (sample, top, left), columns, spoilt = corner, _room_for_a_tile(), splat(0.0)
     y, other, sign, slope, leaky, panels = job.y, job.other, job.sign, splat(job.slope), job.leaky, job.panels
     step, bias, width = job.group * PANEL, load(job.bias, kind, panel * PANEL, LANES), min(TILE, job.out_width - left)

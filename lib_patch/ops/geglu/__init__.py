@@ -1,4 +1,4 @@
-"""The gate of a transformer's feed-forward layer, in one pass."""
+"""GEGLU, the gate of a transformer's feed-forward layer, in one pass: values * gelu(gates)."""
 
 from ..dispatch import Operation
 from . import cases, cpu, cuda

@@ -1,4 +1,4 @@
-"""The self-check: far into both tails, ending in a ragged block."""
+"""Check the CUDA GEGLU on a card, far into both tails of GELU, and with a last block that is only partly full."""
 
 import torch
 

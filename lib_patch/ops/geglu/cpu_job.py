@@ -1,4 +1,4 @@
-"""What GEGLU's launcher hands to its kernel."""
+"""The structure that GEGLU's launcher hands to its CPU kernel."""
 
 import ctypes
 

@@ -10,5 +10,5 @@ def geglu(x: Tensor) -> Tensor:
 
 
 def is_whole_rows(x: Tensor) -> bool:
-    """Whether a kernel can read it."""
+    """Return whether `x` is dense rows of values and gates, which a kernel can read."""
     return x.is_contiguous() and not x.is_neg() and x.shape[-1] % 2 == 0

@@ -45,7 +45,7 @@ def _check(
     eps: float,
     silu: bool,
 ) -> None:
-    """`channel_add` is the same for every sample: the bias of the convolution before."""
+    """Check the arguments. `channel_add` is the bias of the convolution before, and so is the same for every sample."""
     checks.channels_first(x)
     samples, channels = x.shape[:2]
     checks.groups(num_groups, channels)

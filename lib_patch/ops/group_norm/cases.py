@@ -1,4 +1,6 @@
-"""The self-check: with vectors and without, in one launch and in three, and all with ragged tiles."""
+"""Check the CUDA group norm on a card: with vector loads and without, in one launch and in three, and with partial
+tiles.
+"""
 
 import itertools
 

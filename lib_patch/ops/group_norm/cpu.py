@@ -1,4 +1,4 @@
-"""Plan and launch the CPU group norm. The kernel's header explains units and chunks."""
+"""Plan and launch the CPU group norm. cpu_kernel.py explains units and chunks."""
 
 import ctypes
 import functools
@@ -87,7 +87,7 @@ def plan(
 
 
 def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
-    """As in `parts`, and in the same form."""
+    """Return each group's count, mean and variance over one part of a sample, as `parts.measure` does."""
     sums = _one_pass(MEASURE, x, None, (None, None, channel_add), num_groups, lambda _: None)
     count, (total, squares) = x.numel() // num_groups, sums[..., :2].sum(0).T
     offset = total / count
@@ -128,7 +128,7 @@ def _one_pass(
     *,
     silu: bool = False,
 ) -> Tensor:
-    """Return the sums, by chunk and group."""
+    """Run one pass of the kernel on a part, and return its sums, by chunk and group."""
     geometry, scratch_bytes, _ = _cut(x.shape, num_groups, True, torch.get_num_threads())
     job, small = Job.from_buffer_copy(geometry), [*map(operands.readable, small)]
     scratch, sums = (

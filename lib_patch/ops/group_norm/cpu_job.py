@@ -1,4 +1,4 @@
-"""What the group norm's launcher hands to its kernel. The kernel's header explains the terms."""
+"""The structure that the group norm's launcher hands to its CPU kernel. cpu_kernel.py explains the terms."""
 
 import ctypes
 

@@ -75,7 +75,7 @@ def _sum_columns(
 
 @inlined
 def _sum_rows(job: Job, kind: int, scratch: np.ndarray, index: int, rows: int) -> None:
-    """Channels-last: every channel's PIVOT, SUM and SQUARES over the block at `index`."""
+    """Find every channel's PIVOT, SUM and SQUARES over the channels-last block at `index`."""
     x, channels = job.x, job.channels
     whole = channels - channels % LANES
     _fill(scratch, PIVOT, channels, job.x, kind, index, 0.0)
@@ -95,7 +95,7 @@ def _sum_rows(job: Job, kind: int, scratch: np.ndarray, index: int, rows: int) -
 
 @inlined
 def _sum_run(job: Job, kind: int, scratch: np.ndarray, index: int, length: int, c: int) -> None:
-    """Contiguous: one channel's PIVOT, SUM and SQUARES over the block at `index`."""
+    """Find one channel's PIVOT, SUM and SQUARES over the contiguous block at `index`."""
     x, head = job.x, min(LANES, length)
     scratch[PIVOT, c] = simd.total(load(x, kind, index, head)) / np.float32(head)
     pivot, sum1, sum2 = splat(scratch[PIVOT, c]), splat(0.0), splat(0.0)

@@ -1,4 +1,4 @@
-"""Launch the CUDA group norm."""
+"""Launch the CUDA group norm, on a whole tensor or on the parts of one sample."""
 
 import struct
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def plan(x: Tensor, *arguments: Any) -> Callable[..., Tensor]:
 
 
 def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
-    """As in `parts`. The moments are the kernel's own, by channel and chunk."""
+    """Return one part's moments (see `parts`) in the kernel's own form, by channel and chunk."""
     tiling = cut(x.shape, x.dtype, num_groups, channels_last=True, in_parts=True)
     moments = x.new_empty((x.shape[1], tiling.job.chunks, RECORD_BYTES), dtype=torch.uint8)
     _launch(x.device, tiling, 0, x=x, channel_add=operands.readable(channel_add), moments=moments)
@@ -63,7 +63,10 @@ def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
 
 
 def condensed(moments: list[Tensor]) -> list[Tensor]:
-    """They are a thirty-second of a half tensor's size. So now and then each channel's become one, as in `merge`."""
+    """Merge each channel's moments into one record once they grow large, as the kernel's `merge` does.
+
+    Unmerged, they take a thirty-second of a half-precision tensor's size.
+    """
     if sum(part.nbytes for part in moments) < MOST_MOMENTS:
         return moments
     count, centre, total, squares = torch.cat(moments, 1).view(torch.float32).double().unbind(2)
@@ -84,7 +87,10 @@ def normaliser(
     eps: float,
     silu: bool,
 ) -> Normalise:
-    """`fold` takes the chunks of all parts as it would those of one tensor."""
+    """Return a function that normalises a part.
+
+    The kernel `fold` takes the chunks of all parts as if they were one tensor's.
+    """
     tiling, together = cut(like.shape, like.dtype, num_groups, channels_last=True, in_parts=True), torch.cat(moments, 1)
     tiling.job.chunks, tiling.job.eps = together.shape[1], eps
     affines = like.new_empty(tiling.affines_bytes, dtype=torch.uint8)
@@ -102,7 +108,7 @@ def normaliser(
 
 
 def _launch(device: torch.device, tiling: Tiling, step: int, **tensors: Tensor | None) -> None:
-    """One of the three steps of a large tensor."""
+    """Launch one of the three steps: measure, fold or normalise."""
     job = tiling.job
     for name, tensor in tensors.items():
         setattr(job, name, address(tensor))

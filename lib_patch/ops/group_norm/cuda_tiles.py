@@ -1,4 +1,4 @@
-"""Cut a group norm into tiles. The header of group_norm.cu explains the terms."""
+"""Cut a group norm into tiles for the CUDA kernel. The header of group_norm.cu explains the terms."""
 
 import ctypes
 import math
@@ -28,9 +28,9 @@ class Job(ctypes.Structure):
 @dataclass(frozen=True)
 class Tiling:
     job: Job
-    """With its geometry filled in."""
+    """The kernel's argument, with its geometry filled in."""
     launches: tuple[tuple[str, int], ...]
-    """Each a kernel and its blocks."""
+    """The kernels to launch, each as its name and its number of blocks."""
     pack_bytes: int
     moments_bytes: int = 0
     affines_bytes: int = 0
@@ -47,7 +47,10 @@ PROGRAM = Program(
 def cut(
     shape: torch.Size, dtype: torch.dtype, num_groups: int, channels_last: bool, *, in_parts: bool = False
 ) -> Tiling:
-    """Tiles depend on one sample's shape alone, so neither the batch size nor the card changes the order of a sum."""
+    """Return the tiling of a tensor.
+
+    It depends on one sample's shape alone, so neither the batch size nor the card changes the order of a sum.
+    """
     samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
     size = 16 // dtype.itemsize
     if (channels if channels_last else pixels) % size:

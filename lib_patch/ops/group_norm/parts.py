@@ -1,7 +1,7 @@
-"""Group norm of one sample that is held in parts, such as row strips, with the moments of the whole.
+"""Normalise one sample that is held in parts, such as row strips, by the *moments* of the whole.
 
-Each kernel module has the three functions that stand first here, for parts that are dense and channels-last.
-These take any layout, on any device.
+The moments are each group's count, mean and variance. This file's `measure`, `condensed` and `normaliser` take any
+layout on any device. cpu.py and cuda.py have the same three functions, for parts that are dense and channels-last.
 """
 
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from torch.nn import functional
 from ...runtime.operands import widened
 
 Normalise = Callable[[Tensor, Tensor], object]
-"""Writes its first argument, normalised, into its second."""
+"""A function that writes its first argument, normalised, into its second."""
 CHUNK = 2**22
-"""So many elements are widened to float32 at once, or a sixteenth of the part if that is more."""
+"""This many elements are widened to float32 at once, or a sixteenth of the part if that is more."""
 
 
 def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
-    """The part's moments, in a form that the same module's `normaliser` reads. Here: count, mean and variance."""
+    """Return the part's moments, in the form that the same module's `normaliser` reads."""
     moments = []
     for chunk in _chunks(x):
         h = chunk.to(widened(x.dtype), memory_format=torch.contiguous_format, copy=True)
@@ -31,7 +31,7 @@ def measure(x: Tensor, channel_add: Tensor | None, num_groups: int) -> Tensor:
 
 
 def condensed(moments: list[Tensor]) -> list[Tensor]:
-    """The same moments, in a form that stays small however many parts there are. These are small already."""
+    """Return the same moments in a form that stays small however many parts there are, as these already do."""
     return moments
 
 
@@ -45,7 +45,7 @@ def normaliser(
     eps: float,
     silu: bool,
 ) -> Normalise:
-    """`like` is any one of the parts."""
+    """Return a function that normalises a part by the moments of all parts. `like` is any of the parts."""
     mean, variance = (value.repeat_interleave(like.shape[1] // num_groups) for value in merged(moments)[1:])
     centre = (mean if channel_add is None else mean - channel_add)[:, None, None]
     scale = torch.rsqrt(variance + 0 * variance + eps)  # an overflow must show as NaN
@@ -64,7 +64,7 @@ def normaliser(
 
 
 def merged(moments: list[Tensor]) -> Tensor:
-    """Each group's count, mean and variance over all parts."""
+    """Return each group's count, mean and variance over all parts."""
     counts, means, variances = torch.stack(moments, 1)
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
@@ -72,7 +72,7 @@ def merged(moments: list[Tensor]) -> Tensor:
 
 
 def workspace(elements: int) -> int:
-    """The bytes that these functions take besides a part of that size."""
+    """Return the bytes that these functions take besides a part of that size."""
     return 4 * min(elements, max(CHUNK, elements // 16))
 
 

@@ -20,7 +20,7 @@ def naive(
     eps: float,
     silu: bool,
 ) -> Tensor:
-    """The definition, in float32 or better: a variance overflows float16 from |x| = 256."""
+    """Compute group norm by its definition, in float32 or better, since a variance overflows float16 from |x| = 256."""
     samples, channels = x.shape[:2]
     width = channels // num_groups
     h = x.to(widened(x.dtype)).reshape(samples, num_groups, width, math.prod(x.shape[2:]))

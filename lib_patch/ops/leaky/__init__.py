@@ -1,4 +1,4 @@
-"""A convolution's bias, and then a leaky ReLU with a float32 slope for each channel, in one pass."""
+"""Add a convolution's bias, and apply a leaky ReLU with a float32 slope for each channel, in one pass."""
 
 from ..dispatch import Operation
 from . import cases, cuda

@@ -1,4 +1,4 @@
-"""Launch the bias and the leaky ReLU."""
+"""Launch the CUDA kernel that adds a bias and applies a leaky ReLU."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Resize by any ratio, as an upfirdn2d along each axis."""
+"""Resize a tensor by any ratio, with an upfirdn2d (upsample, filter, downsample) along each axis."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def _lanczos3(d: np.ndarray) -> np.ndarray:
 
 
 def _mitchell(d: np.ndarray) -> np.ndarray:
-    """Mitchell and Netravali's cubic, with B = C = 1/3."""
+    """Evaluate Mitchell and Netravali's cubic, with B = C = 1/3."""
     return np.where(d < 1, np.polyval([21, -36, 0, 16], d), np.polyval([-7, 36, -60, 32], d))
 
 
@@ -69,7 +69,10 @@ def both_ways(x: Tensor, across: "Resizer", down: "Resizer", rows: range | None 
 
 
 def is_down_first(across: "Resizer", down: "Resizer") -> bool:
-    """Widening before the height shrinks would make a picture larger than either end."""
+    """Return whether to resize the height first.
+
+    Widening before the height shrinks would make a picture larger than both the input and the result.
+    """
     return across.axis.up > across.axis.down and down.axis.up < down.axis.down
 
 
@@ -81,7 +84,7 @@ def check_size(name: str, width: float, height: float) -> None:
 
 
 class Resizer:
-    """One axis's filter. It holds arrays, since a tensor made in inference mode would spoil later training."""
+    """The filter for one axis. It holds arrays, since a tensor made in inference mode would spoil later training."""
 
     def __init__(self, size: int, new_size: int, name: str, *, wraps: bool) -> None:
         self._wraps = wraps
@@ -106,13 +109,13 @@ class Resizer:
         self._borders = int((start > 0).sum()), int((stop == self.axis.reach).sum())
 
     def inputs(self, outputs: range) -> range:
-        """What must be read to make `outputs`. If the axis wraps, the range goes on past the edges."""
+        """Return the range that must be read to make `outputs`. If the axis wraps, the range goes on past the edges."""
         first, last = (self.axis.first(output)[0] for output in (outputs[0], outputs[-1]))
         stop = last + self.axis.reach
         return range(first, stop) if self._wraps else range(max(first, 0), min(stop, self.axis.size))
 
     def apply(self, x: Tensor, dim: int, outputs: range | None = None) -> Tensor:
-        """Resize along `dim`, 2 or 3. For only some `outputs`, give only their `inputs`."""
+        """Resize along `dim`, which is 2 or 3. To make only some `outputs`, pass only their `inputs` as `x`."""
         whole = self.axis
         if whole.up == whole.down:
             return x

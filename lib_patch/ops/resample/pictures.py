@@ -16,7 +16,7 @@ _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I;16", "I", "F")
 def resize(
     image: Image.Image, size: tuple[int, int], filter_name: str, device: torch.device, *, wraps: bool = False
 ) -> Image.Image:
-    """Palette and other unusual modes come back as grey, RGB or RGBA."""
+    """Return the picture at the new size. Palette and other unusual modes come back as grey, RGB or RGBA."""
     checks.choice("filter", filter_name, tuple(FILTERS))
     if min(*size, *image.size) < 1:
         raise ValueError(f"size must be at least one pixel each way, not {image.size} to {size}")
@@ -53,7 +53,7 @@ def _working_mode(image: Image.Image) -> str:
 
 
 def _rows(image: Image.Image, rows: range, mode: str) -> np.ndarray:
-    """Past its edges, the picture repeats."""
+    """Return these rows of the picture, which repeats past its edges."""
     tops = range(rows.start - rows.start % image.height, rows.stop, image.height)
     parts = [image.crop((0, max(rows.start - top, 0), image.width, min(rows.stop - top, image.height))) for top in tops]
     return np.concatenate([np.asarray(part if part.mode == mode else _converted(part, mode)) for part in parts])
@@ -64,7 +64,7 @@ def _converted(strip: Image.Image, mode: str) -> Image.Image | np.ndarray:
 
 
 def _resize_strip(h: Tensor, mode: str, across: Resizer, down: Resizer, outputs: range) -> Tensor:
-    """From levels to levels, which are rounded unless the mode is F."""
+    """Resize a strip of pixel values. The results are rounded unless the mode is F."""
     if mode in ("L", "RGB"):  # the usual case, with the fewest passes over the large result
         if is_down_first(across, down):
             return both_ways(h, across, down, outputs).clamp_(0, 255).round_().to(torch.uint8)

@@ -1,4 +1,4 @@
-"""The add at the end of a residual block, with the biases of the convolutions before it. cuDNN gives each a pass."""
+"""Add a residual block's two branches and their convolutions' biases in one pass. cuDNN takes a pass for each bias."""
 
 from ..dispatch import Operation
 from . import cases, cuda

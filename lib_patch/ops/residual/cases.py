@@ -1,4 +1,4 @@
-"""The self-check: with both biases and with one, ending in a ragged block."""
+"""Check the CUDA residual add on a card, with both biases and with one, and with a partly full last block."""
 
 import torch
 

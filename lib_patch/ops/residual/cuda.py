@@ -1,4 +1,4 @@
-"""Launch the residual add."""
+"""Launch the CUDA kernel that adds a residual block's two branches."""
 
 from collections.abc import Callable
 from pathlib import Path

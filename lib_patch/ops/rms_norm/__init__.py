@@ -1,4 +1,4 @@
-"""Each pixel's root-mean-square norm, with a fused SiLU, as in Wan's and Qwen-Image's VAE."""
+"""Normalise each pixel by the root mean square of its channels, with a fused SiLU, as in Wan's and Qwen-Image's VAE."""
 
 from torch import Tensor
 

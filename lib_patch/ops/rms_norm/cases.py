@@ -1,4 +1,4 @@
-"""The self-check: pixels that do not fill a block, ending in a ragged one."""
+"""Check the CUDA root-mean-square norm on a card, with pixels that do not divide a block of threads evenly."""
 
 import torch
 

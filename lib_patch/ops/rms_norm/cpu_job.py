@@ -1,4 +1,4 @@
-"""What the root-mean-square norm's launcher hands to its kernel."""
+"""The structure that the root-mean-square norm's launcher hands to its CPU kernel."""
 
 import ctypes
 

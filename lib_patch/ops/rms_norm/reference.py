@@ -17,5 +17,5 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, silu: bool) -> Tensor
 
 
 def is_by_pixels(x: Tensor) -> bool:
-    """Whether a kernel can read it."""
+    """Return whether `x` is dense and channels-last, so that a kernel can read it."""
     return x.movedim(1, -1).is_contiguous() and not x.is_neg()

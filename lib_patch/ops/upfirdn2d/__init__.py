@@ -1,4 +1,4 @@
-"""Upsample, filter and downsample."""
+"""StyleGAN2's upfirdn2d, which upsamples a picture, applies an FIR filter, and downsamples it."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def upfirdn2d(
 
 
 def dispatch(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis, backend: str) -> Tensor:
-    """For checked arguments."""
+    """Run upfirdn2d on arguments that are already checked."""
     arguments = (x, kernel, vertical, horizontal)
     if vertical.is_mostly_padding or horizontal.is_mostly_padding:  # the other ways would build it
         return reference.gathering(*arguments)
@@ -69,7 +69,7 @@ def dispatch(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis, backen
 
 
 class _DifferentiableKernel(torch.autograd.Function):
-    """The derivative of an upfirdn2d is another, so every order runs on the kernel."""
+    """The derivative of an upfirdn2d is another upfirdn2d, so derivatives of every order run on the kernel."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:

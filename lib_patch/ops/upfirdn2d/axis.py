@@ -23,21 +23,21 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The most inputs that one output reads."""
+        """Return the most inputs that one output reads."""
         return -(-self.taps // self.up)
 
     @property
     def is_mostly_padding(self) -> bool:
-        """And most of that is skipped, as when `down` and the pads are in the millions."""
+        """Return whether the padding dwarfs both input and output, as when `down` and the pads are in the millions."""
         return max(self.before, 0) + max(self.after, 0) > 64 * (self.size * self.up + self.taps + self.out)
 
     def first(self, output: Any) -> tuple[Any, Any]:
-        """The first input that an output reads, which may lie outside, and its tap. Also takes arrays."""
+        """Return the first input that an output reads, which may lie outside, and its tap. `output` may be an array."""
         position = output * self.down - self.before
         return -(-position // self.up), -position % self.up
 
     def transposed(self) -> "Axis":
-        """With the flipped kernel, this takes the output's gradient to the input's."""
+        """Return the axis that, with the flipped kernel, takes the output's gradient to the input's."""
         before = self.taps - 1 - self.before
         after = (self.size - 1) * self.up + self.taps - self.out * self.down - before
         return Axis(self.out, self.taps, self.down, self.up, before, after)

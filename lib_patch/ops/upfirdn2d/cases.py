@@ -1,4 +1,4 @@
-"""The self-check: each special case and the general one, with vectors and without."""
+"""Check the CUDA upfirdn2d on a card: each special case and the general one, with vector loads and without."""
 
 import itertools
 

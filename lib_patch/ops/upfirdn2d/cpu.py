@@ -1,4 +1,4 @@
-"""Plan and launch the CPU upfirdn2d. The kernel's header explains the terms."""
+"""Plan and launch the CPU upfirdn2d. cpu_kernel.py explains the terms."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ prepare = KERNEL.prepare
 
 
 def plan(*_: object) -> Callable[..., Tensor]:
-    """The plan depends on the kernel's values too, so `_cut` keeps it."""
+    """Return the same launcher for every call. The plan depends on the filter's values too, so `_cut` caches it."""
     return _run
 
 
@@ -45,7 +45,10 @@ def _run(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Tensor:
 
 
 def _weights(kernel: Tensor) -> tuple[np.ndarray, bool]:
-    """The flipped weights, and whether they are a column and a row. StyleGAN's kernels are the product of those."""
+    """Return the flipped weights, and whether they are given as a column and a row.
+
+    StyleGAN's filters are the product of a column and a row.
+    """
     flipped = np.flip(kernel.detach().double().resolve_neg().numpy())
     if flipped.ndim == 1:
         return np.concatenate([flipped, flipped]), True

@@ -1,4 +1,4 @@
-"""What upfirdn2d's launcher hands to its kernel. The kernel's header explains the terms."""
+"""The structure that upfirdn2d's launcher hands to its CPU kernel. cpu_kernel.py explains the terms."""
 
 import ctypes
 

@@ -37,7 +37,7 @@ from .cpu_job import Job
 
 @inlined
 def _combine(to: int, to_kind: int, taps: int, count: int, kind: int, start: int, length: int) -> None:
-    """to[i] = the sum of weight * source[start + i] over `count` (source, weight) pairs at `taps`."""
+    """Set to[i] to the sum of weight * source[start + i] over the `count` (source, weight) pairs at `taps`."""
     sources, weights, singles = int64s(taps), float64s(taps + 8), float32s(taps + 8)
     if kind == FP64:
         for i in range(length):
@@ -89,7 +89,7 @@ def _set_tap(taps: int, tap: int, source: int, weight: float, kind: int) -> None
 
 @inlined
 def _transpose(to: int, source: int, rows: int, columns: int, pixel_bytes: int) -> None:
-    """Of a table of pixels. It may touch up to two vectors past the end of either."""
+    """Transpose a table of pixels. This may touch up to two vectors past the end of both the source and the result."""
     if pixel_bytes == 4 and rows == 2:
         for i in range(0, columns, LANES):
             first, second = load(source, FP32, i, LANES), load(source, FP32, columns + i, LANES)
@@ -115,7 +115,7 @@ def _transpose(to: int, source: int, rows: int, columns: int, pixel_bytes: int) 
 
 @inlined
 def _stage(job: Job, kind: int, scratch: int, staged: int, count: int) -> None:
-    """Steps 1 and 2, from `count` taps. What lies beside the picture stays as the zeros that it began as."""
+    """Do steps 1 and 2 from `count` taps. What lies beside the picture stays zero."""
     wide = FP64 if kind == FP64 else FP32
     pixel_bytes = job.lanes * size_of(wide)
     line = staged if job.residues == 1 else scratch + job.line

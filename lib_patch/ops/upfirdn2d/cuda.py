@@ -42,7 +42,7 @@ prepare = KERNELS.prepare
 
 
 def plan(*_: object) -> Callable[..., Tensor]:
-    """An upscaler makes a few large calls, so each plans for itself."""
+    """Return the same launcher for every call. An upscaler makes a few large calls, so each plans for itself."""
     return _run
 
 

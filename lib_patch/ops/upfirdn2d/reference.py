@@ -15,7 +15,7 @@ _MOST_STUFFING = 4  # beyond this factor, gathering costs less than convolving z
 
 
 def naive(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Tensor:
-    """The definition, in float32 or better."""
+    """Compute upfirdn2d by its definition, in float32 or better."""
     samples, channels, height, width = x.shape
     h = x.to(widened(x.dtype)).reshape(samples * channels, 1, height, 1, width, 1)
     h = functional.pad(h, (0, horizontal.up - 1, 0, 0, 0, vertical.up - 1)).flatten(4).flatten(2, 3)
@@ -35,7 +35,7 @@ def fastest(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Tens
 
 
 def gathering(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Tensor:
-    """Plain torch operations that visit only the real pixels. `resample` has factors in the thousands."""
+    """Compute upfirdn2d by visiting only the real pixels, since `resample` has factors in the thousands."""
     h = functional.pad(x.to(widened(x.dtype)), (0, 1, 0, 1))  # a zero pixel, for what lies outside
     flipped = kernel.to(h.dtype).flip(tuple(range(kernel.dim())))
     flipped = functional.pad(torch.outer(flipped, flipped) if kernel.dim() == 1 else flipped, (0, 1, 0, 1))
@@ -48,7 +48,7 @@ def gathering(x: Tensor, kernel: Tensor, vertical: Axis, horizontal: Axis) -> Te
 
 
 def _reads(axis: Axis, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """For each step of the axis's reach, every output's input and tap. One past the last stands for none."""
+    """Return every output's input and tap, for each step of the reach. An index past the last stands for none."""
     inputs, taps = axis.first(torch.arange(axis.out, device=device))
     steps = torch.arange(axis.reach, device=device)[:, None]
     inputs, taps = inputs + steps, (taps + steps * axis.up).clamp(max=axis.taps)

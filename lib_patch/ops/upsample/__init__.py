@@ -1,4 +1,4 @@
-"""Nearest-neighbour doubling, then a 3 x 3 convolution, in 4/9 of the arithmetic.
+"""Double a picture by nearest neighbours and convolve it with a 3 x 3 filter, in 4/9 of the arithmetic.
 
 The 3 x 3 pixels under the filter are copies of just 2 x 2 of the input. Which taps fall on the same one depends on
 whether the row and the column are even or odd. So there are four 2 x 2 filters, one for each phase. One convolution
@@ -19,7 +19,7 @@ from .reference import interleave
 
 UPSAMPLE = Operation("upsample", interleave, interleave, {"cuda": cuda}, cases.try_on)
 FEW_PIXELS = 1024
-"""With fewer in the batch, making the four filters moves more bytes than they save."""
+"""With fewer pixels than this in the batch, making the four filters moves more bytes than they save."""
 
 
 def doubling_pays(x: Tensor) -> bool:
@@ -56,7 +56,7 @@ def double_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding:
 
 @functools.cache
 def _sums(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Which of the 9 taps make each of the 4 x 2 x 2."""
+    """Return the matrix that sums a filter's 9 taps into the 16 taps of the four 2 x 2 filters."""
     along_an_axis = torch.tensor([[[1.0, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], device="cpu")
     both = along_an_axis[:, None, :, None, :, None] * along_an_axis[None, :, None, :, None, :]
     return both.reshape(16, 9).to(device, dtype)

@@ -1,4 +1,4 @@
-"""The self-check: with a bias and without, ending in a ragged block."""
+"""Check the CUDA upsampler on a card, with a bias and without, and with a last block that is only partly full."""
 
 import torch
 

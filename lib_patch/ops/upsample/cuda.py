@@ -1,4 +1,4 @@
-"""Launch the upsampler's last step."""
+"""Launch the CUDA kernel that interleaves an upsampler's four phases into the large picture."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The upsampler's last step in plain torch operations."""
+"""Interleave an upsampler's four phases into the large picture, in plain torch operations."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from ..residual.reference import biased
 
 
 def interleave(phases: Tensor, bias: Tensor | None) -> Tensor:
-    """From (N, 4 C, H + 1, W + 1) to (N, C, 2 H, 2 W): y[c, 2i + a, 2j + b] = phases[4c + 2a + b, i + a, j + b]."""
+    """Turn (N, 4 C, H + 1, W + 1) into (N, C, 2 H, 2 W): y[c, 2i + a, 2j + b] = phases[4c + 2a + b, i + a, j + b]."""
     samples, channels, height, width = phases.shape
     shape = (samples, channels // 4, 2 * height - 2, 2 * width - 2)
     y = torch.empty(shape, dtype=phases.dtype, device=phases.device, memory_format=torch.channels_last)

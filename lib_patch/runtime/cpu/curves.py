@@ -1,4 +1,4 @@
-"""The exponential and GELU, on the vectors of `simd`."""
+"""Compute the exponential, GELU and SiLU inside a CPU kernel, on the 16-lane vectors of `simd`."""
 
 from llvmlite import ir
 
@@ -28,7 +28,7 @@ def _floor(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _as_exponent(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Limit to the exponents that float32 has. NaN becomes the lowest."""
+    """Clamp a value to the exponents that float32 has. NaN becomes the lowest exponent."""
     for comparison, limit in ((">", -125.0), ("<", 128.0)):
         limits = FLOATS([limit] * LANES)
         value = builder.select(builder.fcmp_ordered(comparison, value, limits), value, limits)
@@ -42,7 +42,7 @@ def _avx512(builder: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
 
 @instruction(VECTOR(VECTOR))
 def fraction(builder: ir.IRBuilder, t: ir.Value) -> ir.Value:
-    """t - floor(t), for an exponent t."""
+    """Return t - floor(t), for an exponent t."""
     if HAS_AVX512:
         return _avx512(builder, "reduce", t, I32(9))  # round down, raising no exception
     t = _as_exponent(builder, t)
@@ -51,7 +51,7 @@ def fraction(builder: ir.IRBuilder, t: ir.Value) -> ir.Value:
 
 @instruction(VECTOR(VECTOR, VECTOR))
 def times_power_of_two(builder: ir.IRBuilder, value: ir.Value, t: ir.Value) -> ir.Value:
-    """value * 2^floor(t), for a value in [1, 2) and an exponent t."""
+    """Return value * 2^floor(t), for a value in [1, 2) and an exponent t."""
     if HAS_AVX512:
         return _avx512(builder, "scalef", value, t)
     exponent = builder.shl(builder.fptosi(_floor(builder, _as_exponent(builder, t)), WORDS), words(23))
@@ -65,14 +65,14 @@ def _rounded_down(builder: ir.IRBuilder, t: ir.Value) -> ir.Value:
 
 @instruction(VECTOR(VECTOR))
 def _whole_power(builder: ir.IRBuilder, n: ir.Value) -> ir.Value:
-    """2^n for a whole n. Adding 2^23 moves n to the lowest bits, from where it is shifted into the exponent."""
+    """Return 2^n for a whole n. Adding 2^23 moves n to the lowest bits, from where it is shifted into the exponent."""
     lowest = builder.bitcast(builder.fadd(n, FLOATS([2.0**23 + 127] * LANES)), WORDS)
     return builder.bitcast(builder.shl(lowest, words(23)), FLOATS)
 
 
 @inlined
 def _power_of_fraction(f: Vector, kind: int) -> Vector:
-    """A fitted polynomial, as exact as that kind of element needs."""
+    """Return 2^f for f in [0, 1), by a fitted polynomial that is as exact as this kind of element needs."""
     if kind == FP32:  # relative error 1e-7
         p = multiply_add(f, splat(0.00186713057), splat(0.00901702925))
         p = multiply_add(f, p, splat(0.0557999139))
@@ -92,7 +92,7 @@ def power_of_two(t: Vector, kind: int) -> Vector:
 
 @inlined
 def moderate_power_of_two(t: Vector, kind: int) -> Vector:
-    """2^t for a t within 126 of zero, or NaN, which it keeps. AVX2 saves a third on the limits."""
+    """Return 2^t for a t within 126 of zero, and NaN for NaN. Not clamping t saves a third of the time on AVX2."""
     if HAS_AVX512:
         return power_of_two(t, kind)
     n = _rounded_down(t)
@@ -101,7 +101,10 @@ def moderate_power_of_two(t: Vector, kind: int) -> Vector:
 
 @inlined
 def gelu(gate: Vector) -> Vector:
-    """max(g, 0) - |g| erfc(|g| / sqrt 2) / 2, by formula 7.1.26 of Abramowitz and Stegun: erfc to within 1.5e-7."""
+    """Return max(g, 0) - |g| erfc(|g| / sqrt 2) / 2.
+
+    Formula 7.1.26 of Abramowitz and Stegun gives erfc to within 1.5e-7.
+    """
     size = leak(gate, splat(-1.0))
     t = splat(1.0) / multiply_add(size, splat(0.3275911 * 0.70710678), splat(1.0))
     p = multiply_add(t, splat(1.061405429 / 2), splat(-1.453152027 / 2))
@@ -114,6 +117,7 @@ def gelu(gate: Vector) -> Vector:
 
 @inlined
 def silu_divisor(y: Vector, kind: int) -> Vector:
+    """Return 1 + e^-y. Dividing y by this gives its SiLU."""
     return power_of_two(y * splat(-1.44269504), kind) + splat(1.0)
 
 

@@ -1,4 +1,4 @@
-"""Which CPU this is."""
+"""Find the name and the maker of this machine's CPU."""
 
 import functools
 import platform
@@ -14,5 +14,5 @@ def cpu_name() -> str:
 
 
 def is_amd() -> bool:
-    """Linux begins the name with "AMD". Windows ends it with "AuthenticAMD"."""
+    """Return whether the CPU is AMD's. Linux begins its name with "AMD", and Windows ends it with "AuthenticAMD"."""
     return "AMD" in cpu_name()

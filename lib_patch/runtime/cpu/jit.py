@@ -19,7 +19,12 @@ _compiling = threading.Lock()
 
 
 class Kernel:
-    """The `worker_for` of a source file that imports Numba, compiled for each dtype on first use."""
+    """A CPU kernel, which is compiled for each dtype on first use.
+
+    Its source file imports Numba, and has a ctypes structure `Job` and a function `worker_for(kind, source_digest)`.
+    That returns the worker which each thread runs on the job. Numba's cache key covers a closure's values but only one
+    source file, so the worker mentions the digest of all its sources.
+    """
 
     def __init__(self, package: str | None, module: str) -> None:
         self._module = f"{package}.{module}"
@@ -58,13 +63,16 @@ def _signature(job: type[ctypes.Structure]) -> object:
 
 @functools.cache
 def _require_room() -> None:
-    """Numba's first use maps some 400 MB, with LLVM and SciPy's OpenBLAS. Those abort or hang where that fails."""
+    """Raise if Numba has no room to start.
+
+    Its first use maps some 400 MB, with LLVM and SciPy's OpenBLAS, which abort or hang where that fails.
+    """
     if (room := shortage.room(torch.device("cpu"))).most < 6e8:
         raise notices.Explained(f"{room.limit} has only {room.most / 1e6:.0f} MB free")
 
 
 def _source_digest(kernel: Path) -> str:
-    """Changes with any source that the kernel is built from, so that an update never runs a stale cache."""
+    """Return a hash of every source that the kernel is built from, so that an update never runs a stale cache."""
     shared = map(Path(__file__).with_name, ("simd.py", "curves.py", "matrices.py", "rounding.py", "instructions.py"))
     sources = [kernel, *sorted(kernel.parent.glob("*_job.py")), *shared]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
@@ -77,7 +85,7 @@ def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
     from numba.core.caching import FunctionCache
 
     class Announcer(event.Listener):
-        """Numba tells it of no kernel that it finds in its cache."""
+        """A listener that tells the user of a compile. A kernel from Numba's cache raises no event."""
 
         is_said = False
 
@@ -95,7 +103,10 @@ def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
             return numba.cfunc(signature, cache=cache, error_model="numpy")(function)
 
     def build_with_cache() -> Any:
-        """Numba would run damaged machine code, so each of its files gets a checksum beside it."""
+        """Build through Numba's cache.
+
+        Numba would run damaged machine code, so each of its files gets a checksum beside it.
+        """
         folder, pattern = Path(FunctionCache(function).cache_path), f"{Path(function.__code__.co_filename).stem}.*.nbc"
         for file in folder.glob(pattern):
             if not _checksum_of(file).exists():
@@ -116,5 +127,5 @@ def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
 
 
 def _checksum_of(file: Path) -> Path:
-    """An empty file, whose name says it all."""
+    """Return the path of an empty file whose name is this file's checksum."""
     return file.with_name(f"{hashlib.sha256(file.read_bytes()).hexdigest()[:32]}.checksum")

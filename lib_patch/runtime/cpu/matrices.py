@@ -1,4 +1,4 @@
-"""Small matrix products that keep every sum in a register, and a transposition, for the vectors of `simd`."""
+"""Multiply and transpose small matrices inside a CPU kernel, keeping every sum in a register."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ def _add_pairs(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) 
 
 
 class _Matrix:
-    """Emits reads and writes of a matrix of 32-bit words, from its column `first` on."""
+    """An emitter of LLVM code that reads and writes a matrix of 32-bit words, from its column `first` on."""
 
     def __init__(self, builder: ir.IRBuilder, address: ir.Value, step: ir.Value, first: ir.Value | None = None) -> None:
         self._builder, self._step = builder, step
@@ -67,7 +67,7 @@ class _Matrix:
 
 
 class _Tile:
-    """Emits as many columns of a `product` as the registers can sum at once."""
+    """An emitter of LLVM code for as many columns of a `product` as the registers can sum at once."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class _Tile:
 
 
 def product(rows: int, columns: int, *, transposed: bool = False, shrinks: bool = False) -> Callable[..., None]:
-    """A function (rounds, sums, left, scales, right, depth, adds) that multiplies `left` by `right`.
+    """Return a function (rounds, sums, left, scales, right, depth, adds) that multiplies `left` by `right`.
 
     `left` has `rows` rows of `depth` numbers, stored by column if it is `transposed`, and `right` has the `columns`.
     Each matrix is given as an address and the step between its rows, in 32-bit words. The product replaces the float32

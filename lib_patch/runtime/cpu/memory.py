@@ -1,4 +1,4 @@
-"""Make large outputs cheap to touch for the first time."""
+"""Ask Linux for huge pages, which make a large new tensor cheap to touch for the first time."""
 
 import ctypes
 import sys

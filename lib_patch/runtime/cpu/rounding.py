@@ -50,7 +50,7 @@ NOISE = LENGTH**2 / 3
 _WHOLE = 1.5 * 2**23
 """Adding this to a float32 rounds it, and leaves the integer in its lowest bits."""
 _LEAST_SQUARES = 1e-24
-"""A block of zeros counts as having these, so that the product of two scales is never a slow denormal."""
+"""The sum of squares that a block of zeros is given, so that the product of two scales is never a slow denormal."""
 _MOST_BITS = 8
 """How many bits the largest number of a run may stand above the typical one."""
 _SHORTS = ir.VectorType(I16, 2 * LANES)
@@ -64,13 +64,13 @@ def _pick_shorts(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, picks: list[in
 
 @instruction(VECTOR(VECTOR, VECTOR))
 def _pack_in_order(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
-    """The lower halves of all 32 lanes."""
+    """Pack the lower 16 bits of all 32 lanes into one vector, in order."""
     return _pick_shorts(builder, first, second, list(range(0, 4 * LANES, 2)))
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
 def _pack_by_lane(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
-    """In each lane, the lower halves of both."""
+    """Pack the lower 16 bits of both operands' lanes into the same lane of one vector."""
     moved = builder.shl(builder.bitcast(high, WORDS), words(16))
     return _pick_shorts(builder, low, moved, [i + i % 2 * 2 * LANES for i in range(2 * LANES)])
 
@@ -82,7 +82,7 @@ def _whole(value: Vector, factor: Vector) -> Vector:
 
 @inlined
 def scales_for(squares: Vector, other_squares: Vector) -> Vector:
-    """The scales of 16 blocks, from the sums of squares of their two halves."""
+    """Return the scales of 16 blocks, from the sums of squares of their two halves."""
     longer = larger(splat(_LEAST_SQUARES), larger(squares, other_squares))
     return multiply_add(squares + other_squares, splat(0.0), square_root(longer) * splat(1 / LENGTH))  # keeps a NaN
 
@@ -120,7 +120,7 @@ def round_rows(to: Matrix, scales: int, source: Matrix, kind: int, rows: int, de
 
 @inlined
 def pack_columns(to: Matrix, source: Matrix, depth: int, scales: Vector) -> None:
-    """As `round_columns`, for a caller that has found the scales."""
+    """Do the work of `round_columns` for a caller that has already found the scales."""
     factors = splat(1.0) / scales
     for i in range(depth // 2):
         low, high = get(source[0], 2 * i * source[1]), get(source[0], (2 * i + 1) * source[1])
@@ -142,7 +142,10 @@ def round_columns(to: Matrix, source: Matrix, depth: int) -> None:
 
 @instruction(types.boolean(VECTOR, VECTOR))
 def is_drowned(builder: ir.IRBuilder, results: ir.Value, least_squares: ir.Value) -> ir.Value:
-    """Whether three quarters of the results are NaN, or have squares below these. A few are always small by chance."""
+    """Return whether three quarters of the results are NaN, or have squares below `least_squares`.
+
+    A few results are always small by chance.
+    """
     squares = builder.fadd(builder.fmul(results, results), FLOATS([1e-16] * LANES))  # what fp16 rounds to zero is safe
     small = builder.bitcast(builder.fcmp_unordered("<", squares, least_squares), I16)
     return builder.icmp_unsigned(">=", builder.ctpop(small), I16(LANES * 3 // 4))
@@ -150,7 +153,7 @@ def is_drowned(builder: ir.IRBuilder, results: ir.Value, least_squares: ir.Value
 
 @instruction(types.boolean(types.UniTuple(types.int64, 2), types.int64, types.int64))
 def is_lopsided(builder: ir.IRBuilder, source: ir.Value, rows: ir.Value, count: ir.Value) -> ir.Value:
-    """Whether a matrix of up to 65,536 fp16 numbers has a NaN, an infinity, or a number far above the typical one.
+    """Return whether up to 65,536 fp16 numbers hold a NaN, an infinity, or a number far above the typical one.
 
     The typical number is the geometric mean of those that are not zero, since zeros are rounded exactly. Each row is
     read 32 numbers at a time, and its last read is moved back to end with the row.

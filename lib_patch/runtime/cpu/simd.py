@@ -1,4 +1,4 @@
-"""A 16-lane float32 vector for Numba, with loads and stores that convert fp16 and bf16.
+"""Give Numba a 16-lane float32 vector, with loads and stores that convert fp16 and bf16.
 
 Numba has no half types and its auto-vectoriser stops at 256 bits. These intrinsics emit
 target-neutral LLVM vectors, which become one AVX-512, two AVX2 or four NEON registers.
@@ -30,7 +30,10 @@ OPTIONS: Any = {
 }
 inlined = njit(**OPTIONS)
 pasted = njit(inline="always", **OPTIONS)
-"""For a large function with one caller. LLVM would compile it by itself, and again in each function above it."""
+"""The decorator for a large function with one caller.
+
+Under `inlined`, LLVM would compile the function by itself, and again in each function above it.
+"""
 
 HAS_AVX512 = instructions.has("avx512dq")
 if platform.machine().lower() in ("x86_64", "amd64") and not instructions.has("f16c"):
@@ -200,18 +203,21 @@ def store(
 
 @instruction(VECTOR(types.int64, types.int64))
 def get(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
-    """`load` for a whole vector of float32, which compiles faster."""
+    """Read a whole vector of float32. This compiles faster than `load`."""
     return builder.load(builder.bitcast(element_pointer(builder, address, index, WORDS), FLOATS.as_pointer()), align=4)
 
 
 @instruction(types.none(types.int64, types.int64, VECTOR))
 def put(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """`store` for a whole vector of float32."""
+    """Write a whole vector of float32. This compiles faster than `store`."""
     builder.store(builder.bitcast(value, WORDS), element_pointer(builder, address, index, WORDS), align=4)
 
 
 def on_the_stack(vectors: int) -> Callable[..., Any]:
-    """A function that returns the address of room for so many vectors, which lasts as long as its caller runs."""
+    """Return a function that gives the address of room for so many vectors.
+
+    The room lasts as long as that function's caller runs.
+    """
     return instruction(types.int64())(
         lambda builder: builder.ptrtoint(cgutils.alloca_once(builder, FLOATS, vectors), I64)
     )
@@ -227,7 +233,7 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value, kind: ir.Value, index: ir
 
 @inlined
 def fetch(address: int, start: int, size: int) -> None:
-    """`prefetch` for `size` bytes, which begin `start` bytes after the address."""
+    """Prefetch `size` bytes, which begin `start` bytes after the address."""
     for line in range(address + start, address + start + size, 64):
         prefetch(line, FP32, 0)
 
@@ -257,13 +263,13 @@ multiply_add = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_multiply_add)
 
 @instruction(VECTOR(VECTOR, VECTOR))
 def leak(builder: ir.IRBuilder, value: ir.Value, slope: ir.Value) -> ir.Value:
-    """Leaky ReLU, which lets NaN through."""
+    """Apply a leaky ReLU, which lets NaN through."""
     return builder.select(builder.fcmp_ordered(">", value, FLOATS(None)), value, builder.fmul(value, slope))
 
 
 @instruction(VECTOR(VECTOR, VECTOR))
 def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Where either is NaN, `b`."""
+    """Return the larger value in each lane, or `b` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -284,7 +290,7 @@ def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _shuffle(lanes: Iterable[int]) -> Callable[..., Any]:
-    """A function that picks these lanes from two vectors laid end to end."""
+    """Return a function that picks these lanes from two vectors laid end to end."""
     picks = WORDS(list(lanes))
     return instruction(VECTOR(VECTOR, VECTOR))(lambda builder, a, b: builder.shuffle_vector(a, b, picks))
 
@@ -306,7 +312,7 @@ def take_ticket(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
 
 
 def _pointer_to(element: types.Type, emitted: ir.Type) -> Callable[..., Any]:
-    """A function that makes an address indexable."""
+    """Return a function that makes an address indexable."""
     signature = types.CPointer(element)(types.int64)
     return instruction(signature)(lambda builder, address: builder.inttoptr(address, emitted.as_pointer()))
 

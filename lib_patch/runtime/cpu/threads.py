@@ -17,7 +17,7 @@ from .. import torch_compat
 
 
 def _find_openmp() -> Callable[[int, int, int], None] | None:
-    """A function like `run` on the runtime that torch is linked to."""
+    """Return a function like `run` that uses the OpenMP runtime which torch is linked to, or None if there is none."""
     try:
         if sys.platform == "win32":  # Intel's runtime, through the entry points that it has for Microsoft's compiler
             runtime = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libiomp5md.dll"))

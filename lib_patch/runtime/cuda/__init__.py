@@ -1,1 +1,1 @@
-"""CUDA with no toolkit: kernels compiled by the NVRTC that torch ships, and launched through the driver."""
+"""Run CUDA kernels with no toolkit: the NVRTC that torch ships compiles them, and the driver launches them."""

@@ -1,4 +1,5 @@
-"""Files that are costly to make and safe to lose. install.py runs this file alone, so it imports nothing of ours.
+"""Keep compiled kernels and self-check verdicts on disk. install.py runs this file alone, so it imports nothing of
+ours.
 
 A file holds its own checksum, and appears by a rename. So there is no lock, and a damaged file counts as missing.
 """
@@ -23,7 +24,7 @@ def name(kind: str, *key: object) -> str:
 
 
 def source_digest() -> str:
-    """Changes with the kernels, the code that launches them, and all other code that the self-check tries."""
+    """Return a hash of the kernels, the code that launches them, and all other code that the self-check tries."""
     packages = ("runtime", "ops", "record", "runner", "adapters", "patching", "self_checks")
     files = (file for package in packages for file in (Path(__file__).parents[2] / package).rglob("*"))
     sources = sorted(file for file in files if file.suffix in (".py", ".cu", ".cuh"))
@@ -40,13 +41,13 @@ def read(name: str) -> bytes | None:
 
 
 def keeps(name: str) -> bool:
-    """Write a marker, and say whether it is there."""
+    """Write a marker, and return whether it can be read back."""
     write(name, token := uuid.uuid4().bytes)
     return read(name) == token
 
 
 def write(name: str, content: bytes) -> None:
-    """Does nothing where the folder is read-only, or another process has the file open on Windows."""
+    """Store a file. This does nothing if the folder is read-only, or another process has the file open on Windows."""
     draft = folder() / f"{uuid.uuid4().hex}.tmp"  # tempfile retries for hours in a read-only folder on Windows
     with contextlib.suppress(OSError):
         draft.parent.mkdir(parents=True, exist_ok=True)

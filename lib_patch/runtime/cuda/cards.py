@@ -1,4 +1,4 @@
-"""What torch knows about a "cuda" device."""
+"""Identify the card behind a "cuda" device, which may be another maker's than NVIDIA."""
 
 import math
 import re
@@ -19,7 +19,10 @@ class Card:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """The GTX 16 series and its twins are sm_75, like the RTX 20s, but have none."""
+        """Return whether the card has tensor cores.
+
+        The GTX 16 series and its twins are sm_75, like the RTX 20s, but have none.
+        """
         return self.arch >= 70 and not re.search(r"GTX 16|MX ?[45]\d0|\bT([4-6]\d0|1[02]00|2000)\b", self.name)
 
 
@@ -28,7 +31,7 @@ def index_of(device: torch.device) -> int:
 
 
 def find(device: torch.device) -> Card:
-    """Raises for another maker's card that goes by the name "cuda"."""
+    """Return the device's card. Raise CudaError for another maker's card that goes by the name "cuda"."""
     if torch.version.hip:
         raise CudaError("ROCm cannot run NVIDIA's kernels")
     index = index_of(device)
@@ -39,7 +42,7 @@ def find(device: torch.device) -> Card:
 
 
 def nvidia(device: torch.device) -> Card | None:
-    """The card, if that is what the device is."""
+    """Return the device's card, or None if the device is not an NVIDIA card."""
     try:
         return find(device) if device.type == "cuda" else None
     except CudaError:

@@ -18,7 +18,10 @@ from .errors import CudaError
 
 CHECK = "cuDNN's attention"
 FEW_ELEMENTS, WIDEST_HEAD = 2**17, 128
-"""With smaller queries cuDNN's launch costs more than its kernel saves, and it has no fast kernel for wider heads."""
+"""The limits of cuDNN's gain.
+
+With smaller queries its launch costs more than its kernel saves, and it has no fast kernel for wider heads.
+"""
 
 
 def is_possible(device: torch.device) -> bool:
@@ -36,14 +39,20 @@ def is_in_use(device: torch.device) -> bool:
 
 
 def suits(q: Tensor, heads: int) -> bool:
-    """For queries of the shape (samples, tokens, channels). A user who has turned kernels off has made a choice."""
+    """Return whether cuDNN suits queries of the shape (samples, tokens, channels).
+
+    If the user has turned torch's efficient kernel off, we respect that choice.
+    """
     width = q.shape[-1] // heads
     fits = q.numel() >= FEW_ELEMENTS and q.element_size() == 2 and width <= WIDEST_HEAD and width % 8 == 0
     return fits and torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
 def preferred(*, only: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """A context in which torch tries cuDNN's kernel first. It goes on to its own for a call that cuDNN refuses."""
+    """Return a context in which torch tries cuDNN's kernel first.
+
+    Unless `only` is set, torch goes on to its own kernels for a call that cuDNN refuses.
+    """
     from torch.nn.attention import SDPBackend, sdpa_kernel  # which torch 2.1 lacks
 
     others = [] if only else [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -51,7 +60,10 @@ def preferred(*, only: bool = False) -> contextlib.AbstractContextManager[Any]:
 
 
 def try_on(device: torch.device) -> None:
-    """Stable Diffusion's heads, on a picture and on a prompt, may be twice as far from float64 as torch's own."""
+    """Check cuDNN on Stable Diffusion's heads, for a picture and for a prompt.
+
+    It may be at most twice as far from float64 as torch's own kernel.
+    """
     for dtype, width, keys in itertools.product((torch.float16, torch.bfloat16), (40, 64, 80), (77, 256)):
         q, k, v = (torch.randn(2, tokens, 2, width).to(dtype).transpose(1, 2) for tokens in (256, keys, keys))
         exact = functional.scaled_dot_product_attention(q.double(), k.double(), v.double())

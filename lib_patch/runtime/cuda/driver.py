@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that load and launch kernels. None of them waits for the GPU."""
+"""Bind the few calls of the CUDA driver that load and launch kernels. None of these calls waits for the GPU."""
 
 import ctypes
 import functools
@@ -26,11 +26,11 @@ SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
 _OPTIONAL = ("cuDriverGetVersion", "cuGetErrorName", "cuDeviceGetPCIBusId", "cuDeviceGraphMemTrim")
-"""The kernels run without these."""
+"""The functions that a driver may lack, since the kernels run without them."""
 _MAX_BLOCKS = 2**31 - 1
 
 Launches = Sequence[tuple[str, int]]
-"""Each a kernel and its blocks."""
+"""A list of kernels to launch, each as its name and its number of blocks."""
 
 
 @functools.cache
@@ -60,7 +60,10 @@ def _error(function: str, status: int) -> CudaError:
 
 
 def version() -> str:
-    """Such as "551.23 (CUDA 12.4)". Many releases share a CUDA version, and only NVML tells them apart."""
+    """Return the driver's version, such as "551.23 (CUDA 12.4)".
+
+    Many releases share a CUDA version, and only NVML tells them apart.
+    """
     cuda = c_int()
     if hasattr(_library(), "cuDriverGetVersion"):
         _call("cuDriverGetVersion", byref(cuda))
@@ -68,7 +71,10 @@ def version() -> str:
 
 
 def bus_id(card_index: int) -> bytes:
-    """By which NVML finds the card. It numbers cards in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES."""
+    """Return the card's PCI address, by which NVML finds it.
+
+    NVML numbers cards in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES.
+    """
     card, name = c_int(), ctypes.create_string_buffer(32)
     _call("cuInit", 0)
     _call("cuDeviceGet", byref(card), card_index)
@@ -77,7 +83,7 @@ def bus_id(card_index: int) -> bytes:
 
 
 def trim_graph_memory(card_index: int) -> None:
-    """Under the allocator `cudaMallocAsync`, the driver keeps what destroyed graphs have used until it is told this."""
+    """Free the memory of destroyed graphs, which the driver keeps under the allocator `cudaMallocAsync`."""
     card = c_int()
     _call("cuDeviceGet", byref(card), card_index)
     _call("cuDeviceGraphMemTrim", card)
@@ -102,7 +108,7 @@ class Module:
             self._leave(pushed)
 
     def launcher(self, launches: Launches, threads: int, stream: Callable[[], int]) -> Callable[[bytes], None]:
-        """A function that queues each kernel with a job as its one argument, which the driver copies at once."""
+        """Return a function that queues each kernel with a job as its argument. The driver copies the job at once."""
         grids = [(self._functions[kernel], blocks) for kernel, blocks in launches]
         # These two have no `argtypes`, whose conversions would double the cost of a launch.
         get_context, launch_kernel, context = _library()["cuCtxGetCurrent"], _library()["cuLaunchKernel"], self._context
@@ -124,7 +130,10 @@ class Module:
         return launch
 
     def _enter(self) -> bool:
-        """A new thread has no context, and torch's current device may be another card."""
+        """Make the card's context current, and return whether that took a push.
+
+        A new thread has no context, and torch's current device may be another card.
+        """
         current = c_void_p()
         _call("cuCtxGetCurrent", byref(current))
         if current.value == self._context.value:

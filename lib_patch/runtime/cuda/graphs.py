@@ -18,9 +18,15 @@ from .. import torch_compat
 from . import cards, driver
 
 LOCK = threading.RLock()
-"""Held while a graph is checked and launched, captured or destroyed. Whoever moves a weight holds it too."""
+"""The lock that is held while a graph is checked and launched, captured or destroyed.
+
+Code that moves a weight holds it too.
+"""
 QUIET = threading.RLock()
-"""Held during a capture, and taken before `LOCK`. Another thread holds it while it makes calls that could break one."""
+"""The lock that is held during a capture, and is taken before `LOCK`.
+
+Another thread holds it while making calls that could break a capture.
+"""
 MOST_GRAPHS = 128
 SMALL_SHARE = 1 / 16
 """`trim` leaves a pool that is at most this share of the card's free memory."""
@@ -44,7 +50,10 @@ class Graph:
         return [output.clone() for output in self.outputs]
 
     def retire(self) -> None:
-        """Graphs are destroyed only together, as destroying one can free a cuBLAS workspace that the others use."""
+        """Stop using this graph.
+
+        Graphs are destroyed only together, as destroying one can free a cuBLAS workspace that the others use.
+        """
         with LOCK:
             self.drop_tensors()
             if 2 * sum(graph.is_live for graph in self._pool.graphs) < len(self._pool.graphs):
@@ -65,7 +74,7 @@ _pools: dict[int, _Pool] = {}  # by the card's index
 
 
 def held(device: torch.device) -> int:
-    """The bytes that graphs hold. Torch reports most of them as cached, but only `release` makes them free."""
+    """Return the bytes that graphs hold. Torch reports most of them as cached, but only `release` makes them free."""
     pool = _pool_on(device)
     return pool.bytes if pool else 0
 
@@ -98,14 +107,17 @@ def release(device: torch.device | None = None) -> bool:
 
 
 def trim() -> None:
-    """For a moment when somebody wants memory and does not say how much."""
+    """Release each pool that is large beside the card's free memory.
+
+    Call this when a host wants memory and does not say how much.
+    """
     for pool in [*_pools.values()]:
         if pool.bytes > SMALL_SHARE * free_memory(pool.device):
             release(pool.device)
 
 
 def free_memory(device: torch.device) -> float:
-    """What a pool can grow into. A capture cannot use the memory that torch has cached."""
+    """Return the bytes that a pool can grow into. A capture cannot use the memory that torch has cached."""
     return min(torch.cuda.mem_get_info(cards.index_of(device))[0], cards.free_by_nvml(device))
 
 
@@ -134,7 +146,10 @@ def capture(
 
 @contextlib.contextmanager
 def without_collector() -> Iterator[None]:
-    """Python's garbage collector runs anybody's finalizers, and one that destroys a graph would break a capture."""
+    """Pause Python's garbage collector.
+
+    It runs anybody's finalizers, and a finalizer that destroys a graph would break a capture.
+    """
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -155,7 +170,7 @@ def _side_stream(index: int) -> "torch.cuda.Stream":
 
 @contextlib.contextmanager
 def _on_the_side(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be captured."""
+    """Switch to a side stream, since the default stream cannot be captured."""
     main, side = torch.cuda.current_stream(device), _side_stream(cards.index_of(device))
     side.wait_stream(main)
     with torch.cuda.stream(side):
@@ -168,7 +183,10 @@ def _on_the_side(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _capturing(captured: "torch.cuda.CUDAGraph", pool: _Pool) -> Iterator[None]:
-    """`torch.cuda.graph` would empty torch's cache each time, and leave the stream switched after a failure."""
+    """Capture the calls in this context.
+
+    `torch.cuda.graph` would empty torch's cache each time, and leave the stream switched after a failure.
+    """
     caches_casts = torch.is_autocast_cache_enabled()
     with without_collector():
         try:
@@ -193,7 +211,7 @@ def _end(captured: "torch.cuda.CUDAGraph", pool: _Pool) -> None:
 
 
 def _recover(pool: _Pool, error: BaseException | None) -> None:
-    """After a broken capture, torch may count the pool as in use, and refuse to draw random numbers."""
+    """Repair torch after a broken capture. It may count the pool as in use, and refuse to draw random numbers."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)  # they hold tensors in the pool
         error = error.__context__

@@ -1,4 +1,4 @@
-"""A program's kernels on each card where they have passed their self-check."""
+"""Load a program's CUDA kernels on each card where they pass their self-check, and launch them."""
 
 import threading
 from collections.abc import Callable
@@ -42,7 +42,9 @@ class Kernels:
         self.loaded[card.index] = self.program.load(card)
 
     def launcher(self, device: torch.device, launches: driver.Launches) -> Callable[[bytes], None]:
-        """A function that queues the kernels for a job on torch's current stream. If the driver refuses, they retire.
+        """Return a function that queues the kernels for a job on torch's current stream.
+
+        If the driver refuses a launch, the kernels are not used on that card again.
 
         Torch reuses memory in stream order, so the caller may free its tensors before the kernels have run.
         """

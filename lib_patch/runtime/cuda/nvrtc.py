@@ -1,4 +1,4 @@
-"""Find the NVRTC that came with torch, and compile with it."""
+"""Find NVRTC, the CUDA compiler library that comes with torch, and compile with it."""
 
 import contextlib
 import ctypes
@@ -60,7 +60,7 @@ class Nvrtc:
         return "NVRTC {}.{}".format(*self.version)
 
     def arch_for(self, card_arch: int) -> int:
-        """A cubin also runs on later cards of its own generation."""
+        """Return the architecture to compile for. A cubin also runs on later cards of its own generation."""
         usable = [arch for arch in self.archs if arch // 10 == card_arch // 10 and arch <= card_arch]
         if not usable:
             raise CudaError(f"{self} has no sm_{card_arch}; it covers sm_{self.archs[0]} to sm_{self.archs[-1]}")
@@ -103,7 +103,7 @@ class Nvrtc:
 
 @functools.cache
 def load() -> Nvrtc:
-    """The first NVRTC of torch's own CUDA generation, which the driver is known to accept. Failing that, any."""
+    """Return the first NVRTC of torch's own CUDA generation, which the driver is known to accept, or else any other."""
     usable, problem = [], "NVRTC was not found beside torch"
     for file in (file for folder in _folders() for file in _files_in(folder)):
         try:
@@ -119,7 +119,7 @@ def load() -> Nvrtc:
 
 
 def _folders() -> Iterator[Path]:
-    """Where torch's wheels, NVIDIA's wheels, conda and the toolkit put it."""
+    """Yield the folders where torch's wheels, NVIDIA's wheels, conda and the toolkit put NVRTC."""
     torch_folder = Path(torch.__file__).parent
     yield torch_folder / "lib"
     for packages in dict.fromkeys([torch_folder.parent, *map(Path, sys.path)]):
@@ -129,7 +129,10 @@ def _folders() -> Iterator[Path]:
 
 
 def _files_in(folder: Path, *, builtins: bool = False) -> list[Path]:
-    """Names vary: nvrtc64_120_0.dll, libnvrtc.so.13, libnvrtc-b51b459d.so.12. The `.alt` twins are not for us."""
+    """Return NVRTC's libraries in a folder, without their `.alt` variants.
+
+    Their names vary: nvrtc64_120_0.dll, libnvrtc.so.13, libnvrtc-b51b459d.so.12.
+    """
     files = _matches(folder, "nvrtc*.dll") + _matches(folder, "libnvrtc*.so*")
     return [file for file in files if ".alt." not in file.name and ("builtins" in file.name) == builtins]
 

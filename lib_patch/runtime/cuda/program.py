@@ -1,4 +1,4 @@
-"""A .cu file, and its way to a cubin and onto a card."""
+"""Compile a .cu file to a cubin, which is a card's machine code, and load the cubin onto a card."""
 
 import re
 from collections.abc import Mapping
@@ -16,27 +16,27 @@ _COMMON = {"THREADS": THREADS, **dict(zip(("FP32", "FP16", "BF16"), KINDS.values
 
 
 def name_of(step: str, dtype: torch.dtype, *form: str) -> str:
-    """A kernel's, as the sources' macros spell it."""
+    """Return a kernel's name, as the sources' macros spell it."""
     return "_".join([step, str(dtype).removeprefix("torch."), *form])
 
 
 @dataclass(frozen=True)
 class Program:
     file: Path
-    """Named after its operation."""
+    """The source file, which is named after its operation."""
     constants: Mapping[str, int]
-    """What the source and its launcher must agree on."""
+    """The numbers that the source and its launcher must agree on. Each becomes a macro."""
     kernels: tuple[str, ...]
 
     def source(self) -> str:
-        """With its headers pasted in, so that NVRTC opens no file and no path can trip it."""
+        """Return the source with its headers pasted in, so that NVRTC opens no file and no odd path can trip it."""
         defines = "".join(f"#define {name} {value}\n" for name, value in {**_COMMON, **self.constants}.items())
         return defines + re.sub(
             r'^#include "(.+)"$', lambda match: self._read(match[1]), self._read(self.file.name), flags=re.M
         )
 
     def _read(self, name: str) -> str:
-        """A header lies beside the source, or here if operations share it."""
+        """Read the source or a header. A header lies beside the source, or in this folder if operations share it."""
         own = self.file.with_name(name)
         return (own if own.exists() else Path(__file__).with_name(name)).read_text(encoding="utf-8")
 

@@ -34,7 +34,11 @@ _MAIN = "from lib_patch.self_checks.on_card import main; main(int(sys.argv[2]), 
 
 
 def require_pass(card: Card, operation: str, *, afresh: bool = False) -> None:
-    """The verdict is kept for this kind of card, this driver, this compiler, this torch and this source."""
+    """Raise CudaError unless the operation passes its self-check.
+
+    The verdict is kept for this kind of card, this driver, this compiler, this torch and this source. `afresh` ignores
+    a kept verdict.
+    """
     compiler = nvrtc.load()
     compiler.arch_for(card.arch)
     setting = (card.name, card.arch, driver.version(), compiler.version, cache.source_digest())
@@ -49,7 +53,10 @@ def require_pass(card: Card, operation: str, *, afresh: bool = False) -> None:
 
 @functools.cache
 def obstacle(device: torch.device, name: str) -> str | None:
-    """For a rewrite with no kernel of its own: why it may not run on this device, if that is an NVIDIA card."""
+    """Return why a rewrite with no kernel of its own may not run on this device, or None.
+
+    Only NVIDIA cards are checked.
+    """
     try:
         if card := cards.nvidia(device):
             require_pass(card, name)
