@@ -7,6 +7,7 @@ from numba import carray
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import gelu
 from ...runtime.cpu.simd import LANES, inlined, load, store
+from .cpu_job import Job
 
 
 @inlined
@@ -20,7 +21,7 @@ def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
 
     def worker(jobs: object) -> None:
         _ = source_digest  # puts the digest in Numba's cache key
-        job = carray(jobs, 1)[0]
+        job: Job = carray(jobs, 1)[0]
         x, y, width = job.x, job.y, job.width
         whole = width - width % LANES
         while True:

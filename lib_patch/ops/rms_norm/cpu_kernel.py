@@ -8,6 +8,7 @@ from numba import carray
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import silu_divisor
 from ...runtime.cpu.simd import FP32, LANES, Vector, inlined, load, multiply_add, splat, store
+from .cpu_job import Job
 
 
 @inlined
@@ -39,7 +40,7 @@ def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
 
     def worker(jobs: object) -> None:
         _ = source_digest  # puts the digest in Numba's cache key
-        job = carray(jobs, 1)[0]
+        job: Job = carray(jobs, 1)[0]
         held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
         while True:
             first = simd.take_ticket(job.counter) * job.task_pixels
