@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from lib_patch import apply, remove
 from lib_patch.patching import filters, replay
-from lib_patch.patching.replay import guard, pace, recording, regions
+from lib_patch.patching.replay import captured_call, guard, pace, regions
 from lib_patch.runtime import notices, torch_compat
 from lib_patch.runtime.cuda import graphs
 from lib_patch.runtime.cuda.errors import CudaError
@@ -365,9 +365,9 @@ def test_a_copy_replays_its_own_weights(clone, twins):
 
 
 DOUBTS = {
-    "other bits": (recording, "_bits", lambda x: torch.rand(3), "did not give the bits"),
+    "other bits": (captured_call, "_bits", lambda x: torch.rand(3), "did not give the bits"),
     "a broken capture": (
-        recording.Uploads,
+        captured_call.Uploads,
         "__torch_function__",
         lambda _, f, __, a=(), k=None: f(*a, **k or {}),
         "capture",
@@ -392,14 +392,14 @@ def test_a_full_card_and_ctrl_c_in_a_capture(twins, monkeypatch):
 
         return clone
 
-    own = recording._tensors_among
+    own = captured_call._tensors_among
     monkeypatch.setattr(regions, "LONGEST_PAUSE", 0)
     twins.step(2)
     with monkeypatch.context() as patch:
-        patch.setattr(recording, "_tensors_among", failing(KeyboardInterrupt))
+        patch.setattr(captured_call, "_tensors_among", failing(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             twins.step()
-        patch.setattr(recording, "_tensors_among", failing(torch.cuda.OutOfMemoryError))
+        patch.setattr(captured_call, "_tensors_among", failing(torch.cuda.OutOfMemoryError))
         assert twins.step() == "none, because the card has no memory to spare"
     assert (twins.step(3), notices.standing()) == (WHOLE, {})
 

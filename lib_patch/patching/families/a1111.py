@@ -1,9 +1,10 @@
-"""A1111's wrappers on ldm's and torch's code."""
+"""What FastNorm knows of A1111's code: its attentions, and the wrappers that it puts on ldm's and torch's layers."""
 
 import functools
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ...runtime import torch_compat
@@ -34,13 +35,13 @@ layer               b3098e66cd909b89  networks:network_LayerNorm_forward
 layer               16f0e5828297bacd  modules.devices:manual_cast_forward.forward_wrapper
 """
 
-    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
+    def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
         if name.startswith("manual_cast"):
             return _with_manual_cast(chain, forward, Globals(forward))
         is_its_own = name == f"network_{chain.kind.__name__}_forward"
         return _with_loras(chain, forward, Globals(forward)) if is_its_own else Unknown(forward)
 
-    def can_attend(self, scope: dict[str, Any], attention: Any, x: Tensor) -> bool:
+    def can_attend(self, scope: dict[str, Any], attention: nn.Module, x: Tensor) -> bool:
         return not scope["shared"].opts.upcast_attn and _has_usual_scale(attention, x)
 
     def adapter(self, scope: dict[str, Any]) -> Any:
@@ -54,8 +55,11 @@ layer               16f0e5828297bacd  modules.devices:manual_cast_forward.forwar
         return y if y.dtype is q.dtype else y.to(q.dtype)
 
 
-def suits_sdp(attention: Any, x: Tensor) -> bool:
-    """Its SDP ignores the layer's `scale`, takes its width from the input, and skips the call of `to_out`."""
+def suits_sdp(attention: nn.Module, x: Tensor) -> bool:
+    """Return whether A1111's scaled dot product attention computes what the layer's own forward would.
+
+    A1111's version ignores the layer's `scale`, takes its width from the input, and skips the call of `to_out`.
+    """
     last = torch_compat.children(attention)["to_out"]
     return _has_usual_scale(attention, x) and len(steps_of(last)) == 2 and torch_compat.is_unwatched(last)
 
@@ -65,30 +69,34 @@ def _has_usual_scale(attention: Any, x: Tensor) -> bool:
 
 
 def _by_heads(x: Tensor, heads: int) -> Tensor:
-    """One view, where stock makes two."""
+    """Split the last dimension into heads with one view, where stock makes two views."""
     (samples, tokens, width), (sample, token, step) = x.shape, x.stride()
     return x.as_strided((samples, heads, tokens, width // heads), (sample, width // heads * step, token, step))
 
 
-def _with_loras(chain: Any, forward: Any, host: Any) -> Any:
+def _with_loras(chain: known.Chain, forward: FunctionType, host: Globals) -> Any:
+    """Return a weight getter that first lets A1111 merge the active LoRAs into the layer."""
     if chain.look(host.shared.opts, "lora_functional"):
         return Unknown(forward, "the WebUI's old method of applying LoRAs")
     rest = chain.follow(chain.look(host, "originals"), f"{chain.kind.__name__}_forward")
 
-    def read(layer: Any, x: Tensor) -> Any:
+    def read(layer: nn.Module, x: Tensor) -> Any:
         host.network_apply_weights(layer)
         return rest(layer, x)
 
     return read
 
 
-def _with_manual_cast(chain: Any, forward: Any, host: Any) -> Any:
-    """As on a GTX 16 card. It casts the layer itself for the call, so that LoRAs merge into the cast weights."""
+def _with_manual_cast(chain: known.Chain, forward: Any, host: Globals) -> Any:
+    """Return a weight getter for A1111's manual cast, which runs on a GTX 16 card, for example.
+
+    The getter casts the layer itself for the call, as A1111 does, so that LoRAs merge into the cast weights.
+    """
     dtype, rest = forward.__closure__[0].cell_contents, chain.follow(chain.cls, "org_forward")
     if chain.look(host, "dtype_inference") is not dtype:  # then it casts each result too
         return Unknown(forward, "FP8 weights with --precision full")
 
-    def read(layer: Any, x: Tensor) -> Any:
+    def read(layer: nn.Module, x: Tensor) -> Any:
         stored = [p.dtype for p in torch_compat.parameters(layer).values() if p is not None and p.dtype != dtype]
         if x.dtype is not dtype or not stored:
             return rest(layer, x) if x.dtype is dtype else None

@@ -1,10 +1,14 @@
-"""ComfyUI's UNet and ControlNet. reForge has an older copy of this code, so most of the rows are reForge's too."""
+"""What FastNorm knows of ComfyUI's UNet and ControlNet, and a rule that speeds up their attention on a CPU.
 
-from collections.abc import Iterable
+reForge has an older copy of this code, so this family extends reForge's.
+"""
+
+from collections.abc import Container, Iterable
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import GroupNorm, Parameter
 
 from ...runtime import torch_compat
@@ -48,8 +52,11 @@ weight lookup       d232f721d88ad97a  layers:cast_bias_weight  ComfyUI@0.19.3
 weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
 """
 
-    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
-        """All its layers have one forward, which looks for Interrupt, and a second method that casts."""
+    def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
+        """Follow the forward that all ComfyUI's layers share.
+
+        That forward checks for Interrupt, and may call a second method that casts the weights.
+        """
         host, rest = Globals(forward), chain.inherited(forward)
         method = chain.look(chain.cls, "forward_comfy_cast_weights")
         casting = known.of("casting layer").get(known.digest(method))
@@ -58,7 +65,7 @@ weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
         knows_lookup = known.digest(chain.look(host, "cast_bias_weight")) in known.of("weight lookup")
         is_group_norm = chain.kind is GroupNorm
 
-        def read(layer: Any, x: Tensor) -> Any:
+        def read(layer: nn.Module, x: Tensor) -> Any:
             if is_group_norm:  # each block begins with one, which is often enough
                 host.run_every_op()
             has_functions = layer.weight_function or layer.bias_function
@@ -82,13 +89,13 @@ weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
         wrappers = (kwargs.get("transformer_options") or {}).get("wrappers", {})
         yield from chain.from_iterable(wrappers.get("diffusion_model", {}).values())
 
-    def can_attend(self, scope: dict[str, Any], attention: Any, x: Tensor) -> bool:
-        """`attend` passes no `transformer_options`, which an extension's function may read."""
+    def can_attend(self, scope: dict[str, Any], attention: nn.Module, x: Tensor) -> bool:
+        """Refuse an extension's attention function, which may read the `transformer_options` that `attend` omits."""
         function = scope["optimized_attention"]
         return known.is_own(function) and known.is_own(getattr(function, "__wrapped__", function))
 
-    def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """In newer versions, a checkpoint may name the function that each attention prefers."""
+    def attend(self, scope: dict[str, Any], attention: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Call ComfyUI's attention. In newer versions, a checkpoint may name the function that each layer prefers."""
         preferred = {"preferred_attention": attention.comfy_attention} if "ComfyAttention" in scope else {}
         function = scope["optimized_attention"]
         return function(q, k, v, attention.heads, attn_precision=attention.attn_precision, **preferred)
@@ -96,14 +103,17 @@ weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
 
 def _attention(
     module: Any,
-    stock: Any,
-    x: Any,
-    context: Any = None,
-    value: Any = None,
-    mask: Any = None,
-    transformer_options: Any = (),
+    stock: FunctionType,
+    x: Tensor,
+    context: Tensor | None = None,
+    value: Tensor | None = None,
+    mask: Tensor | None = None,
+    transformer_options: Container[str] | None = (),
 ) -> Any:
-    """ComfyUI's default on a CPU spells attention out. Its other function makes one call, which our kernel answers."""
+    """Replace ComfyUI's default attention on a CPU, which takes many calls, by its `attention_pytorch`.
+
+    That function makes a single call to torch, which FastNorm's kernel can take over.
+    """
     scope, preferred = known.globals_of(stock), getattr(getattr(module, "comfy_attention", None), "function", None)
     is_chosen = preferred or "optimized_attention_override" in (transformer_options or ())
     is_default = scope["optimized_attention"] is scope["attention_sub_quad"] and not is_chosen
@@ -116,12 +126,12 @@ def _attention(
     return module.to_out(scope["attention_pytorch"](q, k, v, module.heads))
 
 
-def _is_comfyuis(forward: Any) -> bool:
+def _is_comfyuis(forward: object) -> bool:
     entry = known.of("attention").get(known.verified_digest(forward))
     return bool(entry and isinstance(entry.family, ComfyUI))
 
 
-def _applies(module: Any, options: edits.Options) -> bool:
+def _applies(module: nn.Module, options: edits.Options) -> bool:
     cls = edits.stock_class(module)
     return options.on_cpu and options.fuse and options.kernels and _is_comfyuis(vars(cls).get("forward"))
 

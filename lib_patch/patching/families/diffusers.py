@@ -1,9 +1,14 @@
-"""diffusers, with PEFT and Accelerate. Its blocks are built in their own way, so each has a rule here."""
+"""What FastNorm knows of diffusers, PEFT and Accelerate.
 
+The blocks of diffusers are built differently from ldm's, so this file also has a rule for each block, which hands the
+block's layers to the shared code in `rules/`.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import edits, known, layer_calls, layout_guard
@@ -44,7 +49,7 @@ diffusers GELU      bec66476b526f389  activations:GEGLU.gelu  diffusers@0.43-0.4
 """
 
 
-def _block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
+def _block(block: Any, _: object, input_tensor: Tensor, temb: Tensor | None, *args: object, **kwargs: object) -> Any:
     if args or kwargs or not (edits.may_fuse(input_tensor) and _is_usual(block)):
         return NotImplemented
     if not norm.is_silu(block.nonlinearity) or block.nonlinearity.inplace:
@@ -62,17 +67,24 @@ def _block(block: Any, _: Any, input_tensor: Tensor, temb: Any, *args: Any, **kw
     return y if block.output_scale_factor == 1 else y / block.output_scale_factor
 
 
-def _is_usual(block: Any) -> bool:
+def _is_usual(block: nn.Module) -> bool:
     kinds = ("default",) if block.time_emb_proj is not None else ("default", "group")
     return block.upsample is None and block.downsample is None and block.time_embedding_norm in kinds
 
 
-def _geglu(module: Any, _: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _geglu(module: nn.Module, _: object, hidden_states: Tensor, *args: object, **kwargs: object) -> Any:
     is_known = known.verified_digest(getattr(module.gelu, "__func__", None)) in known.of("diffusers GELU")
     return geglu.run(module, None, hidden_states) if is_known and not (args or kwargs) else NotImplemented
 
 
-def _upsample(module: Any, _: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _upsample(
+    module: nn.Module,
+    _: object,
+    hidden_states: Tensor,
+    output_size: Sequence[int] | int | None = None,
+    *args: object,
+    **kwargs: object,
+) -> Any:
     is_usual = module.use_conv and module.interpolate and module.norm is None and not module.use_conv_transpose
     if args or kwargs or isinstance(output_size, int) or not is_usual:
         return NotImplemented
@@ -81,8 +93,13 @@ def _upsample(module: Any, _: Any, hidden_states: Tensor, output_size: Any = Non
     )
 
 
-def _output(module: Any, _: Any, hidden_states: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Stock leaves channels-last here, and the next layers would each have to turn the picture round again."""
+def _output(
+    module: nn.Module, _: object, hidden_states: Tensor, residual: Tensor, *args: object, **kwargs: object
+) -> Any:
+    """Keep a transformer's output channels-last.
+
+    Stock leaves that layout here, and the next layers would each have to convert the picture again.
+    """
     is_channels_last = layout_guard.is_channels_last(module) and residual.is_contiguous(
         memory_format=torch.channels_last
     )

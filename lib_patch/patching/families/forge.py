@@ -1,8 +1,9 @@
-"""Forge, and its fork Neo, which has the same code."""
+"""What FastNorm knows of Forge and of its fork Neo, and a rule that speeds up their attention on a CPU."""
 
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor, float32
+from torch import Tensor, float32, nn
 from torch.nn import GroupNorm, LayerNorm, functional
 
 from ...runtime import torch_compat
@@ -45,8 +46,11 @@ stream worker       8d70bbb7a1fb40bd  layers:main_stream_worker
 stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
 """
 
-    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
-        """Its functions cast, fetch offloaded weights and add online LoRAs. On a second stream, we step aside."""
+    def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
+        """Follow Forge's layers, which cast, fetch offloaded weights and add online LoRAs.
+
+        The getter declines when Forge fetches weights on a second stream.
+        """
         if name != f"ForgeOperations.{chain.kind.__name__}.forward":
             return Unknown(forward)
         host, own = Globals(forward), torch_compat.weight_and_bias
@@ -56,7 +60,7 @@ stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
         worker = getattr(chain.look(host, "main_stream_worker"), "__wrapped__", None)
         knows_worker = known.digest(worker) in known.of("stream worker")
 
-        def read(layer: Any, x: Tensor) -> Any:
+        def read(layer: nn.Module, x: Tensor) -> Any:
             is_plain = knows_lookups and torch_compat.lacks(layer, "scale_weight", "forge_online_loras")
             if not layer.parameters_manual_cast:
                 return rest(layer, x) if rest else own(layer) if is_plain else host.get_weight_and_bias(layer)
@@ -68,14 +72,24 @@ stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
 
         return read
 
-    def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, scope: dict[str, Any], attention: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scope["attention_function"](q, k, v, attention.heads, None)
 
 
 def _attention(
-    module: Any, _: Any, x: Any, context: Any = None, value: Any = None, mask: Any = None, *rest: Any, **options: Any
+    module: Any,
+    _: object,
+    x: Tensor,
+    context: Tensor | None = None,
+    value: Tensor | None = None,
+    mask: Tensor | None = None,
+    *rest: object,
+    **options: object,
 ) -> Any:
-    """Forge's default on a CPU spells attention out. Torch's one call is faster, and `rules.widening` answers it."""
+    """Replace Forge's default attention on a CPU, which takes many calls, by torch's single call.
+
+    That call is faster, and `rules.widening` can run it with FastNorm's kernel.
+    """
     if mask is not None or not (edits.may_fuse(x) and x.is_cpu and x.dtype is float32 and x.dim() == 3):
         return NotImplemented
     context = x if context is None else context
@@ -93,7 +107,7 @@ def _is_slow(forward: Any) -> bool:
     return all(known.verified_digest(each) in known.of("slow attention") for each in (function, inner))
 
 
-def _applies(module: Any, options: edits.Options) -> bool:
+def _applies(module: nn.Module, options: edits.Options) -> bool:
     cls = edits.stock_class(module)
     return options.on_cpu and options.fuse and options.kernels and _is_slow(vars(cls).get("forward"))
 

@@ -1,5 +1,9 @@
-"""ldm and sgm: Stability's own code for SD1 and SD2, and for SDXL."""
+"""What FastNorm knows of ldm and sgm, which are Stability's own code for SD1 and SD2, and for SDXL.
 
+The forks and ComfyUI descend from ldm, so their families reuse the module names that are defined here.
+"""
+
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -18,10 +22,11 @@ BUILDERS: dict[str, dict[str, tuple[str, ...]]] = {
     "unet": {UTIL: ("normalization", "GroupNorm32"), UNET: ("normalization", "ResBlock"), ATTENTION: ("Normalize",)},
     "vae": {VAE: ("Normalize",)},
 }
-"""Each file's functions and classes that make a norm, or a block to fuse."""
+"""For each model, this lists by module the functions and classes that construct a norm or a block to fuse."""
 
 
 def modules_in(package: str) -> dict[str, str]:
+    """Return a family's `modules` for a copy of ldm that lives in the given package."""
     return {"unet": f"{package}.{UNET}", "attention": f"{package}.{ATTENTION}", "util": f"{package}.{UTIL}"}
 
 
@@ -30,7 +35,7 @@ def is_from_a_library(cls: type) -> bool:
 
 
 def without_upcast(norm: GroupNorm, x: Tensor) -> Tensor:
-    """GroupNorm32's forward in half mode. --upcast-sampling may have turned its weights to float32."""
+    """Stand in for GroupNorm32's forward in half mode. --upcast-sampling may have turned the weights to float32."""
     return GroupNorm.forward(norm, x.to(norm.weight.dtype)).to(x.dtype)
 
 
@@ -51,8 +56,8 @@ GEGLU               ec99854047d9684a  attention:GEGLU.forward
 layer               22686ac32540c199  util:GroupNorm32.forward
 """
 
-    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
-        """Our kernel needs none of GroupNorm32's copies to float32."""
+    def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
+        """Skip GroupNorm32's copies to float32, which FastNorm's kernel does not need."""
         return chain.follow(GroupNorm, "forward") if chain.cls.__base__ is GroupNorm else Unknown(forward)
 
 

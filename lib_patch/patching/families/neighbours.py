@@ -1,4 +1,7 @@
-"""Popular extensions' functions that get a UNet's pictures, and that were read and found not to mind their layout."""
+"""Functions of popular extensions that are given a UNet's pictures.
+
+Each was read and found to work in either memory layout, so its presence does not turn channels-last off.
+"""
 
 from .. import known
 

@@ -1,4 +1,4 @@
-"""The `transformer_options` through which extensions patch a UNet, in every host that descends from ComfyUI."""
+"""Interpret `transformer_options`, the dict through which extensions patch a UNet in ComfyUI and in the Forge forks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,8 @@ _ON_TOKENS = {"attn1_patch", "attn1_output_patch", "middle_patch", "attn2_patch"
 
 
 class WithOptions(known.Family):
+    """The base of the families whose UNets take `transformer_options`."""
+
     attention_keywords = None
     unread_options = frozenset(
         {"sigmas", "sample_sigmas", "uuids", "cond_or_uncond", "cond_mark", "cond_indices", "uncond_indices"}
@@ -24,11 +26,11 @@ class WithOptions(known.Family):
         yield from (*options.get("block_modifiers", ()), *options.get("block_inner_modifiers", ()))
         yield from filter(None, [options.get("group_norm_wrapper")])
 
-    def block_keywords(self, options: Any, x: Tensor, index: int) -> dict[str, Any]:
+    def block_keywords(self, options: dict[str, Any], x: Tensor, index: int) -> dict[str, Any]:
         options["block_index"] = index
         return {"transformer_options": options}
 
-    def is_patched(self, options: Any, role: str) -> bool:
+    def is_patched(self, options: dict[str, Any], role: str) -> bool:
         if role == "UNet block":
             return "group_norm_wrapper" in options
         is_replaced = options.get("patches_replace") or "optimized_attention_override" in options

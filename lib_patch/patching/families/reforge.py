@@ -1,8 +1,9 @@
-"""reForge, whose models are an older ComfyUI's, in the package `ldm_patched`."""
+"""What FastNorm knows of reForge, whose models are those of an older ComfyUI, in the package `ldm_patched`."""
 
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import known
 from ..layer_calls import Globals, Unknown
@@ -40,8 +41,8 @@ casting layer       f9d7a547c3b4c481  layers:GroupNorm.forward_ldm_patched_cast_
 casting layer       b7424cabde3e8240  layers:LayerNorm.forward_ldm_patched_cast_weights
 """
 
-    def weight_getter(self, chain: Any, forward: Any, name: str) -> Any:
-        """All its layers have one forward, and a second method that casts."""
+    def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
+        """Follow the forward that all reForge's layers share, which may call a second method that casts the weights."""
         host, rest = Globals(forward), chain.inherited(forward)
         method = chain.look(chain.cls, "forward_ldm_patched_cast_weights")
         casting = known.of("casting layer").get(known.digest(method))
@@ -49,16 +50,16 @@ casting layer       b7424cabde3e8240  layers:LayerNorm.forward_ldm_patched_cast_
             return Unknown(method)
         has_one_stream = chain.look(host.ldm_patched.modules.model_management, "NUM_STREAMS") <= 1
 
-        def read(layer: Any, x: Tensor) -> Any:
+        def read(layer: nn.Module, x: Tensor) -> Any:
             if layer.ldm_patched_cast_weights or layer.weight_function or layer.bias_function:
                 return host.cast_bias_weight(layer, x)[:2] if has_one_stream and layer.weight is not None else None
             return rest(layer, x)
 
         return read
 
-    def block_keywords(self, options: Any, x: Tensor, index: int) -> dict[str, Any]:
+    def block_keywords(self, options: dict[str, Any], x: Tensor, index: int) -> dict[str, Any]:
         options["activations_shape"] = list(x.shape)
         return super().block_keywords(options, x, index)
 
-    def attend(self, scope: dict[str, Any], attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, scope: dict[str, Any], attention: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scope["optimized_attention"](q, k, v, attention.heads, attn_precision=attention.attn_precision)

@@ -1,4 +1,4 @@
-"""spandrel, from which the hosts load their upscalers."""
+"""What FastNorm knows of spandrel, the library from which the hosts load their upscalers."""
 
 from .. import known
 

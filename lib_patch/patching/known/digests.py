@@ -1,4 +1,4 @@
-"""Recognise a function by its digest, which is a hash of its syntax tree."""
+"""Compute a function's digest: a hash of its syntax tree, which identifies the function across hosts and versions."""
 
 import ast
 import functools
@@ -7,34 +7,35 @@ import inspect
 import linecache
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 _NO_EFFECT = ("annotation", "returns", "type_comment", "kind", "decorator_list")
 
 
 @functools.lru_cache(1024)
 def of_code(code: CodeType, file: str) -> str | None:
-    """Comments, layout and annotations do not change it; all else does. None if the running code has no source."""
+    """Return the digest of running code, or None if its source cannot be found.
+
+    Comments, docstrings, formatting, annotations and decorators do not change a digest. Every other edit does.
+    """
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
         return None
     if code not in _code_in(compile(tree, file, "exec", dont_inherit=True)):
         return None  # the file has changed since it was imported
-    found = [node for node in ast.walk(tree) if _first_line(node) == code.co_firstlineno]
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
+    found = [node for node in functions if _first_line(node) == code.co_firstlineno]
     return digest_of(found[0]) if len(found) == 1 else None
 
 
-def digest_of(node: Any) -> str:
-    """Of a function's or a lambda's node."""
+def digest_of(node: ast.FunctionDef | ast.Lambda) -> str:
+    """Return the digest of a function's or a lambda's syntax tree."""
     body = [node.body] if isinstance(node, ast.Lambda) else node.body[bool(ast.get_docstring(node)) :]
     return hashlib.sha256(repr(_spelled([node.args, *body])).encode()).hexdigest()[:16]
 
 
-def _first_line(node: ast.AST) -> int | None:
-    if isinstance(node, ast.FunctionDef):
-        return node.decorator_list[0].lineno if node.decorator_list else node.lineno
-    return node.lineno if isinstance(node, ast.Lambda) else None
+def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
+    return node.decorator_list[0].lineno if isinstance(node, ast.FunctionDef) and node.decorator_list else node.lineno
 
 
 def _code_in(code: CodeType) -> Iterator[CodeType]:
@@ -43,8 +44,8 @@ def _code_in(code: CodeType) -> Iterator[CodeType]:
         yield from _code_in(inner)
 
 
-def _spelled(node: Any) -> Any:
-    """Unlike `ast.dump`, the same in every version of Python."""
+def _spelled(node: object) -> object:
+    """Return a syntax tree as nested tuples which, unlike `ast.dump`, are the same in every version of Python."""
     if isinstance(node, list):
         return [*map(_spelled, node)]
     if not isinstance(node, ast.AST):

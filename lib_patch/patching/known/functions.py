@@ -1,11 +1,15 @@
-"""Tell whether a function is one that we have read, and whether what it looks up by name is still the original."""
+"""Tell whether a running function is one that has been read, and whether what it calls is still the original.
+
+A function's digest (see `digests`) covers only its own text. Its verified digest also requires that nobody has replaced
+a function that it calls by name. Rules ask on every call, so the answers are cached.
+"""
 
 import contextlib
 import dis
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,12 +18,16 @@ from .table import FAMILIES, TABLE
 
 UNKNOWN = "FastNorm does not know "
 CHOSEN: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
-"""A host's wrappers that do something only because of a flag, and that flag."""
+"""This maps a host's wrappers that act only because of a flag to that flag, so that a report can name the flag."""
 _EVERYONES = {"torch", "einops", "numpy", "xformers", "lib_patch"}
 
 
 class _Facts:
-    """Of one function, for as long as its code and each of the `guards` hold."""
+    """What is cached about one function.
+
+    The facts hold while the function keeps its code and each of `guards`, a namespace with a name and a value, is
+    unchanged.
+    """
 
     def __init__(self, function: FunctionType, original: Any) -> None:
         self.code, self.original = function.__code__, original
@@ -48,7 +56,7 @@ class _Facts:
         return [callee for _, callee, _ in self.callees if not is_own(callee)]
 
     def _callees(self, function: FunctionType) -> Iterator[tuple[str, Any, str]]:
-        """Each function that it reaches by a global name and attributes, with the last name."""
+        """Yield each function that is reached through a global name, with its last name and the caller's module."""
         value, guards = None, []
         for step in dis.get_instructions(function):
             if step.opname == "LOAD_GLOBAL":
@@ -68,6 +76,7 @@ _facts: dict[int, _Facts] = {}  # by id, as a weak dictionary costs a Python cal
 
 
 def _facts_of(function: Any, original: Any = None) -> _Facts | None:
+    """Return the function's facts, renewed if they are stale, or None if it is not a plain Python function."""
     found = _facts.get(id(function))
     if found is not None and original is None and found.code is function.__code__:
         for names, name, value in found.guards:
@@ -84,28 +93,31 @@ def _facts_of(function: Any, original: Any = None) -> _Facts | None:
     return found
 
 
-def digest(function: Any) -> str | None:
-    """A wrapper has its own, whatever `functools.wraps` says."""
+def digest(function: object) -> str | None:
+    """Return the function's digest. A wrapper has a digest of its own, whatever `functools.wraps` says."""
     return found.digest if (found := _facts_of(function)) else None
 
 
-def verified_digest(function: Any) -> str | None:
-    """Its digest, unless somebody has replaced a function that it calls by name."""
+def verified_digest(function: object) -> str | None:
+    """Return the function's digest, or None if somebody has replaced a function that it calls by name."""
     return found.verified_digest if (found := _facts_of(function)) else None
 
 
-def was_examined(function: Any) -> bool:
-    """Whether a rule has asked what this function is, and so may be standing in for it."""
+def was_examined(function: object) -> bool:
+    """Return whether a rule has asked what this function is, and so may be standing in for it."""
     return id(function) in _facts
 
 
-def vouch(wrapper: Any, original: Any) -> None:
-    """The wrapper computes just what the original does, which is a function or a digest."""
+def vouch(wrapper: object, original: object) -> None:
+    """Declare that the wrapper computes exactly what the original does, so that it gets the original's digest.
+
+    `original` is a function or a digest.
+    """
     _facts_of(wrapper, getattr(_facts_of(original), "original", None) or original)
 
 
-def origin(function: Any) -> str:
-    """The module in which it was written, whatever `functools.wraps` says."""
+def origin(function: object) -> str:
+    """Return the name of the module in which the function was written, whatever `functools.wraps` says."""
     if type(function) is FunctionType:
         return function.__globals__.get("__name__") or ""
     if isinstance(function, functools.partial | MethodType):
@@ -114,8 +126,8 @@ def origin(function: Any) -> str:
     return (getattr(function, "__module__", None) or "builtins") if is_native else f"{type(function).__module__}:object"
 
 
-def is_own(function: Any) -> bool:
-    """Whether it comes with Python, torch or a host, and not from an extension."""
+def is_own(function: object) -> bool:
+    """Return whether the function comes with Python, torch or a host, and not from an extension."""
     return _is_own(origin(function))
 
 
@@ -127,8 +139,11 @@ def _is_own(place: str) -> bool:
     return is_pythons or package in _EVERYONES or any(package in family.packages for family in FAMILIES)
 
 
-def unknown_code(function: Any, depth: int = 4) -> Any:
-    """A function, if any, that this one is, wraps or calls by name, and that may mind the tensors' layout."""
+def unknown_code(function: object, depth: int = 4) -> Any:
+    """Return code that may depend on the tensors' memory layout, or None if there is none.
+
+    The search covers the function itself, and the functions that it wraps or calls by name.
+    """
     function = function.__func__ if type(function) is MethodType else function
     if (place := origin(function)).startswith("lib_patch."):
         return None
@@ -146,24 +161,28 @@ def unknown_code(function: Any, depth: int = 4) -> Any:
     return None
 
 
-def _closure(function: Any) -> Iterator[Any]:
+def _closure(function: object) -> Iterator[object]:
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # it is empty
             if isinstance(cell.cell_contents, FunctionType | functools.partial):
                 yield cell.cell_contents
 
 
-def globals_of(function: Any) -> dict[str, Any]:
-    """Of a function with a known digest, which may be inside a wrapper that has the same."""
+def globals_of(function: Callable[..., object]) -> dict[str, Any]:
+    """Return the global names of a known function, looking through a wrapper that has been vouched for."""
     return getattr(function, "__wrapped__", function).__globals__
 
 
-def named(function: Any) -> str:
+def named(function: object) -> str:
+    """Return the function's name and module, for a message to the user."""
     return f"{getattr(function, '__name__', type(function).__name__)} in {origin(function).partition(':')[0]}"
 
 
-def unknown(function: Any, setting: str = "") -> str:
-    """Why a fast path leaves the layers that run this function. `setting` is the user's choice that is the cause."""
+def unknown(function: object, setting: str = "") -> str:
+    """Return why a fast path leaves alone the layers that run this function.
+
+    `setting` names the user's choice that is the cause, if there is such a choice.
+    """
     if setting := setting or (CHOSEN.get(function, "") if type(function) is FunctionType else ""):
         return f"they run under {setting}"
     return f"{UNKNOWN}{named(function)}"

@@ -1,4 +1,8 @@
-"""Split a call's arguments into tensors, which a replay copies in, and a signature, which must be the same."""
+"""Split a call's arguments into tensors and a signature.
+
+A replay copies the tensors into the graph's inputs. The signature is everything else, and must equal that of the
+captured call.
+"""
 
 import copy
 import operator
@@ -11,13 +15,13 @@ from torch import Tensor
 from .refusal import Refusal
 
 VALUES = frozenset({type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device})
-"""The types whose equal instances can stand for each other."""
+"""Two equal instances of any of these types can stand for each other."""
 _ALIGNMENT = 256  # cuBLAS and cuDNN choose their kernels by it
 _DEEPEST = 8
 
 
 class Write(NamedTuple):
-    """What a call did to one of its dicts or lists, as a fork's UNet does to its options."""
+    """A change that a call made to a dict or list among its arguments, as a fork's UNet does to its options."""
 
     container: int
     entries: dict[Any, Any]
@@ -25,12 +29,14 @@ class Write(NamedTuple):
 
 
 class Arguments:
+    """The arguments of one call, with their `tensors` and their `signature`."""
+
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], unread: Collection[str]) -> None:
-        """`unread` are keys whose values known code only hands on, so that they may differ from call to call."""
+        """`unread` has the keys whose values known code only hands on, so that they may differ from call to call."""
         self.args, self.kwargs, self._unread = args, kwargs, unread
         self.tensors: list[Tensor] = []
         self.objects: list[object] = []
-        """Those of no plain type. The signature has their ids, so a guard must see to it that they stay the same."""
+        """These arguments have no plain type. The signature has only their ids, so a guard must watch them."""
         self._containers: list[Any] = []
         self.signature = [self._signature_of(value, _DEEPEST) for value in (*args, kwargs or None)]
 
@@ -55,7 +61,7 @@ class Arguments:
         return id(value)
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
-        """A copy that has these tensors in place of its own."""
+        """Return a copy of the arguments that has the given tensors in place of the original tensors."""
         args, kwargs = self._copy((tuple(self.args), self.kwargs), iter(tensors))
         return Arguments(args, kwargs, self._unread)
 
@@ -68,11 +74,14 @@ class Arguments:
         return next(tensors) if kind is Tensor else value
 
     def contents(self) -> list[Any]:
-        """A copy of each dict and list, for `writes_since`."""
+        """Return a copy of each dict and list, for `writes_since`."""
         return [container.copy() for container in self._containers]
 
     def writes_since(self, contents: list[Any]) -> list[Write]:
-        """A call may set a dict's entries to plain values, and pop a list's last items."""
+        """Return what a call has changed since `contents` was taken.
+
+        A call may set a dict's entries to plain values, and pop a list's last items. Any other change is refused.
+        """
         writes = []
         for index, (now, before) in enumerate(zip(self._containers, contents, strict=True)):
             if type(now) is dict:
@@ -87,6 +96,7 @@ class Arguments:
         return writes
 
     def repeat(self, writes: list[Write]) -> None:
+        """Make the changes that the captured call made to its own dicts and lists."""
         for index, entries, length in writes:
             if type(container := self._containers[index]) is dict:
                 container.update({k: v.copy() if type(v) is list else v for k, v in entries.items()})
@@ -95,12 +105,12 @@ class Arguments:
 
 
 def is_value(thing: object) -> bool:
-    """Whether it is a number, a string or the like, or a flat tuple or list of those."""
+    """Return whether the object is a number, a string or the like, or a flat tuple or list of such values."""
     return type(thing) in VALUES or (isinstance(thing, tuple | list) and VALUES.issuperset(map(type, thing)))
 
 
 def place_for(x: Tensor) -> Tensor:
-    """An empty tensor with the signature of `x`, which may be written to in inference mode and outside it."""
+    """Return an empty tensor with the signature of `x`, which may be written to in inference mode and outside it."""
     if any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)) or x.is_neg():
         raise Refusal("one of its arguments is an expanded or negated view")
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
@@ -110,6 +120,9 @@ def place_for(x: Tensor) -> Tensor:
 
 
 def _offset_of(x: Tensor) -> int:
-    """In elements, past an aligned address. A timestep is a slice of the schedule, and no product reads it."""
+    """Return how many elements `x` starts past an aligned address.
+
+    A vector counts as aligned: a timestep is a slice of the schedule, and no matrix product reads it.
+    """
     offset = int(x.storage_offset())
     return offset % (_ALIGNMENT // x.element_size()) if offset and x.dim() > 1 else 0

@@ -1,6 +1,7 @@
-"""Tell whether anything that a call can read has changed, with no Python for each layer.
+"""Tell whether a captured graph is still valid, by checking that nothing that the call can read has changed.
 
-A graph reads weights by address, so it sees a write to one. All else is baked into it, and must be the same object.
+A graph reads weights by address, so it sees a write to a weight. Everything else is baked into the graph, and must
+still be the same object. The check runs before each replay, so it runs no Python for each layer.
 """
 
 import ctypes
@@ -20,6 +21,8 @@ from .tracing import Trace
 
 
 class Guard:
+    """A snapshot of everything that a traced call can read. `holds` compares the present with that snapshot."""
+
     def __init__(self, module: nn.Module, trace: Trace, arguments: Iterable[object]) -> None:
         reach = Reach(module, trace, arguments)
         self._holders, self._tables, self._bystanders = tuple(reach.holders), reach.tables, reach.bystanders
@@ -74,7 +77,7 @@ class Guard:
             return False
 
     def _objects_now(self, module: nn.Module) -> tuple[Any, ...]:
-        """The garbage collector's view lists what any kind of holder refers to, in one native loop."""
+        """Return every watched object. The garbage collector lists what any holder refers to, in one native loop."""
         found = gc.get_referents(*self._holders)
         for entries_of, dicts in self._layers:
             found += chain.from_iterable(map(entries_of, dicts))
@@ -88,12 +91,15 @@ class Guard:
         return [*vars(module), *chain.from_iterable(map(dict.keys, self._tables))]
 
     def _entries_now(self) -> list[Any]:
-        """Through `dict`'s own method, which does not count as a look at a converted filter."""
+        """Return the weights through `dict`'s own method, as a usual access would restore a converted filter."""
         return [*chain.from_iterable(map(dict.values, self._tables))]
 
 
 def _ids_of(objects: tuple[Any, ...]) -> bytes:
-    """The tuple's own array of addresses. Comparing two of these takes a twentieth of the time of `is` for each."""
+    """Return the tuple's own array of addresses.
+
+    Comparing two such arrays takes a twentieth of the time of an `is` for each item.
+    """
     return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 

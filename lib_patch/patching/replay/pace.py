@@ -1,4 +1,8 @@
-"""For `auto`: replay only where the card was seen waiting for the host, and only for as long as that is faster."""
+"""Time a few steps, to decide whether the setting `auto` replays.
+
+Replay pays only where the card waits for the CPU to queue its work. So `auto` replays only where such waiting was seen,
+and only for as long as replaying is faster.
+"""
 
 import time
 from collections.abc import Callable
@@ -7,17 +11,17 @@ from typing import TypeVar
 import torch
 
 WAITS_BELOW = 1.15
-"""A card that finishes a step within this multiple of the time that the host took to queue it was waiting."""
+"""A card that finishes a step within this multiple of the time that the CPU took to queue the step was waiting."""
 PAYS_BELOW, SAMPLES = 0.97, 3
-"""The best of so many replayed steps must take at most this share of a usual step's time."""
+"""The best of SAMPLES replayed steps must take at most the share PAYS_BELOW of a usual step's time."""
 LOOK_AGAIN = 500
-"""A verdict against replay stands for so many steps."""
+"""A verdict against replay stands for this many steps."""
 
 _Result = TypeVar("_Result")
 
 
 class Pace:
-    """Of one model's steps on tensors of one shape. A timed step waits for the card, so only a few are timed."""
+    """The timings of one model's steps on tensors of one shape. Timing waits for the card, so few steps are timed."""
 
     def __init__(self) -> None:
         self.why_not: str | None = "FastNorm is timing the first steps"
@@ -26,11 +30,14 @@ class Pace:
         self._was_replayed = False
 
     def is_timing_the_usual_step(self) -> bool:
-        """The very first step is slow for other reasons."""
+        """Return whether this is the second step, which is timed because the first is slow for other reasons."""
         return self._steps == 1
 
     def run(self, step: Callable[[], _Result], is_replayed: Callable[[], bool]) -> _Result:
-        """`is_replayed` tells afterwards whether the step has replayed something, and has prepared nothing."""
+        """Run a step, and time it if a verdict is due.
+
+        `is_replayed` tells afterwards whether the step has replayed something and has prepared nothing.
+        """
         if self.is_timing_the_usual_step():
             result, host, self._usual = _timed(step)
             self.why_not = None if self._usual < WAITS_BELOW * host else "the card does not wait for the processor"
@@ -48,7 +55,7 @@ class Pace:
 
 
 def _timed(step: Callable[[], _Result]) -> tuple[_Result, float, float]:
-    """The result, the seconds that the host took to queue the step, and those until the card had finished it."""
+    """Return the step's result, the seconds that the CPU took to queue it, and the seconds until the card finished."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.current_stream().synchronize()
     began = time.perf_counter()

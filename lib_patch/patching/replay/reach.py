@@ -1,4 +1,8 @@
-"""Find everything that a module's call can read: its layers, their classes, and the names that its code looks up."""
+"""Find everything that a module's call can read, so that `guard` knows what to watch.
+
+That is the module's layers, their classes, and the names that the traced code looks up, which are found in its
+bytecode.
+"""
 
 import dis
 import functools
@@ -20,26 +24,32 @@ from .tracing import Trace, is_library
 
 ABSENT = object()
 _ATTRIBUTE_DEPTH, _GLOBAL_DEPTH = 3, 2
-"""How many containers deep known code reads from a layer's attribute, and from a global name."""
+"""Known code reads at most this many containers deep from a layer's attribute, and from a global name."""
 _HEAP_TYPE = 1 << 9  # any other class cannot be changed
 
 
 class Reach:
-    """Nothing here refers to the module itself or to its record, so the module is freed like a stock one."""
+    """Everything that one call can read, sorted by the way in which a guard checks it.
+
+    Nothing here refers to the module itself or to its patch state, so the module is freed like a stock module.
+    """
 
     def __init__(self, module: nn.Module, trace: Trace, arguments: Iterable[object]) -> None:
         self.holders: list[object] = []
-        """Dicts, lists, cells, functions, classes and instances. Each must go on referring to the same objects."""
+        """These dicts, lists, cells, functions, classes and instances must go on referring to the same objects."""
         self.dicts: list[dict[Any, Any]] = []
-        """Those whose keys must stay too."""
+        """These dicts must also keep their keys."""
         self.layers: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-        """The inner modules' own dicts, by the names in them that a call can read."""
+        """These are the inner modules' `__dict__`s, grouped by the names in them that a call can read."""
         self.tables: list[dict[str, Tensor | None]] = []
-        """Of parameters and buffers, and last of all other tensors on the card. The tensors are not held."""
+        """These are the dicts of parameters and of buffers, and last a dict of all other tensors on the card.
+
+        A guard holds the dicts, and not the parameters and buffers themselves.
+        """
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self.attributes: dict[tuple[int, str], tuple[object, str]] = {}
         self.bystanders: list[weakref.ref[Any]] = []
-        """Functions among the arguments that did not run. They may hold much memory, and need only stay alive."""
+        """These functions among the arguments did not run. They may hold much memory, and need only stay alive."""
         self._trace, self._depths = trace, {id(module): _ATTRIBUTE_DEPTH}
         self._loose: dict[str, Tensor | None] = {}
         self._class(Tensor)
@@ -55,7 +65,7 @@ class Reach:
                 self._value(argument, _ATTRIBUTE_DEPTH)
         self.tables += filter(None, [self._loose])
 
-    def _may_have_run(self, function: Any) -> bool:
+    def _may_have_run(self, function: object) -> bool:
         function = getattr(function, "__func__", function)
         code = getattr(function if type(function) is FunctionType else type(function).__call__, "__code__", None)
         return code is None or id(code) in self._trace.scopes
@@ -124,7 +134,11 @@ class Reach:
             self._class(base)
 
     def _function(self, function: FunctionType, is_stood_in_for: bool = False) -> None:
-        """A rule that stands in for a function reads what that would have read, so it counts as having run."""
+        """Watch a function that has run.
+
+        A function for which a rule stands in counts as having run, since the rule reads what the function would have
+        read.
+        """
         matters = is_stood_in_for or id(function.__code__) in self._trace.scopes or known.was_examined(function)
         if not (matters and self._is_new(function)):
             return
@@ -140,6 +154,7 @@ class Reach:
         self._names(function.__code__, function.__globals__, closure)
 
     def _names(self, code: CodeType, scope: dict[str, Any], closure: dict[str, Any]) -> None:
+        """Watch each global name and each chain of attributes that the code looks up."""
         module = scope.get("__name__") or ""
         if is_library(module):
             self._torchs_functions(code, scope, module)
@@ -158,7 +173,10 @@ class Reach:
             self._value(value, _GLOBAL_DEPTH)
 
     def _torchs_functions(self, code: CodeType, scope: dict[str, Any], module: str) -> None:
-        """Extensions replace those that torch's layers and our rules call. A library's other names are its own."""
+        """Watch the functions of torch that torch's layers and FastNorm's rules call, since extensions replace them.
+
+        A library's other global names are not watched.
+        """
         for is_global, first, *rest in _lookups(code) if module.startswith(("torch.nn.", "lib_patch.")) else ():
             value = scope.get(first) if is_global else None
             for name in rest:
@@ -171,14 +189,20 @@ class Reach:
         return scope.get(name, ABSENT)
 
 
-def _is_bound(value: Any) -> bool:
-    """Each look gives a new method object, so it is the method's owner that must be watched."""
+def _is_bound(value: object) -> bool:
+    """Return whether the value is a bound method.
+
+    Each access makes a new method object, so the method's owner must be watched in its place.
+    """
     return isinstance(value, MethodType | BuiltinMethodType) and not isinstance(value.__self__, ModuleType | None)
 
 
 @functools.lru_cache(4096)
 def _lookups(code: CodeType) -> frozenset[tuple[Any, ...]]:
-    """Each chain such as `shared.opts.upcast_attn`: whether it starts with a global name, and then its names."""
+    """Return each chain of names in the code, such as `shared.opts.upcast_attn`.
+
+    A chain is a tuple: whether it starts with a global name, and then the names.
+    """
 
     def chains() -> Iterator[tuple[Any, ...]]:
         chain: tuple[Any, ...] = ()

@@ -1,2 +1,5 @@
+"""The exception by which any part of replay declines a call, which then runs as usual."""
+
+
 class Refusal(Exception):
-    """Why a call cannot be replayed, as words that can follow "because". The call then runs as usual."""
+    """A call cannot be replayed. The message gives the reason, in words that can follow "because"."""

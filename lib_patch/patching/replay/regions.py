@@ -1,6 +1,7 @@
-"""A region is a module that may be replayed: the whole UNet, or one of its blocks.
+"""Take a module from usual runs to a captured graph, and replay that graph for as long as it is valid.
 
-For each signature, a region goes through these calls:
+A region is a module that may be replayed: the whole UNet, or one of its blocks. For each signature (see `arguments`),
+a region goes through these calls:
 1. It runs as usual, which merges LoRAs, converts filters and lets cuDNN choose its kernels.
 2. It runs as usual under a trace. If all that ran is known, a guard is made.
 3. If the guard holds, it runs as usual once more, is captured, and its first replay is compared with that run.
@@ -8,7 +9,7 @@ For each signature, a region goes through these calls:
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,57 +21,60 @@ from ...runtime.cuda import graphs, self_check
 from .. import edits, known, layout_guard
 from . import steps
 from .arguments import Arguments
+from .captured_call import CapturedCall
 from .guard import Guard
-from .recording import Recording
 from .refusal import Refusal
 from .steps import Step
 from .tracing import Trace, is_library
 
 PREPARING_CALLS = 5
-"""With `on`, so many calls come before the first that is replayed, if the whole is refused and its blocks are not."""
+"""With `on`, this many calls come before the first replay, if the whole UNet is refused and its blocks are not."""
 MOST_CASES = 8
 PAID_AFTER, LONGEST_PAUSE = 8, 64
-"""A graph that is lost after fewer replays doubles the pause before the next attempt, up to so many calls."""
+"""Losing a graph before PAID_AFTER replays doubles the pause before the next attempt, up to LONGEST_PAUSE calls."""
 SPARE_MEMORY = 2**29
-"""What `auto` leaves free on the card, besides as much again as the graphs take."""
+"""`auto` leaves this many bytes free on the card, besides as much again as the graphs take."""
 _PREPARING = "its graph is being prepared"
 _NO_ROOM = "the card has no memory to spare"
 
 
 @dataclass
 class _Case:
-    """A region's calls with one signature, under one set of torch's settings."""
+    """The state of a region's calls that have one signature, under one set of torch's settings."""
 
     key: object
     guard: Guard | None = None
-    recording: Recording | None = None
+    captured: CapturedCall | None = None
     replays: int = 0
     setbacks: int = 0
     pause: int = 1
-    """The calls to run as usual before the next attempt."""
+    """This many calls run as usual before the next attempt."""
     why_not: str = _PREPARING
 
     def set_back(self, why_not: str) -> None:
         self.setbacks = 0 if self.replays >= PAID_AFTER else self.setbacks + 1
-        self.guard, self.recording, self.replays = None, None, 0
+        self.guard, self.captured, self.replays = None, None, 0
         self.pause = min(2 ** max(self.setbacks - 1, 0), LONGEST_PAUSE)
         self.why_not = why_not if self.setbacks > 1 else _PREPARING
 
     def refuse(self, why_not: str) -> None:
-        self.guard, self.recording, self.pause, self.why_not = None, None, LONGEST_PAUSE, why_not
+        self.guard, self.captured, self.pause, self.why_not = None, None, LONGEST_PAUSE, why_not
 
 
 class Region:
-    """The module's record holds this, but a copy or a pickle of the module starts afresh."""
+    """The graphs of one module. The module's patch state holds this object, but a copy or a pickle starts afresh."""
 
     def __init__(self, family: known.Family, is_whole: bool) -> None:
         self._family, self._is_whole = family, is_whole
         self._cases: list[_Case] = []
-        """The most recently used comes first."""
+        """The most recently used case comes first."""
         self._novelties = 0
-        """The calls in a row whose signature was new."""
+        """This counts the calls in a row whose signature was new."""
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, step: Step) -> Any:
+    def run(
+        self, module: nn.Module, forward: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any], step: Step
+    ) -> Any:
+        """Replay the call if its graph is ready and its guard holds. Otherwise run it as usual, and prepare a graph."""
         try:
             if why_not := steps.why_not_now(step.device):
                 raise Refusal(why_not)
@@ -86,13 +90,13 @@ class Region:
                 if not _holds(case.guard, module):
                     self._forget_graphs()
                     case.set_back("something that it reads keeps changing")
-                elif case.recording and case.recording.graph.is_live:
+                elif case.captured and case.captured.graph.is_live:
                     case.replays += 1
                     step.is_whole, step.blocks = self._is_whole, step.blocks + (not self._is_whole)
-                    return case.recording.replay(arguments)
-                elif case.recording and case.replays >= PAID_AFTER:  # only its memory was taken, so the guard stays
-                    case.recording, case.replays, case.setbacks = None, 0, 0
-                elif case.recording:
+                    return case.captured.replay(arguments)
+                elif case.captured and case.replays >= PAID_AFTER:  # only its memory was taken, so the guard stays
+                    case.captured, case.replays, case.setbacks = None, 0, 0
+                elif case.captured:
                     case.set_back("its memory keeps being needed")
         return self._run_as_usual(module, forward, arguments, case, step)
 
@@ -109,7 +113,10 @@ class Region:
         return case
 
     def _forget_graphs(self) -> None:
-        """What has changed for one signature has changed for all, and a stale guard would keep it alive."""
+        """Drop the other cases' graphs.
+
+        A change for one signature is a change for all, and a stale guard would keep the old objects alive.
+        """
         for case in self._cases[1:]:
             if case.guard:
                 case.set_back(_PREPARING)
@@ -134,6 +141,7 @@ class Region:
     def _study(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, case: _Case, step: Step
     ) -> Any:
+        """Run the call under a trace, and make its guard if all the code that ran is known."""
         if why_not := _obstacle(module, arguments, step.device):
             case.refuse(why_not)
             step.blocks_may_replay, step.why_not = True, why_not
@@ -153,8 +161,9 @@ class Region:
     def _capture(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, case: _Case, step: Step
     ) -> Any:
+        """Run the call as usual, and then capture it and compare the first replay with that run."""
         try:
-            recording = Recording(arguments, may_upload=self._is_whole)
+            captured = CapturedCall(arguments, may_upload=self._is_whole)
         except (Refusal, torch.cuda.OutOfMemoryError) as error:
             case.refuse(str(error) if type(error) is Refusal else _NO_ROOM)
             return forward(*arguments.args, **arguments.kwargs)
@@ -162,7 +171,7 @@ class Region:
             with graphs.QUIET:
                 torch.cuda.empty_cache()  # a pool cannot use the cache, and the run's own need shows in its growth
         reserved = torch.cuda.memory_reserved(step.device)
-        result = recording.rehearse(forward, arguments)
+        result = captured.rehearse(forward, arguments)
         need = torch.cuda.memory_reserved(step.device) - reserved
         try:
             if step.spares_memory and not _can_spare(step.device, need):
@@ -171,9 +180,9 @@ class Region:
                 if not (case.guard and _holds(case.guard, module)):
                     case.set_back("it changes something that it reads")
                     return result
-                recording.capture(forward)
-                recording.compare(result)
-            case.recording, case.why_not = recording, _PREPARING
+                captured.capture(forward)
+                captured.compare(result)
+            case.captured, case.why_not = captured, _PREPARING
         except Refusal as refusal:
             case.refuse(str(refusal))
         except Exception as error:
@@ -195,7 +204,7 @@ def _holds(guard: Guard, module: nn.Module) -> bool:
 
 
 def _obstacle(module: nn.Module, arguments: Arguments, device: torch.device) -> str | None:
-    """What a trace would not show."""
+    """Return a reason against replay that a trace would not show, or None."""
     if sys.getprofile():
         return "a profiler is running"
     if {x.device for x in arguments.tensors} != {device}:

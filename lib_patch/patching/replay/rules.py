@@ -1,4 +1,7 @@
-"""The subclasses through which the calls of a UNet and of its blocks come to `steps` and `regions`."""
+"""The two rules that turn replay on.
+
+They give a UNet and its blocks subclasses whose calls go to `steps` and `regions`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,21 +18,21 @@ from .steps import Steps, Summary
 
 
 def last_step(unet: nn.Module) -> Summary | None:
-    """How much of the model's last step was replayed. None before its first, and where replay is off."""
+    """Return how much of the model's last step was replayed, or None before its first step and where replay is off."""
     found = vars(unet).get(edits.STATE)
     return found.replay_steps.last if found and found.replay_steps else None
 
 
 def describe(unet: nn.Module) -> str:
-    """The same in a few words, such as "the whole step"."""
+    """Return in a few words how much of the model's last step was replayed, such as "the whole step"."""
     if not UNET.is_on(unet):
         return "off" if known.family_of(edits.stock_class(unet), "unets") else "none, because it is not a known UNet"
     return str(last_step(unet) or "no step has run yet")
 
 
-def _forward_of(stock: Any, family: known.Family, is_whole: bool) -> Callable[..., Any]:
+def _forward_of(stock: type[nn.Module], family: known.Family, is_whole: bool) -> Callable[..., Any]:
     @functools.wraps(stock.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> Any:
         step = None if torch_compat.is_compiling() else steps.thread.step
         patched = self.__dict__.get(edits.STATE)  # an extension may still hold this method after `remove`
         if step is None or patched is None or not step.blocks_may_replay:
@@ -43,9 +46,9 @@ def _forward_of(stock: Any, family: known.Family, is_whole: bool) -> Callable[..
 
 
 class _Block(edits.Subclass):
-    """A block may have the subclass of another rule already, so this one goes on top of whichever it has."""
+    """The rule for a block. The block may already have another rule's subclass, so this subclass goes on top."""
 
-    def make(self, module: Any) -> None:
+    def make(self, module: nn.Module) -> None:
         cls = type(module)
         if self.name not in vars(cls).get(edits.LAYERS, ()) and (
             edits.STOCK in vars(cls) or not hasattr(cls, edits.STOCK)
@@ -59,7 +62,7 @@ class _Block(edits.Subclass):
 
 class _UNet(edits.Subclass):
     def parts(self, stock: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
-        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
             """A step includes the hooks, and a forward that an extension has put on the model, as ControlNet does."""
             patched = self.__dict__.get(edits.STATE)
             if torch_compat.is_compiling() or patched is None or torch_compat.is_compiled(self):
@@ -69,8 +72,8 @@ class _UNet(edits.Subclass):
             step = functools.partial(stock.__call__, self, *args, **kwargs)
             return state.run(step, (*args, *kwargs.values()), is_auto=patched.options.replay is None)
 
-        def move(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            """Whoever takes a model off the card wants the memory."""
+        def move(self: nn.Module, *args: object, **kwargs: object) -> Any:
+            """Free the graphs when the model leaves the card, since whoever moves it wants the memory."""
             was_on_a_card = _is_on_a_card(self)
             moved = getattr(stock, torch_compat.MOVE)(self, *args, **kwargs)
             if was_on_a_card and not _is_on_a_card(self):

@@ -1,4 +1,4 @@
-"""A step is one call of a UNet. This decides whether any of it may be replayed, and notes how much was."""
+"""Decide whether any part of a step may be replayed, and note how much was. A step is one call of a UNet."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,20 +13,20 @@ from ...runtime.cuda import cards, graphs
 from .pace import Pace
 
 CHECK = "replay"
-"""The name of its part of the self-check."""
+"""This is the name of replay's part of the self-check."""
 TOPIC = "doubt about replay"
-"""Of the notice that replay is off. It stays off for as long as that notice stands."""
+"""This is the topic of the notice that replay is off. Replay stays off for as long as that notice stands."""
 _MOST_SHAPES = 64
 
 
 class Summary(NamedTuple):
-    """How much of one step was replayed."""
+    """A report of how much of one step was replayed."""
 
     is_whole: bool = False
     blocks: int = 0
     total_blocks: int = 0
     why_not: str | None = None
-    """Why the rest was not."""
+    """This says why the rest of the step was not replayed."""
 
     def __str__(self) -> str:
         if self.is_whole:
@@ -38,14 +38,14 @@ class Summary(NamedTuple):
 
 @dataclass
 class Step:
-    """What the regions of one running step share."""
+    """The state that the regions (the UNet and its blocks) share while one step runs."""
 
     device: torch.device
     spares_memory: bool
     only_looks: bool
-    """Regions may note a signature, but must run as usual, as the step is being timed."""
+    """The step is being timed, so regions may note a signature but must run as usual."""
     blocks_may_replay: bool = True
-    """Not while the whole UNet is on its way to a graph."""
+    """This is false while the graph of the whole UNet is being prepared."""
     is_whole: bool = False
     is_preparing: bool = False
     blocks: int = 0
@@ -64,7 +64,10 @@ thread = _Thread()
 
 
 class Steps:
-    """The steps of one UNet. Its record holds this, but a copy or a pickle of the model starts afresh."""
+    """The timings and the last summary of one UNet.
+
+    The UNet's patch state holds this object, but a copy or a pickle of the model starts afresh.
+    """
 
     def __init__(self) -> None:
         self.last: Summary | None = None
@@ -104,7 +107,7 @@ class Steps:
 
 
 def why_not_now(device: torch.device) -> str | None:
-    """What keeps this thread from replaying at this moment. Code between two blocks may change any of it."""
+    """Return why this thread cannot replay at this moment, or None. Code between two blocks may change the answer."""
     if torch.is_grad_enabled():
         return "gradients are on"
     if torch_compat.is_tracing() or torch_compat.has_modes() or torch_compat.global_hooks():

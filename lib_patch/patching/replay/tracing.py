@@ -1,4 +1,4 @@
-"""Note every Python function that one usual call runs. A replay skips them all, so each must be one that we know."""
+"""Note every Python function that runs during one call. A replay skips them all, so each must be known code."""
 
 import contextlib
 import functools
@@ -15,15 +15,17 @@ from ..known import digests
 
 _LIBRARIES = {"torch", "einops", "numpy", "xformers", "lib_patch", *sys.stdlib_module_names}
 _STATEFUL = re.compile(r"(random|os|logging|torch\.(random|jit|_dynamo|_inductor|cuda\.(random|memory|streams)))\b")
-"""The parts of those libraries that draw, ask the system, switch streams or run compiled code."""
+"""These parts of the libraries draw random numbers, ask the system, switch streams or run compiled code."""
 
 
 class Trace:
+    """The code that has run inside `running`, which follows calls through Python's profiler hook."""
+
     def __init__(self) -> None:
         self.scopes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        """Each piece of code that has run, with its global names, by the code's id."""
+        """This maps the id of each piece of code that has run to that code and its global names."""
         self.unknown: str | None = None
-        """The first function that we do not know, by name. The trace ends there."""
+        """This names the first unknown function, at which the trace ends."""
         self._inner: set[int] = set()
 
     @contextlib.contextmanager
@@ -47,7 +49,7 @@ class Trace:
 
 
 def is_library(module: str) -> bool:
-    """Whether the module comes with Python, torch or FastNorm. Their own global state is not guarded."""
+    """Return whether the module comes with Python, torch or FastNorm, whose own global state is not guarded."""
     return module.partition(".")[0] in _LIBRARIES or module.startswith("namedtuple_")
 
 

@@ -1,8 +1,9 @@
-"""Keep on the card the constants that a call makes on the CPU, as a timestep's embedding does its frequencies.
+"""Keep on the card the constants that a call makes on the CPU, such as the frequencies of a timestep's embedding.
 
-A capture forbids a copy from the host. So a usual run notes each such copy, and the capture is given the noted one.
+A capture forbids a copy from the CPU. So a usual run notes each such copy, and the capture is given the noted tensor.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +16,12 @@ _LARGEST = 2**14  # elements
 
 
 class Uploads(TorchFunctionMode):
-    """Enter it around a usual run, then call `rewind`, and enter it around the capture."""
+    """A mode that notes uploads. Enter it around a usual run, then call `rewind`, and enter it around the capture."""
 
     def __init__(self) -> None:
         super().__init__()
         self._noted: list[tuple[Tensor, Tensor]] = []
-        """The source and the result of each `to` of a tensor on the CPU."""
+        """Each pair is the source and the result of one `to` of a tensor on the CPU."""
         self._pending: list[tuple[Tensor, Tensor]] | None = None
         self._has_missed_one = False
 
@@ -31,7 +32,13 @@ class Uploads(TorchFunctionMode):
         self._pending = self._noted[::-1]
         return [result for _, result in self._noted]
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if getattr(function, "__name__", None) not in ("to", "cuda") or not args[0].is_cpu:
             return function(*args, **kwargs or {})
         if self._pending is not None:

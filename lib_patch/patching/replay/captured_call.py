@@ -1,4 +1,4 @@
-"""One call of a module as a graph: its capture, the check of its first replay, and its later replays."""
+"""Capture one call of a module as a CUDA graph, check the first replay against a usual run, and replay it later."""
 
 import contextlib
 import weakref
@@ -17,8 +17,12 @@ from .uploads import Uploads
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Recording:
-    """Call `rehearse`, `capture` and `compare` in turn. The graph retires when this object goes."""
+class CapturedCall:
+    """One captured call.
+
+    Call `rehearse`, `capture` and `compare` in turn, and then `replay` as often as needed. The graph is retired when
+    this object is freed.
+    """
 
     graph: graphs.Graph
 
@@ -28,11 +32,12 @@ class Recording:
         self._uploads = Uploads() if may_upload else None
 
     def rehearse(self, forward: Callable[..., Any], arguments: Arguments) -> Any:
-        """The usual run, whose result is the caller's."""
+        """Run the call as usual, noting what it uploads, and return the result that the caller will get."""
         with self._uploads or contextlib.nullcontext():
             return forward(*arguments.args, **arguments.kwargs)
 
     def capture(self, forward: Callable[..., Any]) -> None:
+        """Capture the call on the copied arguments, or raise `Refusal` if a replay could not do all that it does."""
         copy, uploads, self._copy, self._uploads = self._copy, self._uploads, None, None
         contents, versions = copy.contents(), [*map(torch_compat.version, copy.tensors)]
 
@@ -57,8 +62,8 @@ class Recording:
         if not all(type(leaf) in VALUES for _, leaf in self._leaves):
             raise Refusal("it returns more than tensors")
 
-    def compare(self, usual: Any) -> None:
-        """The graph's inputs still hold the arguments of the usual run that had this result."""
+    def compare(self, usual: object) -> None:
+        """Replay on the rehearsal's arguments, which the graph still holds, and raise unless the result is `usual`."""
         expected = _tensors_among(torch_compat.tree_flatten(usual)[0])
         found = self.graph.replay(self.graph.inputs)
         if [*map(_form, found)] != [*map(_form, expected)]:
@@ -76,7 +81,7 @@ class Recording:
 
 
 def _tensors_among(leaves: list[Any]) -> list[Tensor]:
-    """A block may return one tensor twice, and its caller may then write to it."""
+    """Return the distinct card tensors. A block may return one tensor twice, and its caller may then write to it."""
     return [*{id(leaf): leaf for leaf in leaves if type(leaf) is Tensor and leaf.is_cuda}.values()]
 
 
