@@ -1,4 +1,4 @@
-"""FastNorm: fused channels-last group norm for Stable Diffusion."""
+"""FastNorm speeds up Stable Diffusion's models in place: `apply` patches a model, and `remove` undoes that."""
 
 from . import ops
 from .patching.rules.norm import CLGroupNorm

@@ -1,7 +1,7 @@
 """Act on certain modules whenever they are imported, without importing them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -24,7 +24,9 @@ class ImportWatcher:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if not self._wanted(name) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -37,6 +39,8 @@ class ImportWatcher:
 
 
 class _ReportingLoader:
+    """Wraps a module's real loader, and calls `act` once the module has run."""
+
     def __init__(self, spec: ModuleSpec, act: Callable[[str, ModuleType], None]) -> None:
         self._spec, self._act = spec, act
         self._loader: Any = spec.loader

@@ -25,18 +25,21 @@ _log = UndoLog()
 
 
 def _filter_planes(x: Tensor, kernel: Tensor, *numbers: int) -> Tensor:
-    """`upfirdn2d_native`. Its callers use `.view`, so the result is contiguous."""
+    """Stand in for `upfirdn2d_native`. Its callers use `.view`, so the result is contiguous."""
     factors: Any = numbers
     return ops.upfirdn2d(x.contiguous(), kernel, factors[:2], factors[2:4], factors[4:])
 
 
 def _filter_pixels(x: Tensor, kernel: Tensor, *numbers: int) -> Tensor:
-    """`upfirdn2d_ext.upfirdn2d`: the same, for (N, H, W, C)."""
+    """Stand in for `upfirdn2d_ext.upfirdn2d`, which takes pictures of the shape (N, H, W, C)."""
     return _filter_planes(x.permute(0, 3, 1, 2), kernel, *numbers).permute(0, 2, 3, 1).contiguous()
 
 
 def _bias_act(x: Tensor, bias: Tensor, output: Tensor, act: int, order: int, slope: float, scale: float) -> Tensor:
-    """`fused_act_ext.fused_bias_act`. Order 1 scales `x` by the derivative that gave `output`. Empty means absent."""
+    """Stand in for `fused_act_ext.fused_bias_act`, to which an empty tensor means none.
+
+    Order 0 is the activation itself. Order 1 scales `x` by the activation's derivative where it gave `output`.
+    """
     if act != 3 or order not in (0, 1):
         raise ValueError(f"act must be 3 (leaky ReLU), and its derivative's order 0 or 1, not {act} and {order}")
     x = x.contiguous()
@@ -50,14 +53,14 @@ def _filter_for_mat(
     original: Callable[..., Tensor],
     x: Tensor,
     f: Tensor | None,
-    up: Any = 1,
-    down: Any = 1,
+    up: int | tuple[int, int] = 1,
+    down: int | tuple[int, int] = 1,
     padding: Any = 0,
     flip_filter: bool = False,
     gain: float = 1,
     impl: str = "cuda",
 ) -> Tensor:
-    """MAT's `upfirdn2d` works everywhere, so it is replaced only where we have a kernel."""
+    """Stand in for MAT's `upfirdn2d` where we have a kernel. Elsewhere MAT's own code works."""
     if UPFIRDN2D.obstacle(x.device, x.dtype) or not hasattr(padding, "__len__") or len(padding) != 4:
         return original(x, f, up, down, padding, flip_filter, gain, impl)
     kernel = x.new_ones((1, 1), dtype=torch.float32) if f is None else f
@@ -108,17 +111,18 @@ _lock = threading.Lock()
 
 
 def are_for(model: nn.Module) -> bool:
+    """Return whether the model has a layer from one of the packages that the adapters serve."""
     return any(type(module).__module__.partition(".")[0] in _PACKAGES for module in model.modules())
 
 
-def hold(holder: Any) -> None:
+def hold(holder: object) -> None:
     """Keep the adapters in place until every holder has let go."""
     with _lock:
         _holders.add(holder)
         _watcher.start()
 
 
-def release(holder: Any) -> None:
+def release(holder: object) -> None:
     with _lock:
         _holders.discard(holder)
         if not _holders:

@@ -1,4 +1,4 @@
-"""Swap a model's layers for FastNorm's in place, and undo it."""
+"""Swap a model's layers for FastNorm's in place, and undo that. `walk` has the entry points, `apply` and `remove`."""
 
 from . import families, replay, rules
 

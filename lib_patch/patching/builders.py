@@ -1,4 +1,4 @@
-"""Swap the layers that ldm and sgm build from now on. ControlNet builds its models with no callback."""
+"""Patch the layers that ldm and sgm build from now on, because ControlNet builds its models with no callback."""
 
 import dataclasses
 import sys
@@ -15,16 +15,16 @@ from .families import ldm
 
 
 class Builders:
-    """Watches whichever of the two libraries is imported, and never imports one itself."""
+    """Watches the functions and classes that build layers, in whichever library is imported. It imports neither."""
 
     def __init__(self, on_error: Callable[[Exception], None], models: Iterable[type] = ()) -> None:
-        """`models` are further classes to watch."""
+        """`models` are further classes whose new instances are patched."""
         self._on_error, self._models = on_error, tuple(models)
         self._log = UndoLog()
         self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # is it a VAE's?
 
     def start(self, options: Options, *, vae: bool) -> None:
-        """Also swaps again what an earlier `start` did, as extensions keep their models in a cache."""
+        """Start watching, and patch again the layers built earlier, because extensions keep their models in a cache."""
         self.stop()
 
         def swap(layer: nn.Module, in_vae: bool) -> None:
@@ -49,7 +49,7 @@ class Builders:
         for layer in list(self._built):
             walk.remove(layer)
 
-    def _watch(self, owner: Any, name: str, in_vae: bool, swap: Callable[[nn.Module, bool], None]) -> None:
+    def _watch(self, owner: object, name: str, in_vae: bool, swap: Callable[[nn.Module, bool], None]) -> None:
         def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             swap(args[0] if name == "__init__" else result, in_vae)
@@ -59,6 +59,7 @@ class Builders:
 
 
 def _find(table: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, str]]:
+    """Yield each builder in the table that an imported library has, as its owner and the attribute to wrap."""
     for library in ldm.LIBRARIES:
         for file, names in table.items():
             namespace = sys.modules.get(f"{library}.{file}")

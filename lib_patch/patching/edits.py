@@ -88,7 +88,7 @@ class Subclass(Rule):
     def undo(self, module: nn.Module) -> None:
         restore_class(module)
 
-    def of(self, base: Any) -> type:
+    def of(self, base: type) -> type:
         """Return this rule's subclass of `base`, which is a stock class or another rule's subclass of one."""
         stock, names = vars(base).get(STOCK, base), (*vars(base).get(LAYERS, ()), self.name)
 

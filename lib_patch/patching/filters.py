@@ -1,8 +1,8 @@
 """Keep a convolution's filters channels-last on a card, for as long as nobody else looks at them.
 
-cuDNN would otherwise transpose them at every call, and a second copy would take a gigabyte. Every way to a parameter
-leads through its module's table. Ours puts the weight back before it hands it out. So others only ever hold stock's
-weight, their writes reach it, and while they hold it, it is left alone.
+cuDNN would otherwise transpose the filters at every call, and a second copy would take a gigabyte. Every way to a
+parameter leads through its module's table of parameters. Our table puts the weight back into stock's layout before
+handing it out. So other code only ever holds stock's weight, writes reach that weight, and a held weight is left alone.
 """
 
 import contextlib
@@ -21,10 +21,12 @@ from ..runtime import torch_compat
 from ..runtime.cuda.graphs import LOCK
 
 MOST_MOVES, CALM_CALLS = 2, 8
-"""A weight that has been put back so many times stays where it is, until so many calls have passed with no look."""
+"""A weight that was put back `MOST_MOVES` times stays in stock's layout until `CALM_CALLS` calls pass with no look."""
 
 
 class _Table(dict[str, Any]):
+    """A convolution's table of parameters, which notices every look at the weight."""
+
     filters: Tensor | None = None
     """An alias of the weight while that is converted. Putting the weight back does not disturb a call that has this."""
     borrower: FrameType | None = None
@@ -39,7 +41,7 @@ class _Table(dict[str, Any]):
         return dict.__getitem__(self, name) if (filters := self.filters) is None else filters
 
     def put_back(self) -> dict[str, Any]:
-        """Return a plain copy of the table. While that lives, it counts as holding the weight."""
+        """Restore stock's layout, and return a plain copy of the table. The copy counts as holding the weight."""
         with LOCK:
             plain, self.calm_calls, self.borrower = dict(super().items()), 0, None
             if self.filters is not None:
@@ -47,7 +49,7 @@ class _Table(dict[str, Any]):
                 _move(self, torch.contiguous_format)
             return plain
 
-    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return dict, (self.put_back(),)
 
 
@@ -56,7 +58,7 @@ def _on_a_copy(name: str) -> Callable[..., Any]:
 
 
 def _after_putting_back(name: str) -> Callable[..., Any]:
-    def method(table: _Table, *args: Any, **kwargs: Any) -> Any:
+    def method(table: _Table, *args: object, **kwargs: object) -> Any:
         with LOCK:
             table.put_back()
             return getattr(dict, name)(table, *args, **kwargs)
@@ -71,7 +73,7 @@ for _name in ("__setitem__", "__delitem__", "__ior__", "update", "setdefault", "
 
 
 def _move(table: _Table, layout: torch.memory_format) -> None:
-    """Any stream may be using the weight, and none of them knows that it has to wait for this copy."""
+    """Give the weight that layout. The whole card is awaited, because any stream may be using the weight."""
     weight = dict.__getitem__(table, "weight")
     wait = functools.partial(torch.cuda.synchronize, weight.device) if weight.is_cuda else lambda: None
     # Outside its own inference mode, the weight could no longer be trained.
@@ -90,13 +92,13 @@ def _move(table: _Table, layout: torch.memory_format) -> None:
 
 
 def _assign(table: _Table, data: Iterable[Tensor], filters: Tensor | None) -> None:
-    """Draw the weight's new data, and set that and the filters. No Python runs in between, so Ctrl+C cannot either."""
+    """Take the weight's new data from `data`, and set it and the filters with no Python, and so no Ctrl+C, between."""
     owners = dict.__getitem__(table, "weight"), table
     list(map(setattr, owners, ("data", "filters"), itertools.chain(data, [filters])))
 
 
 def peek(layer: nn.Module) -> Any:
-    """The weight, in whichever layout it has now. Only its shape, dtype and device may be used."""
+    """Return the weight in whichever layout it has now. Only its shape, dtype and device may be used."""
     return dict.get(torch_compat.parameters(layer), "weight")
 
 
@@ -106,7 +108,7 @@ def is_contiguous_in_stock(conv: nn.Module) -> bool:
 
 
 def borrow(conv: nn.Module, during: FrameType) -> bool:
-    """Until `give_back`, code inside that running call gets channels-last filters. Return whether that can be."""
+    """Lend channels-last filters to the running call `during`, until `give_back`. Return whether there are any."""
     if type(torch_compat.parameters(conv)) is not _Table and not _replace_table(conv):
         return False
     table: Any = torch_compat.parameters(conv)
@@ -127,13 +129,14 @@ def give_back(conv: nn.Module) -> None:
 
 
 def restore(conv: nn.Module) -> None:
+    """Give the convolution stock's weight and a plain table again."""
     with LOCK:
         if type(table := torch_compat.parameters(conv)) is _Table:
             torch_compat.set_parameters(conv, table.put_back())
 
 
 def _is_running(call: FrameType | None) -> bool:
-    """Whether this thread is inside that call."""
+    """Return whether this thread is inside the given call."""
     frame = call and sys._getframe().f_back
     while frame is not None and frame is not call:
         frame = frame.f_back
@@ -141,7 +144,7 @@ def _is_running(call: FrameType | None) -> bool:
 
 
 def _replace_table(conv: nn.Module) -> bool:
-    """Whoever holds the plain table could reach the weight unnoticed, so then it stays."""
+    """Install our table and return True, unless someone holds the plain one and could reach the weight unnoticed."""
     with LOCK:
         if type(torch_compat.parameters(conv)) is _Table:
             return True
@@ -152,7 +155,10 @@ def _replace_table(conv: nn.Module) -> bool:
 
 
 def _may_convert(table: dict[str, Any]) -> bool:
-    """A CPU's engines read either layout, and a weight that waits in RAM may be pinned to its place."""
+    """Return whether the weight may be converted now.
+
+    A weight in RAM never is: a CPU's engines read either layout, and an offloaded weight may be pinned to its place.
+    """
     is_held = _is_held(table, "weight")
     weight: Any = dict.get(table, "weight")
     if is_held or not (type(weight) is nn.Parameter and weight.is_cuda and weight.is_contiguous()):
@@ -163,7 +169,7 @@ def _may_convert(table: dict[str, Any]) -> bool:
 
 
 def _is_held(table: dict[str, Any], name: str) -> bool:
-    """Whether anything but the table refers to that entry, even weakly."""
+    """Return whether anything but the table refers to the entry, even weakly."""
     return _references(table, name) > _references({name: object()}, name)
 
 

@@ -1,9 +1,9 @@
-"""Answer a forward's calls of torch, without knowing what else that forward does.
+"""Intercept a forward's calls of torch, without knowing what else that forward does.
 
-Each call is answered at once, with just what was asked. So whatever the forward does before or after, it holds.
+Each call is answered at once, with just what was asked, so the answer is right whatever the forward does around it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -11,14 +11,26 @@ from torch.overrides import TorchFunctionMode
 
 from ..runtime import torch_compat
 
+Answers = Mapping[Any, Callable[..., object]]
+"""A stand-in for each of torch's functions, by name. A stand-in takes the module, the function and its arguments, and
+returns None to leave the call to torch.
+"""
+
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, module: nn.Module, answers: dict[Any, Callable[..., Any]]) -> None:
-        """By the function's name. Each takes the module, the function and its arguments. None leaves it to torch."""
+    """A function mode that sends the calls of torch inside one module's forward to stand-ins."""
+
+    def __init__(self, module: nn.Module, answers: Answers) -> None:
         super().__init__()
         self.module, self._answers = module, answers
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Iterable[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:
         function, kwargs, y = torch_compat.own_function(function), kwargs or {}, None
         answer = self._answers.get(getattr(function, "__name__", None))
         if answer and torch_compat.is_own(function) and torch_compat.are_plain(types):
@@ -28,11 +40,14 @@ class Interceptor(TorchFunctionMode):
 
 
 class Arguments(tuple[Any, ...]):
-    """For a hook before a forward to return. They hold a mode until `end`, or until Ctrl+C has unwound the call."""
+    """A forward's arguments, as a pre-hook returns them.
+
+    They keep an interceptor active until `end` runs, or until Ctrl+C has unwound the call and freed them.
+    """
 
     mode: Interceptor
 
-    def answered(self, module: nn.Module, answers: dict[Any, Callable[..., Any]]) -> "Arguments":
+    def answered(self, module: nn.Module, answers: Answers) -> "Arguments":
         self.mode = Interceptor(module, answers).__enter__()
         return self
 
@@ -41,6 +56,7 @@ class Arguments(tuple[Any, ...]):
             self.mode.__exit__(None, None, None)
 
 
-def end(module: nn.Module, *_: Any) -> None:
+def end(module: nn.Module, *_: object) -> None:
+    """Stop intercepting the module's calls. This may serve as a forward hook."""
     if type(mode := torch_compat.function_mode()) is Interceptor and mode.module is module:
         mode.__exit__(None, None, None)

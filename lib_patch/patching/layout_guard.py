@@ -1,7 +1,8 @@
-"""Look over a known model at the start of each call. Channels-last holds in that call only if no stranger is there.
+"""Look over a known model at the start of each call, and allow channels-last only if it has no unknown code.
 
-A *stranger* is code that we do not know and that gets the model's pictures. It may call `.view`, or draw noise with
-`randn_like`, so it must see stock's strides. Those follow from every step before it, so the whole call keeps them.
+*Unknown code* is code that FastNorm does not know and that gets the model's pictures. It may call `.view`, or draw
+noise with `randn_like`, so it must see stock's strides. Those strides follow from every earlier step, so the whole call
+keeps them.
 """
 
 import operator
@@ -18,32 +19,38 @@ _METHODS = ("forward", "_forward", "_conv_forward")
 
 
 class Visit(NamedTuple):
+    """One running call of a known model."""
+
     model: int
-    readers: dict[Any, Any] | None
-    """None beside a stranger. Otherwise nobody will change the layers' code, so their readers are kept for the call."""
+    weight_getters: dict[Any, Any] | None
+    """The getters found so far, as nothing can change a layer's code in this call. None if there is unknown code."""
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.visits: list[Visit] = []
-        self.readers: dict[Any, Any] | None = None
-        """Of the innermost visit."""
+        self.weight_getters: dict[Any, Any] | None = None
+        """The innermost visit's weight getters."""
 
 
 thread = _Thread()
 
 
 def is_channels_last(module: nn.Module) -> bool:
-    """Whether the module may make channels-last pictures now."""
+    """Return whether the module may make channels-last pictures now."""
     state = module.__dict__.get(edits.STATE)
-    return bool(state and state.options.channels_last and (thread.readers is not None or not state.options.guarded))
+    return bool(
+        state and state.options.channels_last and (thread.weight_getters is not None or not state.options.guarded)
+    )
 
 
 def has_unknown_code() -> bool:
-    return bool(thread.visits) and thread.readers is None
+    """Return whether this thread is inside a call of a model that has unknown code."""
+    return bool(thread.visits) and thread.weight_getters is None
 
 
 def unknown_code_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
+    """Return an unknown function that a call of the model with these keywords would run, or None."""
     family, census = known.family_of(edits.stock_class(model), "models"), Census.of(model)
     code = [*torch_compat.global_hooks(), *(family.patches(kwargs) if family else ())]
     for module in (model, *census.watched):
@@ -53,7 +60,7 @@ def unknown_code_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
 
 
 class Census:
-    """The modules inside a model that see its pictures. Checking that it still holds takes no Python for each."""
+    """A list of the modules that see a model's pictures. Checking that it still holds takes no Python per module."""
 
     def __init__(self, model: nn.Module) -> None:
         modules: list[Any] = [model]
@@ -88,14 +95,14 @@ class Census:
         ]
 
 
-def _begin(model: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+def _begin(model: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
     _forget(model)  # Ctrl+C skips `_end`
-    thread.readers = None if unknown_code_in(model, kwargs) else {}
-    thread.visits.append(Visit(id(model), thread.readers))
+    thread.weight_getters = None if unknown_code_in(model, kwargs) else {}
+    thread.visits.append(Visit(id(model), thread.weight_getters))
 
 
-def _end(model: nn.Module, _: Any, output: Any) -> Any:
-    """Callers get the layout that they had."""
+def _end(model: nn.Module, _: object, output: object) -> Any:
+    """Give the caller the output in the layout that stock would."""
     was_converted = is_channels_last(model) and model.__dict__[edits.STATE].options.guarded
     _forget(model)
     return contiguous(output) if was_converted else None
@@ -103,17 +110,18 @@ def _end(model: nn.Module, _: Any, output: Any) -> Any:
 
 def _forget(model: nn.Module) -> None:
     thread.visits = [visit for visit in thread.visits if visit.model != id(model)]
-    thread.readers = thread.visits[-1].readers if thread.visits else None
+    thread.weight_getters = thread.visits[-1].weight_getters if thread.visits else None
 
 
-def contiguous(output: Any) -> Any:
+def contiguous(output: object) -> Any:
     return (
         output.contiguous() if type(output) is Tensor else torch_compat.tree_map_only(Tensor, Tensor.contiguous, output)
     )
 
 
-def _applies(model: Any, options: edits.Options) -> bool:
+def _applies(model: nn.Module, options: edits.Options) -> bool:
     return (options.fuse or options.channels_last) and bool(known.family_of(edits.stock_class(model), "models"))
 
 
+# Pickles hold the name "visit".
 RULE = edits.around("visit", applies=_applies, before=_begin, after=_end, with_keywords=True)

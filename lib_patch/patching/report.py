@@ -1,4 +1,4 @@
-"""What each rule took of a model, and why not the rest."""
+"""Report how many of a model's modules each rule took, and why it left the rest."""
 
 import functools
 from collections import defaultdict
@@ -19,6 +19,8 @@ _KINDS: dict[str, type] = {"group norm": GroupNorm, "convolution": Conv2d, "line
 
 
 class Row(TypedDict):
+    """How many modules one rule took, of how many, and the reasons why it left the rest."""
+
     rule: str
     taken: int
     total: int
@@ -30,23 +32,26 @@ class Report:
     """The state that `apply` left a model in."""
 
     norms: int
-    """Group norms and local response norms on FastNorm's operations."""
+    """The number of group norms and local response norms on FastNorm's operations."""
     fused_blocks: int
-    """Residual blocks that fuse their norms, on every call where that is safe."""
+    """The number of residual blocks that fuse their norms, on every call where that is safe."""
     channels_last: bool
     packed_layers: int = 0
-    """Convolution and linear layers that pack their weight when they first run, if that pays."""
+    """The number of convolution and linear layers that pack their weight when they first run, if that pays."""
     fused: tuple[str, ...] = ()
-    """Each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
+    """Names each layer that takes in what follows it, where that is safe, as "body.conv1 + LeakyReLU"."""
     rules: tuple[Row, ...] = field(default=(), compare=False)
-    """For each rule that the model has a use for: how many modules it took, of how many, and why not the rest."""
+    """Has a row for each rule that the model has a use for."""
 
 
 Report.__module__ = "lib_patch"  # for pickles
 
 
 def coverage(*models: nn.Module) -> list[Row]:
-    """Of patched models, as they are now. Convolution and linear layers count only in the models that we know."""
+    """Return a row for each rule, for patched models as they are now.
+
+    Convolution and linear layers count only inside the models that we know.
+    """
     found, everything = defaultdict(list), nn.ModuleList(models)
     inside = {id(layer) for part in edits.known_parts(everything) for layer in part.modules()}
     recorded: set[int] = set()
@@ -69,7 +74,7 @@ def describe(row: Row) -> str:
 
 
 def tell(rows: list[Row]) -> None:
-    """Log one line if code that we do not know has cost a fast path. What the user chose is no news."""
+    """Log one line if unknown code has cost a fast path. A loss that the user chose is not logged."""
     reasons = {row["rule"]: [why for why in row["why_not"] if why.startswith(known.UNKNOWN)] for row in rows}
     missed = ", ".join(
         f"{row['rule']} ({row['total'] - row['taken']} of {row['total']})" for row in rows if reasons[row["rule"]]
@@ -79,7 +84,7 @@ def tell(rows: list[Row]) -> None:
 
 
 def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str | None]]:
-    """Each rule that is meant for the module, and why it does not take it, if so."""
+    """Yield the name of each rule that is meant for the module, with the reason why it is not in effect, or None."""
     cls = edits.stock_class(module)
     is_guarded = (
         layout_guard.RULE.is_on(module) and vars(module)[edits.STATE].options.channels_last and not vae.rule_for(module)
@@ -88,9 +93,9 @@ def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str |
         yield "channels-last layout", f"{known.named(function)} gets the usual one"
     for name, kind in _KINDS.items():
         if (issubclass(cls, kind) or known.kind_of(cls) is kind) and (is_in_known_model or kind is GroupNorm):
-            reader = layer_calls.weight_getter(module, kind)
-            if type(reader) is layer_calls.Unknown:
-                yield name, known.unknown(*reader)
+            getter = layer_calls.weight_getter(module, kind)
+            if type(getter) is layer_calls.Unknown:
+                yield name, known.unknown(*getter)
             else:
                 yield name, None if torch_compat.is_unwatched(module) else _WATCHED
     for rule in _rules_for(cls):
@@ -113,7 +118,7 @@ def _verdicts(module: Any, is_in_known_model: bool) -> Iterator[tuple[str, str |
 
 @functools.lru_cache(256)
 def _rules_for(cls: type) -> list[edits.Override]:
-    """By where the table says that their classes live."""
+    """Return the rules meant for a class, going by the module and the name that `known.TABLE` gives for each."""
     lineage = {(base.__module__, base.__name__) for base in cls.__mro__}
     return [
         rule

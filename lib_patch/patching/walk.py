@@ -1,9 +1,9 @@
-"""apply() and remove(): one walk that brings each module to the rules that apply to it."""
+"""`apply` and `remove` are one walk over a model, which brings each module to the rules that apply to it."""
 
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx, nn
@@ -25,7 +25,7 @@ _lock = threading.RLock()
 
 
 def apply(
-    model: Any,
+    model: object,
     *,
     backend: str = "auto",
     channels_last: bool | None = None,
@@ -95,8 +95,8 @@ def apply(
         )
 
 
-def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> None:
-    """`apply`, for a caller that knows better where the model will run."""
+def patch(model: nn.Module, options: Options, channels_last_parts: Iterable[nn.Module] = ()) -> None:
+    """Do what `apply` does, with options from a caller that knows better where the model will run."""
     special: dict[int, Options] = {}
     changes: Any
     for parts, changes in (
@@ -120,7 +120,7 @@ def patch(model: nn.Module, options: Options, channels_last_parts: Any = ()) -> 
             raise
 
 
-def remove(model: Any) -> None:
+def remove(model: object) -> None:
     """Undo `apply`, so that the model gives stock bits again. A stock model is left as it is."""
     model = _as_module(model)
     with _lock:
@@ -131,6 +131,7 @@ def remove(model: Any) -> None:
 
 
 def _report_to(progress: Callable[[float], object] | None, model: nn.Module) -> None:
+    """Have each VAE and upscaler in the model report its progress to that function."""
     for module in model.modules():
         if any(rule.is_on(module) for rule in (*vae.RULES, vae.WHOLE_VAE, untiled.RULE)):
             runner.state_of(module).progress = progress
@@ -156,7 +157,7 @@ def bring(module: nn.Module, options: Options | None) -> None:
 
 
 def state_of(model: nn.Module) -> int:
-    """Changes with all that `patch` looks at: the modules, their classes' code, and the convolutions' dtypes."""
+    """Return a hash of all that `patch` looks at: the modules, their classes' code, and the convolutions' dtypes."""
     modules = edits.modules_of(model)
     classes = [*map(type, modules)]
     methods = {
@@ -177,7 +178,7 @@ def _count_blocks(model: nn.Module) -> int:
     return len(recorded.union(block for block in model.modules() if any(rule.is_on(block) for rule in BLOCKS)))
 
 
-def _as_module(model: Any) -> nn.Module:
+def _as_module(model: object) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     parts = {

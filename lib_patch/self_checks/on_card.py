@@ -1,4 +1,7 @@
-"""The self-check's subprocess: run an operation's kernels, then a small block that uses them, against float64."""
+"""Run an operation's kernels, and then a small block that uses them, against float64.
+
+`runtime.cuda.self_check` starts `main` in a subprocess, so that a crash cannot reach the host.
+"""
 
 import copy
 import json
@@ -24,7 +27,7 @@ from . import replay_check
 NAMES = (*OPERATIONS, runner.CHECK, runner.STREAM_CHECK, replay.CHECK, cudnn_attention.CHECK)
 RUNGS = record.Rung(), record.Rung(rows=8), record.Rung(rows=4, parks=True)
 _Case = tuple[Any, Any, Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
-"""A block, its input, and its forward: stock's and ours."""
+"""A case is a block, its input, stock's forward and our forward."""
 
 
 def _residual() -> _Case:
@@ -34,11 +37,11 @@ def _residual() -> _Case:
     def embedding(x: Tensor) -> Tensor:
         return x[:, :, :2, 0].flatten(1)
 
-    def stock(layers: Any, x: Tensor) -> Tensor:
+    def stock(layers: nn.ModuleList, x: Tensor) -> Tensor:
         h = layers[1](functional.silu(layers[0](x))) + embedding(x)[..., None, None]
         return layers[5](x) + layers[4](functional.silu(layers[2](h)))
 
-    def ours(layers: Any, x: Tensor) -> Tensor:
+    def ours(layers: nn.ModuleList, x: Tensor) -> Tensor:
         return resblock.run(layers[0], x, tuple(layers[:5]), layers[5], lambda _: embedding(x))
 
     return layers, torch.randn(2, 32, 13, 10), stock, ours
@@ -47,7 +50,7 @@ def _residual() -> _Case:
 def _upsample() -> _Case:
     layers = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1, padding_mode=mode) for mode in ("zeros", "circular"))
 
-    def stock(layers: Any, x: Tensor) -> Tensor:
+    def stock(layers: nn.ModuleList, x: Tensor) -> Tensor:
         return layers[1](functional.interpolate(layers[0](functional.interpolate(x, scale_factor=2)), scale_factor=2))
 
     return (
@@ -59,14 +62,14 @@ def _upsample() -> _Case:
 
 
 def _geglu() -> _Case:
-    def stock(linear: Any, x: Tensor) -> Tensor:
+    def stock(linear: nn.Module, x: Tensor) -> Tensor:
         return GEGLU.reference(linear(x))
 
     return nn.Linear(32, 128), 4 * torch.randn(2, 19, 32), stock, lambda linear, x: GEGLU("auto", (linear(x),))
 
 
 class _Vae(nn.Module):
-    """One of each kind of block, with a stream that overflows fp16."""
+    """A small VAE with one block of each kind, and a residual stream that overflows fp16."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -105,12 +108,12 @@ _BLOCKS: dict[str, Any] = {
     runner.WIDE_CHECK: _vae,
 }
 _BLOCKS[runner.STREAM_CHECK] = lambda: _vae(RUNGS[-1:], streams=True)
-"""By the operation that the rewrite needs, so that a failure switches it off with that."""
+"""Each case is listed under the check that its rewrite needs, so that a failure switches both off."""
 
 
 @torch.no_grad()
 def try_on(device: torch.device, name: str) -> None:
-    """The patched block may be at most twice as far from float64 as the stock one, and the VAE 1%."""
+    """Raise if the patched block is over twice as far from float64 as the stock one, or the VAE over 1% off."""
     is_half = name == runner.CHECK or (device.type == "cuda" and name in OPERATIONS)
     block, x, stock, ours = _BLOCKS[name]()
     block, x = (each.to(torch.float16 if is_half else torch.float32) for each in (block.eval(), x))
@@ -128,7 +131,7 @@ def _error(y: Tensor, exact: Tensor) -> float:
 
 
 def main(index: int, *names: str) -> None:
-    """Try what is named, or all."""
+    """Run the named checks, or all, on the card with that index. Print the verdict and exit."""
     try:
         for name in names or NAMES:
             compare(torch.device("cuda", index), name)
@@ -140,6 +143,7 @@ def main(index: int, *names: str) -> None:
 
 
 def compare(device: torch.device, name: str) -> None:
+    """Run one check, and raise if it fails."""
     card = cards.nvidia(device)
     torch.backends.cudnn.benchmark = bool(card and not card.has_tensor_cores)  # as the WebUIs do for a GTX 16
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Replay's part of the self-check: capture and replay, break a capture on purpose, and do it all again."""
+"""Check that CUDA graphs work on a card: capture and replay, break a capture on purpose, and replay again."""
 
 import contextlib
 
@@ -27,7 +27,7 @@ def _replay(device: torch.device) -> None:
 
 
 def _compare(device: torch.device) -> None:
-    """Two graphs in one pool, with cuDNN, cuBLAS, attention and a kernel of ours, replayed in the other order."""
+    """Capture two graphs in one pool, with cuDNN, cuBLAS, attention and our kernel, and replay them in reverse."""
     x, other, filters, matrix = (
         torch.randn(shape).to(device, torch.float16) / 8
         for shape in ((2, 64, 8, 8), (2, 64, 8, 8), (64, 64, 3, 3), (64, 64))

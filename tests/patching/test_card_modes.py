@@ -1,4 +1,4 @@
-"""The CUDA branch against stock, with values, in each mode that users run. The hosts' wrappers are stand-ins here.
+"""The CUDA branch gives stock's values in each mode that users run. The hosts' wrappers are stand-ins here.
 
 It needs a card: a real one, or the simulated one that test_simulated_gpu.py gives it. tests/host has the real WebUIs.
 """
@@ -48,7 +48,7 @@ def on_the_card(name, dtype=torch.float16):
 
 
 def compare(model, inputs, context=contextlib.nullcontext, **options):
-    """On, off and on again. Return the counts of torch's calls, on and off."""
+    """Switch FastNorm on, off and on again. Return the counts of torch's calls with it on and off."""
     results, counts = [], []
     for change in (lambda: apply(model, **options), lambda: remove(model)) * 2:
         change()
@@ -127,7 +127,7 @@ def casting_to(dtype):
 @each_model
 @pytest.mark.parametrize("weights", [lambda model: model, in_fp8], ids=["fp16", "FP8"])
 def test_under_manual_cast(name, weights, monkeypatch):
-    """As A1111 does on a GTX 16 card."""
+    """A1111 does this on a GTX 16 card."""
     models.know(monkeypatch, "layer", casting_to(None), "A1111", "manual_cast_forward.forward_wrapper")
     for cls in a1111_code.LAYERS:
         monkeypatch.setattr(cls, "org_forward", cls.forward, raising=False)
@@ -139,7 +139,7 @@ def test_under_manual_cast(name, weights, monkeypatch):
 
 
 def test_blocks_that_wait_on_the_host():
-    """As under --lowvram."""
+    """This happens under --lowvram."""
     model, inputs = on_the_card("sd1")
     for block in (*model.input_blocks, model.middle_block, *model.output_blocks):
         block.cpu().register_forward_pre_hook(lambda block, _: block.cuda() and None)
@@ -184,7 +184,7 @@ def with_a_hypernetwork(block, seen):
     a1111_code.hypernetwork.apply_hypernetworks = lambda _, x: (seen(x), x)
 
 
-READERS = {
+CONSUMERS = {
     "hypernetwork": with_a_hypernetwork,
     "attention": lambda block, seen: block.attn2.register_forward_pre_hook(lambda _, args: seen(*args)),
     "linear layer": lambda block, seen: block.attn1.to_k.register_forward_pre_hook(lambda _, args: seen(*args)),
@@ -193,10 +193,10 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
-def test_any_other_reader_of_a_layer_norm_gets_float32(transformer, reader):
+@pytest.mark.parametrize("consumer", CONSUMERS.values(), ids=CONSUMERS)
+def test_any_other_consumer_of_a_layer_norm_gets_float32(transformer, consumer):
     dtypes = []
-    reader(transformer[0].transformer_blocks[0], lambda x: dtypes.append(x.dtype) or x)
+    consumer(transformer[0].transformer_blocks[0], lambda x: dtypes.append(x.dtype) or x)
     compare(*transformer, autocast, channels_last=True)
     assert dtypes[0] == torch.float32
     assert dtypes == dtypes[-len(dtypes) // 4 :] * 4

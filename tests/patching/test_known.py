@@ -1,4 +1,4 @@
-"""Each digest in the table against real source: installed packages, SD_WEBUI_DIR, and the folders in FASTNORM_SOURCES.
+"""Compare each digest with real source: installed packages, SD_WEBUI_DIR, and the folders in FASTNORM_SOURCES.
 
 FASTNORM_SOURCES holds a folder for each further WebUI, and one from `pip install --target` for each diffusers.
 """
@@ -33,7 +33,7 @@ PLACES = [
 
 @functools.cache
 def sources():
-    """Each as its host, its version if that is diffusers, and a folder from which its modules are imported."""
+    """A source is given as its host, its version if the host is diffusers, and the folder of its modules."""
     folders = [Path(metadata.distribution(name).locate_file("")) for name in ("stable-diffusion-sdkit", "diffusers")]
     folders += [Path(host) for name in ("SD_WEBUI_DIR", "COMFYUI_DIR") if (host := os.environ.get(name))]
     folders += Path(more).iterdir() if (more := os.environ.get("FASTNORM_SOURCES")) else []
@@ -61,7 +61,7 @@ def is_among(version, versions):
 
 @functools.cache
 def functions_in(file):
-    """Each as its digest, and the names that lead to it."""
+    """A function is given as its digest and the names that lead to it."""
 
     def inside(node, path):
         for child in ast.iter_child_nodes(node):

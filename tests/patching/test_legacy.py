@@ -1,4 +1,4 @@
-"""Pickles: those of each release load, and today's name nothing of ours that could move."""
+"""Each release's pickles load, and today's pickles name nothing of ours that could move."""
 
 import io
 import lzma

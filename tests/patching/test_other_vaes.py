@@ -1,4 +1,4 @@
-"""Today's video VAEs and Hunyuan Image's, as diffusers spells them. benchmarks/comfy_vaes.py has ComfyUI's spelling."""
+"""Run diffusers' newer video VAEs and Hunyuan Image's VAE. benchmarks/comfy_vaes.py runs ComfyUI's versions."""
 
 import diffusers
 import pytest

@@ -43,7 +43,7 @@ def as_a1111(monkeypatch):
 
 @pytest.fixture
 def captures(monkeypatch):
-    """An entry for each."""
+    """Return a list that gets an entry for each capture."""
     made, capture = [], graphs.capture
     monkeypatch.setattr(graphs, "capture", lambda *args: made.append(None) or capture(*args))
     return made
@@ -95,7 +95,7 @@ def other_filters(conv):
 
 
 def with_a_lora(twins, _):
-    """It is merged only when each layer next runs."""
+    """The LoRA is merged only when each layer next runs."""
     loaded = a1111_code.loaded_networks
     if loaded:
         loaded[0].multiplier += 0.01
@@ -267,7 +267,7 @@ def test_a_replay_runs_no_python_of_the_models(twins, captures):
 
 
 def controlled(self, x, steps, context):
-    """As the ControlNet extension's forward, which also writes to a block's result."""
+    """This imitates the ControlNet extension's forward, which also writes to a block's result."""
     embedding, skips = self.time_embed(steps[:, None].expand(-1, 32)), []
     for block in self.input_blocks:
         skips.append(x := block(x, embedding, context))

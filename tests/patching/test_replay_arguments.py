@@ -1,4 +1,4 @@
-"""The arguments of a fork's UNet, with options that it writes to, and the subclasses that replay puts on blocks."""
+"""Test replay with a fork's UNet, which writes to its options, and test the subclasses that replay puts on blocks."""
 
 import pickle
 
@@ -42,7 +42,7 @@ def forge():
 
 @pytest.fixture
 def step(forge, monkeypatch, no_grad):
-    """A function that makes so many steps with these options, and says how much of the last was replayed."""
+    """Return a function that runs steps with given options, and says how much of the last one was replayed."""
     monkeypatch.setattr(type(forge), "unets", f"{__name__}:UNet")
     monkeypatch.setattr(type(forge), "packages", (__name__,))
     models.know(monkeypatch, "replayable", UNet.forward, "Forge")
@@ -110,7 +110,7 @@ def test_a_block_keeps_the_subclass_of_another_rule(forge, monkeypatch, no_grad)
     ],
 )
 def test_the_trace_and_the_guard_need_no_card(change, no_grad):
-    """So they run on the oldest torch too, which the simulated cards do not."""
+    """Needing no card, they are tested on the oldest torch too, where the simulated cards do not run."""
     model, inputs = models.unet(model_channels=32, channel_mult=(1,))
     walk.patch(model, edits.Options(channels_last=True, fuse=True, replay=True))
     model(*inputs)

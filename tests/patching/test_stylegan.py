@@ -1,4 +1,4 @@
-"""The real StyleGAN2 and MAT code of BasicSR and spandrel, on our operations."""
+"""The real StyleGAN2 and MAT code of BasicSR and spandrel runs on our operations."""
 
 import contextlib
 import importlib
@@ -35,7 +35,7 @@ def not_yet_imported():
 
 
 def load(name):
-    """Without the packages' __init__ files, which import every architecture, torchvision and OpenCV."""
+    """The packages' __init__ files are skipped, as they import every architecture, torchvision and OpenCV."""
     top, *inner = name.split(".")[:-1]
     root = sys.modules[top].__path__[0] if top in sys.modules else Path(importlib.util.find_spec(top).origin).parent
     for parts in [inner[:depth] for depth in range(len(inner) + 1)] + [["utils"]] * (top == "basicsr"):
@@ -61,7 +61,7 @@ def generator(package):
 
 
 def picture_and_gradients(model):
-    """Second derivatives too, as StyleGAN2's path-length penalty takes."""
+    """Second derivatives are included, because StyleGAN2's path-length penalty takes them."""
     style = torch.linspace(-2, 2, 16).reshape(2, 8).requires_grad_()
     picture, _ = model([style], randomize_noise=False)
     (first,) = torch.autograd.grad(picture.square().mean(), style, create_graph=True)
@@ -69,7 +69,7 @@ def picture_and_gradients(model):
 
 
 def expected_of(package, monkeypatch):
-    """The package's own zero-stuffing upfirdn2d, and the activation's formula."""
+    """The references are the package's own zero-stuffing upfirdn2d, and the activation's formula."""
 
     def activation(x, bias, slope=0.2, scale=2**0.5):
         return nn.functional.leaky_relu(x + bias.reshape(-1, *[1] * (x.dim() - 2)), slope) * scale

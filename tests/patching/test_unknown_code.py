@@ -20,6 +20,7 @@ from lib_patch.ops.convolution import packs
 from lib_patch.patching import filters, layout_guard
 from support import models
 from support.models import assert_same
+from support.reference import is_channels_last
 
 pytestmark = [pytest.mark.small_layers, pytest.mark.usefixtures("no_grad")]
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -47,7 +48,7 @@ def in_diffusers():
 
 
 def with_views(self, x, context=None):
-    """As A1111's transformer, after which stock's own pictures are channels-last."""
+    """This imitates A1111's transformer, after which stock's own pictures are channels-last."""
     tokens = self.proj_in(self.norm(x)).permute(0, 2, 3, 1).flatten(1, 2)
     for block in self.transformer_blocks:
         tokens = block(tokens, context=context)
@@ -101,7 +102,7 @@ def test_unknown_code_gets_stocks_strides_dtype_and_noise(build, device, monkeyp
 
 
 def test_the_layout_is_lost_only_while_unknown_code_gets_pictures(kernel_calls, monkeypatch):
-    def is_channels_last():
+    def runs_channels_last():
         kernel_calls.clear()
         model(*inputs)
         return all(is_channels_last(call.x) for call in kernel_calls)
@@ -111,12 +112,12 @@ def test_the_layout_is_lost_only_while_unknown_code_gets_pictures(kernel_calls, 
 
     model, _, inputs = twins(models.unet)
     model.middle_block[1].transformer_blocks[0].attn2.register_forward_hook(hook)
-    assert is_channels_last()
+    assert runs_channels_last()
     handle = model.middle_block.register_forward_hook(hook)
-    assert not is_channels_last()
+    assert not runs_channels_last()
     assert f"hook in {__name__}" in str(apply(model).rules)
     models.know(monkeypatch, "neighbour", hook, "neighbours")
-    assert is_channels_last()
+    assert runs_channels_last()
     handle.remove()
     assert model.input_blocks[0](inputs[0], None).is_contiguous(), "called from outside the model's call"
     assert layout_guard.thread.visits == []

@@ -1,4 +1,4 @@
-"""spandrel's models, untiled, against the model on the whole picture."""
+"""spandrel's models give the same picture in strips as on the whole picture."""
 
 import copy
 import dataclasses

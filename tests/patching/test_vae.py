@@ -1,4 +1,4 @@
-"""The runner for a whole encoder or decoder: exact strips, fp16 that does not overflow, and when it steps aside."""
+"""The runner gives an encoder or decoder exact strips and fp16 that does not overflow, or else steps aside."""
 
 import contextlib
 import copy

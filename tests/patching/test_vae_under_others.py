@@ -60,7 +60,7 @@ def test_strips_still_save_the_memory(name, monkeypatch):
 
 
 def test_an_encoder_whose_attention_needs_real_values_keeps_its_strips(monkeypatch):
-    """As with xformers, or A1111's attention in slices. ldm's encoder holds all its earlier results meanwhile."""
+    """This happens with xformers or A1111's sliced attention, while ldm's encoder holds all its earlier results."""
     monkeypatch.setattr(onednn, "is_on", lambda: False)
     model, x = models.vae("Encoder", ch_mult=(1, 1, 1, 1))[0], torch.randn(1, 3, 768, 16)
     expected = model(x)

@@ -1,4 +1,4 @@
-"""Qwen-Image's and Wan's VAE. tests/host/test_comfyui.py has ComfyUI's spelling of it."""
+"""Run the VAE of Qwen-Image and Wan. tests/host/test_comfyui.py runs ComfyUI's version."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""apply and remove on real ldm and sgm models."""
+"""Test `apply` and `remove` on real ldm and sgm models."""
 
 import copy
 import gc

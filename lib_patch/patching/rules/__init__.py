@@ -1,4 +1,4 @@
-"""Every way in which `apply` changes a module, whatever the host. docs/extending.md shows how to add one."""
+"""The rules are the ways in which `apply` changes a module, in any host. docs/extending.md shows how to add one."""
 
 from . import (
     geglu,

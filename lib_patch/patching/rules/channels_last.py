@@ -1,7 +1,6 @@
-"""Where the channels-last layout pays, and how a convolution leads into it."""
+"""Decide where the channels-last layout pays, and lead a convolution's result into that layout."""
 
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,28 +11,31 @@ from .. import edits, filters, layer_calls, layout_guard
 
 
 def pays_for(model: nn.Module, device: torch.device | None = None) -> bool:
-    """Whether the model's convolutions gain, on `device` or else where they are."""
+    """Return whether the model's convolutions gain from channels-last, on `device` or else where they are."""
     weights = [filters.peek(layer) for layer in edits.modules_of(model) if isinstance(layer, Conv2d)]
     return all(pays_on(*place) for place in {(device or w.device, w.dtype) for w in weights if w is not None})
 
 
-def is_spatial(module: Any) -> bool:
-    """A 1 x 1 weight is the same in both layouts, and follows its input."""
+def is_spatial(module: object) -> bool:
+    """Return whether this is a convolution larger than 1 x 1. A 1 x 1 weight is the same in both layouts."""
     return isinstance(module, Conv2d) and module.kernel_size != (1, 1)
 
 
 def is_new_to(model: nn.Module) -> bool:
-    """Whether stock's pictures are contiguous. They are not if the user has converted the weights."""
+    """Return whether stock's pictures are contiguous. They are not if the user has converted the weights."""
     return any(map(filters.is_contiguous_in_stock, filter(is_spatial, edits.modules_of(model))))
 
 
-def borrow(conv: Any, during: FrameType) -> bool:
-    """Only code that we know may get the channels-last filters."""
+def borrow(conv: nn.Module, during: FrameType) -> bool:
+    """Borrow the channels-last filters if only known code can see them, and return whether that worked."""
     return layer_calls.is_known(conv, Conv2d) and not layout_guard.has_unknown_code() and filters.borrow(conv, during)
 
 
-def enter(conv: Any, x: Tensor, during: FrameType, is_known: bool = False) -> Tensor:
-    """Before a call, which `filters.give_back` follows. Where the filters cannot lead the way, the input does."""
+def enter(conv: nn.Module, x: Tensor, during: FrameType, is_known: bool = False) -> Tensor:
+    """Return the input for a call of the convolution, after which the caller must run `filters.give_back`.
+
+    The result will be channels-last because the filters are or, where they cannot be, because this input is.
+    """
     lend = filters.borrow if is_known else borrow
     if not layout_guard.is_channels_last(conv) or (x.is_cuda and lend(conv, during)) or x.dim() != 4:
         return x

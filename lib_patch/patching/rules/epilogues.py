@@ -1,4 +1,4 @@
-"""What may follow a convolution or linear layer in the same call: an add or subtract, then an activation."""
+"""An *epilogue* follows a convolution or linear layer in the same kernel: an add or subtract, then an activation."""
 
 import operator
 from collections.abc import Callable
@@ -13,7 +13,10 @@ from ...runtime import torch_compat
 from .. import edits, known
 from . import layers
 
-# The name is torch's function's too, whose arguments are the class's. Then oneDNN's name, and its scalars.
+Join = Callable[..., Tensor]
+"""A function that adds or subtracts a layer's result and another tensor."""
+
+# Each class has the name of torch's function with the same arguments, oneDNN's name, and a getter of oneDNN's scalars.
 ACTIVATIONS: dict[type, tuple[str, str, Callable[[Any], tuple[float, ...]]]] = {
     nn.ReLU: ("relu", "relu", lambda _: ()),
     nn.ReLU6: ("relu6", "hardtanh", lambda module: (module.min_val, module.max_val)),
@@ -29,7 +32,7 @@ ACTIVATIONS: dict[type, tuple[str, str, Callable[[Any], tuple[float, ...]]]] = {
 
 
 def add_to(y: Tensor, other: Tensor) -> Tensor:
-    """The order of an add decides its result's layout."""
+    """Add with the operands swapped, because their order decides the result's layout."""
     return other + y
 
 
@@ -39,7 +42,8 @@ JOINS: dict[Any, str] = {
 }
 
 
-def can_follow(layer: Any, joins: bool, activation: type | None) -> bool:
+def can_follow(layer: nn.Module, joins: bool, activation: type | None) -> bool:
+    """Return whether the layer's engine can take in an add or subtract, if `joins`, and then the activation."""
     if not layers.has_engine(layer) or (activation is not None and activation not in ACTIVATIONS):
         return False
     if isinstance(layer, layers.Conv2d):
@@ -48,15 +52,21 @@ def can_follow(layer: Any, joins: bool, activation: type | None) -> bool:
 
 
 def is_torchs(activation: type) -> bool:
-    """Whether nobody has replaced the class's forward, or a function that spells the activation."""
+    """Return whether the activation's forward, and the functions that spell it, are still torch's own."""
     names = ACTIVATIONS[activation][:2]
     return known.has_torchs_forward(activation) and all(
         known.is_torchs(vars(home)[name], name) for home in (functional, torch) for name in names if name in vars(home)
     )
 
 
-def run(layer: Any, x: Any, join: Any = None, other: Any = None, activation: Any = None) -> Tensor:
-    """`activation(join(layer(x), other))`, in one call where that is safe."""
+def run(
+    layer: nn.Module,
+    x: Tensor,
+    join: Join | None = None,
+    other: Tensor | None = None,
+    activation: nn.Module | None = None,
+) -> Tensor:
+    """Return `activation(join(layer(x), other))`, from one kernel where that is safe."""
     epilogue = _epilogue(join, other, activation) if edits.may_fuse(x) else None
     y, finished = (layer(x), False) if epilogue is None else layers.run(layer, x, epilogue)
     if finished:
@@ -65,7 +75,7 @@ def run(layer: Any, x: Any, join: Any = None, other: Any = None, activation: Any
     return y if activation is None else activation(y)
 
 
-def _epilogue(join: Any, other: Any, activation: Any) -> Epilogue | None:
+def _epilogue(join: Join | None, other: Tensor | None, activation: nn.Module | None) -> Epilogue | None:
     if join is not None and type(other) is not Tensor:
         return None
     if activation is None:

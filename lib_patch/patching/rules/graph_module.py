@@ -1,4 +1,4 @@
-"""A `torch.fx.GraphModule` that the caller has traced. Its graph is all that it does, so its patterns can be fused."""
+"""Fuse layers with their epilogues in a `torch.fx.GraphModule`, whose graph shows all that the module does."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from ...runtime import torch_compat
@@ -22,7 +22,7 @@ _JOINS = {torch.add: operator.add, "add": operator.add, torch.sub: operator.sub,
 
 
 class _Rule(edits.Rule):
-    """Each GraphModule has a class of its own, on which `recompile` sets the forward. That also ends our fusion."""
+    """Replaces the forward on the GraphModule's own class. `recompile` replaces it again, which ends our fusion."""
 
     def make(self, module: Any) -> None:
         self.undo(module)
@@ -37,7 +37,7 @@ class _Rule(edits.Rule):
         fused = type(fx.GraphModule(module, graph)).forward
 
         @functools.wraps(stock)
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: nn.Module, *args: object, **kwargs: object) -> Any:
             fuses = not torch_compat.is_tracing() and all(map(epilogues.is_torchs, activations))
             return (fused if fuses else stock)(self, *args, **kwargs)
 
@@ -49,16 +49,19 @@ class _Rule(edits.Rule):
             type(module).forward = type(module).forward.__wrapped__
 
 
-def _fusions(module: Any) -> list[str]:
+def _fusions(module: nn.Module) -> list[str]:
     return vars(type(module).forward).get("fusions", [])
 
 
-def _is_layer_call(node: Any) -> bool:
+def _is_layer_call(node: fx.Node) -> bool:
     return node.op == "call_module" and len(node.args) == 1 and not node.kwargs
 
 
-def _fuse(module: Any, graph: fx.Graph, node: Any, activations: set[type]) -> str | None:
-    """Only neighbours fuse: a step between them might change the layer's input in place."""
+def _fuse(module: nn.Module, graph: fx.Graph, node: Any, activations: set[type]) -> str | None:
+    """Fuse a layer's call with the steps right after it, and return the fusion's name or None.
+
+    Only neighbours fuse, because a step between them might change the layer's input in place.
+    """
     if node.users == {} or not epilogues.can_follow(layer := module.get_submodule(node.target), False, None):
         return None
     chain, (join, other) = [node], _join_after(node)
@@ -73,7 +76,7 @@ def _fuse(module: Any, graph: fx.Graph, node: Any, activations: set[type]) -> st
     else:
         return None
 
-    def run(layer: Any, x: Any, other: Any, child: Any) -> Any:
+    def run(layer: nn.Module, x: Tensor, other: Tensor | None, child: nn.Module | None) -> Any:
         return epilogues.run(layer, x, join, other, activation if child is None else child)
 
     with graph.inserting_before(node):
@@ -86,8 +89,8 @@ def _fuse(module: Any, graph: fx.Graph, node: Any, activations: set[type]) -> st
     return name
 
 
-def _join_after(node: Any) -> tuple[Any, Any]:
-    """The function of `epilogues.JOINS` that alone uses `node`, and its other operand."""
+def _join_after(node: fx.Node) -> tuple[Any, Any]:
+    """Return the function of `epilogues.JOINS` that alone uses `node`, and its other operand, or two Nones."""
     step = node.next
     join = _JOINS.get(step.target, step.target) if step.op in ("call_function", "call_method") else None
     if list(node.users) == [step] and join in epilogues.JOINS and len(step.args) == 2 and not step.kwargs:
@@ -99,8 +102,8 @@ def _join_after(node: Any) -> tuple[Any, Any]:
     return None, None
 
 
-def _activation_after(module: Any, node: Any) -> tuple[type | None, Any]:
-    """The class of the activation that alone uses `node`, and the child's name or an instance that does the same."""
+def _activation_after(module: nn.Module, node: Any) -> tuple[type | None, Any]:
+    """Return the class of the activation that alone uses `node`, and its child's name or an equivalent instance."""
     step = node.next
     if list(node.users) != [step] or step.all_input_nodes != [node] or step.args[:1] != (node,):
         return None, None
@@ -113,8 +116,8 @@ def _activation_after(module: Any, node: Any) -> tuple[type | None, Any]:
         return None, None
 
 
-def _applies(module: Any, options: edits.Options) -> bool:
-    """A subclass may have a forward of its own."""
+def _applies(module: nn.Module, options: edits.Options) -> bool:
+    """Leave a subclass of GraphModule alone, because it may have a forward of its own."""
     return (
         options.fuse and options.on_cpu and type(module).__base__ is fx.GraphModule and "forward" in vars(type(module))
     )

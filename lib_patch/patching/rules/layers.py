@@ -1,10 +1,12 @@
-"""Convolution and linear layers: on the CPU's engines, and channels-last under Tiling's circular padding.
+"""Run convolution and linear layers on the CPU's engines, and keep them channels-last under circular padding.
 
-A fused block gets a layer's `Call` from `call_of`. Any other call passes our hooks, which answer it.
+An *engine* is one of FastNorm's ways to compute such a layer on a CPU. A fused block gets a layer's `Call` from
+`call_of`. Any other call of the layer passes our hooks, which intercept its call of torch.
 """
 
 import functools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ SMALL_LINEAR, SMALL_CONVOLUTION = 1 << 20, 1 << 15
 SMALL_CALL = 1 << 24
 """A float32 call with fewer multiplications is left to torch."""
 FEW_ROWS = 32
-"""So is a linear layer's with fewer rows: it waits for memory, whatever the engine."""
+"""A linear layer's call with fewer rows is left to torch too: it waits for memory, whatever the engine."""
 
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {  # torch's function, and its arguments after x, weight and bias
     "linear": (torch_compat.LINEAR, ()),
@@ -36,22 +38,22 @@ _CIRCULAR = ({"mode": "circular", "value": None}, {"mode": "circular"})  # the s
 _NOTHING = Epilogue()
 
 
-def has_engine(layer: Any) -> bool:
+def has_engine(layer: nn.Module) -> bool:
     return RULE.is_on(layer) and vars(layer)[edits.STATE].options.on_cpu
 
 
 def is_fused_by_torch(module: Any) -> bool:
-    """Torch runs this layer in one native call, unless something in it has a hook."""
+    """Return whether torch runs this module in one native call, which a hook on any of its layers would prevent."""
     return type(module) is nn.TransformerEncoderLayer and module.linear1.weight.dtype == torch.float32
 
 
-def gains(layer: Any, x: Any) -> bool:
-    """Whether this call of the layer would go to an engine."""
+def gains(layer: nn.Module, x: Tensor) -> bool:
+    """Return whether this call of the layer would go to an engine."""
     return type(x) is Tensor and RULE.is_on(layer) and _suits_engines(layer, x)
 
 
-def call_of(layer: Any, x: Any) -> Call | None:
-    """What `layer(x)` would ask of torch, or None if we cannot be sure. The caller has checked `edits.may_fuse`."""
+def call_of(layer: nn.Module, x: Tensor) -> Call | None:
+    """Return what `layer(x)` would ask of torch, or None if we cannot be sure. Check `edits.may_fuse` first."""
     if type(x) is not Tensor:
         return None
     if isinstance(layer, Conv2d):
@@ -63,7 +65,7 @@ def call_of(layer: Any, x: Any) -> Call | None:
     return Call(kind, x, found[0], found[1], **{name: getattr(layer, name) for name in names}) if found else None
 
 
-def _convolution_of(conv: Any, x: Tensor) -> Call | None:
+def _convolution_of(conv: Conv2d, x: Tensor) -> Call | None:
     mode, padding = conv.padding_mode, conv.padding
     is_usual = mode == "zeros" or (mode == "circular" and known.is_torchs(functional.pad, "pad"))
     if not (is_usual and type(padding) is tuple and torch_compat.convolves_as_torch_does(conv)):
@@ -83,14 +85,17 @@ def _convolution_of(conv: Any, x: Tensor) -> Call | None:
     return Call("conv2d", x, found[0], found[1], conv.stride, padding, conv.dilation, conv.groups) if found else None
 
 
-def run(layer: Any, x: Any, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
+def run(layer: nn.Module, x: Tensor, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
     """Return `layer(x)`, and whether the epilogue is in it already."""
     call = call_of(layer, x)
     return (layer(x), False) if call is None else compute(layer, call, epilogue)
 
 
-def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
-    """`conv(x)` as a result, and a bias for the next kernel to add, or None. On a card, cuDNN gives a bias a pass."""
+def without_bias(conv: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return `conv(x)` without its bias, and the bias for the next kernel to add, or None if none is left to add.
+
+    On a card, cuDNN would spend a whole pass over the picture on the bias.
+    """
     call = call_of(conv, x) if isinstance(conv, Conv2d) else None
     if call is None:
         return conv(x), None
@@ -99,7 +104,8 @@ def without_bias(conv: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     return y, bias if bias is None or bias.dtype is y.dtype else bias.to(y.dtype)  # as autocast would, for FP8 too
 
 
-def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
+def compute(layer: nn.Module, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tensor, bool]:
+    """Return the call's result, and whether the epilogue is in it already."""
     function, names = _KINDS[call.kind]
     if gains(layer, call.x):
         if epilogue is not _NOTHING and (y := on_engine(layer, call, epilogue)) is not None:
@@ -110,7 +116,8 @@ def compute(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> tuple[Tens
     return function(*call[1:4], *[getattr(call, name) for name in names]), False
 
 
-def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor | None:
+def on_engine(layer: nn.Module, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor | None:
+    """Return the call's result with its epilogue, or None if no engine takes the call."""
     tensors = (call.x, call.weight, call.bias, epilogue.other)
     if torch_compat.cpu_is_autocasting() or must_use_torch_ops(*tensors) or needs_gradients(*tensors):
         return None
@@ -119,7 +126,7 @@ def on_engine(layer: Any, call: Call, epilogue: Epilogue = _NOTHING) -> Tensor |
     return engines.run(call, epilogue, layer if packing else None)
 
 
-def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _before(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     state = layer.__dict__.get(edits.STATE)
     if not (state and args and type(x := args[0]) is Tensor):
         return None
@@ -134,16 +141,18 @@ def _before(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return None if x is args[0] else (x, *args[1:])
 
 
-def _after(layer: Any, *_: Any) -> None:
+def _after(layer: nn.Module, *_: object) -> None:
     filters.give_back(layer)
     intercept.end(layer)
 
 
-def _padded(layer: Any, _: Any, x: Tensor, sizes: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+def _padded(
+    layer: nn.Module, _: object, x: Tensor, sizes: Sequence[int], *args: object, **kwargs: object
+) -> Tensor | None:
     return _wrap_around(layer, x, sizes) if not args and kwargs in _CIRCULAR and len(sizes) == 4 else None
 
 
-def _multiplied(layer: Any, function: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+def _multiplied(layer: nn.Module, function: Callable[..., Tensor], *args: Any, **kwargs: object) -> Tensor | None:
     if kwargs or not gains(layer, args[0]):
         return None
     call = _parsed(function.__name__, args[0], args[1:])
@@ -155,6 +164,7 @@ _ANSWERS: dict[str, Any] = {"pad": _padded, **dict.fromkeys(_KINDS, _multiplied)
 
 
 def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
+    """Return the `Call` that these arguments of torch's function spell, or None if they are unusual."""
     names = _KINDS[kind][1]
     if len(args) != 2 + len(names):
         return None
@@ -169,13 +179,13 @@ def _parsed(kind: str, x: Tensor, args: tuple[Any, ...]) -> Call | None:
     return Call(kind, x, *args[:2], **geometry)
 
 
-def _wrap_around(layer: Any, x: Tensor, sizes: Any) -> Tensor:
+def _wrap_around(layer: nn.Module, x: Tensor, sizes: Sequence[int]) -> Tensor:
     return (
         layout.wrap_around(x, sizes) if layout_guard.is_channels_last(layer) else torch_compat.PAD(x, sizes, "circular")
     )
 
 
-def _suits_engines(layer: Any, x: Tensor) -> bool:
+def _suits_engines(layer: nn.Module, x: Tensor) -> bool:
     state = layer.__dict__[edits.STATE]
     if not state.options.on_cpu:
         return False
@@ -188,7 +198,7 @@ def _suits_engines(layer: Any, x: Tensor) -> bool:
 
 
 def _least_input(layer: Any, weight: Tensor) -> int:
-    """The elements of the smallest float32 input that gains."""
+    """Return the number of elements in the smallest float32 input that gains from an engine."""
     rows = SMALL_CALL // weight.numel()
     return max(FEW_ROWS, rows) * weight.shape[-1] if weight.dim() == 2 else rows * layer.in_channels
 
@@ -207,14 +217,14 @@ def _applies(layer: Any, options: edits.Options) -> bool:
 
 
 class _Rule(edits.Hook):
-    def make(self, module: Any) -> None:
+    def make(self, module: nn.Module) -> None:
         super().make(module)
         state, weight = vars(module)[edits.STATE], filters.peek(module)
         state.least_input = 0 if weight is None or not weight.numel() else _least_input(module, weight)
         if not state.options.pack:
             packs.drop(module)
 
-    def undo(self, module: Any) -> None:
+    def undo(self, module: nn.Module) -> None:
         super().undo(module)
         packs.drop(module)
         filters.restore(module)

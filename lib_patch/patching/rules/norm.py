@@ -1,5 +1,6 @@
-"""CLGroupNorm: a GroupNorm that runs the host's forward and ends in our kernel."""
+"""Group norms become `CLGroupNorm`, which does what the host's forward does and ends in FastNorm's kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .. import edits, known, layer_calls, layout_guard, pickles
 from ..intercept import Interceptor
 
 SMALL = 1 << 19
-"""Below this many contiguous float32 elements, torch's CPU kernel is as fast. Channels-last, a sixteenth of it."""
+"""Torch's CPU kernel is as fast below this many contiguous float32 elements, or a sixteenth as many channels-last."""
 _TORCHS = torch_compat.GROUP_NORM
 
 
@@ -39,7 +40,7 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
         vars(self)[edits.BUILT] = True
 
     def forward(self, x: Any = None, input: Any = None) -> Tensor:  # type: ignore[override]  # noqa: A002
-        """Torch calls the argument `input`."""
+        """Normalise `x`, which may also be passed under torch's name for it, `input`."""
         x = input if x is None else x
         if not isinstance(self, CLGroupNorm):  # an extension has kept this method past `remove`
             return type(self).forward(self, x)
@@ -69,10 +70,10 @@ class CLGroupNorm(torch_compat.EditsWhatItLoads, GroupNorm):
 CLGroupNorm.__module__ = "lib_patch"  # for pickles
 
 
-def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    """silu(norm(x + bias + add)), in one kernel if we know the norm's whole forward.
+def norm_silu(norm: nn.Module, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Return silu(norm(x + bias + add)), from one kernel if we know the norm's whole forward.
 
-    `add` has the shape (N, C), and `bias`, which a convolution has left out, (C,).
+    `add` has the shape (N, C). `bias`, which a convolution has left out, has the shape (C,).
     """
     if add is not None and (type(add) is not Tensor or add.dtype != x.dtype or add.shape != x.shape[:2]):
         x, add, bias = _added(x, add, bias), None, None
@@ -81,8 +82,8 @@ def norm_silu(norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | No
     return functional.silu(norm(_added(x, add, bias))) if y is None else y
 
 
-def is_silu(layer: Any) -> bool:
-    """For a caller that has checked `edits.may_fuse`."""
+def is_silu(layer: object) -> bool:
+    """Return whether the layer is a plain SiLU whose call may be skipped. Check `edits.may_fuse` first."""
     return type(layer) is nn.SiLU and torch_compat.is_unwatched(layer)
 
 
@@ -91,8 +92,8 @@ def _added(x: Tensor, add: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if add is None else x + layout.per_pixel(add, x)
 
 
-def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
-    """The backend, and `x` in the layout that the result must have. None where the stock forward should run."""
+def _kernel_for(norm: nn.Module, x: Tensor) -> tuple[str, Tensor] | None:
+    """Return the backend, and `x` in the layout that the result must have, or None if the stock forward should run."""
     own = norm.__dict__
     state = own.get(edits.STATE)
     if edits.BUILT in own:
@@ -108,8 +109,8 @@ def _kernel_for(norm: Any, x: Tensor) -> tuple[str, Tensor] | None:
     return backend, x
 
 
-def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) -> Tensor | None:
-    """None unless we know the norm's whole forward."""
+def _run(norm: Any, backend: str, x: Tensor, add: Tensor | None, bias: Tensor | None, silu: bool) -> Tensor | None:
+    """Return the kernel's result, or None unless we know the norm's whole forward."""
     if type(norm) is CLGroupNorm and _is_seen_in_float32(x):  # a host's class would cast the result back
         return None
     is_torchs = torch.group_norm is _TORCHS and known.is_torchs(functional.group_norm, "group_norm")
@@ -119,7 +120,8 @@ def _run(norm: Any, backend: str, x: Tensor, add: Any, bias: Any, silu: bool) ->
     return _unless_refused(norm, GROUP_NORM.run, backend, (x, *found, add, bias), (norm.num_groups, norm.eps, silu))
 
 
-def _answer(norm: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+def _answer(norm: nn.Module, function: object, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Answer the call of `functional.group_norm` inside a forward that we do not know."""
     found = function is not _TORCHS and torch.group_norm is _TORCHS and _kernel_for(norm, x)
     if not found:
         return None
@@ -129,12 +131,15 @@ def _answer(norm: Any, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> T
 
 
 def _is_seen_in_float32(x: Tensor) -> bool:
-    """Under a card's autocast stock's result is float32, and a stranger could tell."""
+    """Return whether the result must be float32, as stock's is under a card's autocast and unknown code could tell."""
     return layout_guard.has_unknown_code() and x.is_cuda and torch_compat.autocast_dtype() is not None
 
 
-def _unless_refused(norm: Any, operation: Any, *arguments: Any) -> Tensor | None:
-    """Torch may take what our checks refuse, such as FP8 weights under autocast. If not, torch says why."""
+def _unless_refused(norm: nn.Module, operation: Callable[..., Tensor], *arguments: object) -> Tensor | None:
+    """Run the operation, or return None if our checks refuse its arguments.
+
+    Torch may still take them, as it takes FP8 weights under autocast. If not, torch says why.
+    """
     try:
         return operation(*arguments)
     except (TypeError, ValueError):
@@ -151,7 +156,7 @@ class _Rule(edits.Subclass):
         return (CLGroupNorm, stock), {}
 
 
-def _applies(module: Any, options: edits.Options) -> bool:
+def _applies(module: nn.Module, options: edits.Options) -> bool:
     return isinstance(module, GroupNorm) and known.kind_of(edits.stock_class(module)) is GroupNorm
 
 

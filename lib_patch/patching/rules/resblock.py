@@ -1,4 +1,4 @@
-"""Residual blocks: each norm takes in its SiLU and the adds before it, and the last add the biases before it.
+"""Fuse residual blocks. Each norm takes in its SiLU and the adds before it, and the last add takes in the biases.
 
 Hosts and extensions edit blocks at any time, so every call checks that the block is still the one that we know.
 """
@@ -20,14 +20,16 @@ from .norm import norm_silu
 _VARIANTS = ("updown", "use_scale_shift_norm", "skip_t_emb", "exchange_temb_dims")
 
 
-def folds_biases(block: Any, x: Tensor) -> bool:
-    """Whether kernels of ours add the biases of this block's convolutions, as they do on a card."""
+def folds_biases(block: nn.Module, x: Tensor) -> bool:
+    """Return whether our kernels add the biases of this block's convolutions, as they do on a card."""
     state = block.__dict__[edits.STATE]
     return state.options.fuse and state.options.backend != "naive" and RESIDUAL.suits(x)
 
 
-def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Callable[[Tensor], Any]) -> Tensor:
-    """shortcut(x) + conv2(dropout(silu(norm2(h + embed(h))))), for h = conv1(silu(norm1(x)))."""
+def run(
+    block: nn.Module, x: Tensor, steps: tuple[Any, ...], shortcut: nn.Module | None, embed: Callable[[Tensor], Any]
+) -> Tensor:
+    """Return shortcut(x) + conv2(dropout(silu(norm2(h + embed(h))))), where h = conv1(silu(norm1(x)))."""
     norm1, conv1, norm2, dropout, conv2 = steps
     folds = folds_biases(block, x)
     h = norm_silu(norm1, x)
@@ -50,7 +52,9 @@ def run(block: Any, x: Tensor, steps: tuple[Any, ...], shortcut: Any, embed: Cal
     return shortcut(x) + h
 
 
-def _unet_block(block: Any, stock: Any, x: Tensor, emb: Tensor, transformer_options: Any = ()) -> Any:
+def _unet_block(
+    block: nn.Module, stock: Callable[..., object], x: Tensor, emb: Tensor, transformer_options: Any = ()
+) -> Any:
     parts = torch_compat.children(block)
     first, second, third = parts["in_layers"], parts["out_layers"], parts["emb_layers"]
     if not (edits.may_fuse(x) and _is_usual(block)):
@@ -76,7 +80,7 @@ def _unet_block(block: Any, stock: Any, x: Tensor, emb: Tensor, transformer_opti
     return run(block, x, (norm1, conv1, norm2, dropout, conv2), parts["skip_connection"], embed)
 
 
-def _is_usual(block: Any) -> bool:
+def _is_usual(block: nn.Module) -> bool:
     return not any(map(block.__dict__.get, _VARIANTS))
 
 
@@ -85,7 +89,8 @@ def _fusions(block: Any) -> list[str]:
     return [f"{name} + add"] if layers.has_engine(block.get_submodule(name)) else []
 
 
-def rule(name: str, method: str, forward: Any, is_usual: Callable[[Any], bool]) -> None:
+def rule(name: str, method: str, forward: Callable[..., object], is_usual: Callable[[Any], bool]) -> None:
+    """Make the rule for one library's residual block. `is_usual` tests whether a block is of the plain kind."""
     RULES.append(edits.override(name, method, forward, needs=("fuse",), suits=is_usual, fusions=_fusions))
 
 

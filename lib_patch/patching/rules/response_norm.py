@@ -1,4 +1,4 @@
-"""nn.LocalResponseNorm on our operation."""
+"""Run `nn.LocalResponseNorm` on FastNorm's operation, on a CPU."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ SMALL = 1 << 15
 """With fewer float32 elements, torch's own is as fast."""
 
 
-def _forward(norm: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name for it
+def _forward(norm: nn.LocalResponseNorm, _: object, input: object) -> Any:  # noqa: A002 - torch's name for it
     x = input
     if type(x) is not Tensor or not x.is_cpu:  # on an H200, torch's own is faster
         return NotImplemented
@@ -22,7 +22,7 @@ def _forward(norm: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name
     return ops.local_response_norm(x, norm.size, norm.alpha, norm.beta, norm.k)
 
 
-def _is_known(forward: Any) -> bool:
+def _is_known(forward: object) -> bool:
     return known.is_torchs(forward, "forward") and known.is_torchs(
         functional.local_response_norm, "local_response_norm"
     )

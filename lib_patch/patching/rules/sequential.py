@@ -1,4 +1,4 @@
-"""nn.Sequential, where a layer or a group norm can take in the activation after it."""
+"""Run an `nn.Sequential` so that a layer or a group norm takes in the activation after it."""
 
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,7 @@ from .. import edits, known
 from . import epilogues, layers, norm
 
 
-def _forward(sequence: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's name for it
+def _forward(sequence: nn.Sequential, _: object, input: Any) -> Any:  # noqa: A002 - torch's name for it
     x, steps = input, list(torch_compat.children(sequence).values())[::-1]
     while steps:
         layer = steps.pop()
@@ -23,7 +23,7 @@ def _forward(sequence: Any, _: Any, input: Any) -> Any:  # noqa: A002 - torch's 
     return x
 
 
-def _fusions(sequence: Any) -> list[str]:
+def _fusions(sequence: nn.Sequential) -> list[str]:
     pairs = pairwise(torch_compat.children(sequence).items())
     return [
         f"{name} + {type(after).__name__}"

@@ -1,12 +1,12 @@
-"""A spatial transformer with views for copies, as channels-last pixels are its tokens.
+"""Run a spatial transformer with views in place of copies, because channels-last pixels are already its tokens.
 
-Its blocks make the same calls of torch with far less Python, for which a fast card waits. They keep their classes.
+Its blocks keep their classes, and make the same calls of torch with far less of the Python that a fast card waits for.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import LayerNorm, Linear, functional
 
 from ...ops.residual import RESIDUAL
@@ -19,11 +19,20 @@ from .resblock import folds_biases
 
 _BLOCKS, _STEPS, _CHECKPOINTS = map(known.of, ("transformer block", "transformer steps", "checkpoint"))
 _ATTENTIONS, _OTHERS = known.of("attention"), known.of("other attention")
-"""The second we call, but we know that only their linear layers and adapters read the input."""
+"""We run the first kind step by step. We call the second, whose input only linear layers and adapters read."""
 _LAYER_NORM = known.is_torchs(functional.layer_norm, "layer_norm") and functional.layer_norm
 
 
-def _forward(module: Any, stock: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Any:
+class _Attention(NamedTuple):
+    """What we need in order to run an attention's steps ourselves."""
+
+    family: known.Family
+    scope: dict[str, Any]
+    """The global names of the attention's forward."""
+    last_layer: nn.Module
+
+
+def _forward(module: nn.Module, stock: object, x: Tensor, context: Any = None, transformer_options: Any = None) -> Any:
     if not layout_guard.is_channels_last(module):
         return NotImplemented
     family, parts = known.of(RULE.name)[known.verified_digest(stock)].family, torch_compat.children(module)
@@ -60,7 +69,7 @@ def to_image(tokens: Tensor, like: Tensor) -> Tensor:
 
 
 def unknown_in(cls: Any) -> Any:
-    """The function, if any, that keeps us from knowing what a call of this class of block does."""
+    """Return the function, if any, that keeps us from knowing what a call of this class of block does."""
     block = _BLOCKS.get(digest := known.verified_digest(cls.forward))
     if block is None:
         return None if digest in _STEPS else cls.forward
@@ -70,13 +79,15 @@ def unknown_in(cls: Any) -> Any:
     return None if known.verified_digest(checkpoint) in _CHECKPOINTS else checkpoint
 
 
-def is_usual(block: Any) -> bool:
+def is_usual(block: nn.Module) -> bool:
+    """Return whether the block is of the plain kind, with no checkpointing, hook or replaced method."""
     own = block.__dict__
     is_variant = own.get("checkpoint") or own.get("ff_in") or own.get("switch_temporal_ca_to_sa")
     return not (is_variant or "_forward" in own) and own.get("is_res", True) and torch_compat.is_unwatched(block)
 
 
-def _run_block(block: Any, x: Tensor, context: Any, family: known.Family, by_cudnn: bool) -> Any:
+def _run_block(block: nn.Module, x: Tensor, context: Tensor | None, family: known.Family, by_cudnn: bool) -> Any:
+    """Return the block's result, or None if the block must be called."""
     parts, keywords = torch_compat.children(block), family.attention_keywords
     first, second = parts["attn1"], parts.get("attn2")
     steps = _steps_of(first, x), second and _steps_of(second, x)
@@ -91,8 +102,8 @@ def _run_block(block: Any, x: Tensor, context: Any, family: known.Family, by_cud
     return (linear(ff[1], geglu.gated(ff[0], h)) if ff else parts["ff"](h)) + x
 
 
-def _steps_of(attention: Any, x: Tensor) -> Any:
-    """If we can run an attention's steps ourselves: its family, its forward's globals, and its last linear layer."""
+def _steps_of(attention: nn.Module, x: Tensor) -> _Attention | None:
+    """Return what we need in order to run the attention's steps ourselves, or None if it must be called."""
     forward = type(attention).forward
     entry = _ATTENTIONS.get(known.verified_digest(forward))
     if entry is None or edits.STATE in attention.__dict__:  # on a CPU it has a rule of its own
@@ -100,18 +111,29 @@ def _steps_of(attention: Any, x: Tensor) -> Any:
     scope, last = known.globals_of(forward), torch_compat.children(attention)["to_out"]
     steps = steps_of(last)
     is_plain = len(steps) == 2 and is_idle(steps[1]) and torch_compat.is_unwatched(attention, last)
-    return (entry.family, scope, steps[0]) if is_plain and entry.family.can_attend(scope, attention, x) else None
+    return (
+        _Attention(entry.family, scope, steps[0]) if is_plain and entry.family.can_attend(scope, attention, x) else None
+    )
 
 
-def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keywords: Any, by_cudnn: bool) -> Any:
+def _attend(
+    attention: Any,
+    steps: _Attention | None,
+    norm: nn.Module,
+    x: Tensor,
+    context: Tensor | None,
+    keywords: Any,
+    by_cudnn: bool,
+) -> Any:
+    """Return the attention of `norm(x)`, by its steps if we have them, or else by calling it."""
     parts, forward = torch_compat.children(attention), type(attention).forward
     if not steps:
         entry = torch_compat.is_unwatched(attention) and _OTHERS.get(known.verified_digest(forward))
-        readers = _readers(parts, context, entry.family.adapter(forward.__globals__)) if entry else ()
-        return attention(_normed(norm, x, readers), context=context, **keywords)
+        consumers = _consumers(parts, context, entry.family.adapter(forward.__globals__)) if entry else ()
+        return attention(_normed(norm, x, consumers), context=context, **keywords)
     family, scope, last = steps
     adapter = family.adapter(scope)
-    x = _normed(norm, x, _readers(parts, context, adapter))
+    x = _normed(norm, x, _consumers(parts, context, adapter))
     q, source = linear(parts["to_q"], x), x if context is None else context
     for_keys, for_values = adapter(source) if adapter else (source, source)
     k, v = linear(parts["to_k"], for_keys), linear(parts["to_v"], for_values)
@@ -121,29 +143,29 @@ def _attend(attention: Any, steps: Any, norm: Any, x: Tensor, context: Any, keyw
     return linear(last, family.attend(scope, attention, q, k, v))
 
 
-def _readers(parts: dict[str, Any], context: Any, adapter: Any) -> tuple[Any, ...]:
-    """The linear layers that read an attention's input, if nothing else does."""
+def _consumers(parts: dict[str, Any], context: Tensor | None, adapter: object) -> tuple[Any, ...]:
+    """Return the linear layers that read an attention's input, or () if anything else reads it too."""
     if context is not None:
         return (parts["to_q"],)
     return () if adapter else (parts["to_q"], parts["to_k"], parts["to_v"])
 
 
-def _normed(layer: Any, x: Tensor, readers: tuple[Any, ...]) -> Any:
-    """`layer(x)`. `readers` are all the layers that read the result, if the caller knows them.
+def _normed(layer: Any, x: Tensor, consumers: tuple[Any, ...]) -> Any:
+    """Return `layer(x)` for a layer norm. `consumers` are all the layers that read the result, if those are known.
 
-    Autocast would copy the input and the weights to float32, and each linear layer would round the result back.
-    Torch's half-precision kernel computes in float32 too and rounds once, so it gives the same with no copy.
+    Autocast would copy the input and the weights to float32, and each linear layer would round the result back. Torch's
+    half-precision kernel computes in float32 too and rounds once, so it gives the same result with no copy.
     """
     if not (found := layer_calls.prepared(layer, LayerNorm, x)):
         return layer(x)
     weight, bias = found
     normalise: Any = torch.layer_norm if functional.layer_norm is _LAYER_NORM else functional.layer_norm
-    dtype = readers and torch_compat.autocast_dtype()
+    dtype = consumers and torch_compat.autocast_dtype()
     is_half = dtype is x.dtype and weight is not None and weight.dtype is dtype and x.is_cuda
     if (
         is_half
         and (bias is None or bias.dtype is dtype)
-        and all(layer_calls.is_known(each, Linear) for each in readers)
+        and all(layer_calls.is_known(each, Linear) for each in consumers)
     ):
         with torch_compat.without_autocast():
             return normalise(x, layer.normalized_shape, weight, bias, layer.eps)

@@ -1,12 +1,13 @@
-"""Upsamplers that double a picture and then convolve it, without building the doubled picture.
+"""Run the upsamplers that double a picture and then convolve it, without building the doubled picture.
 
 A card convolves the small picture with four filters. A CPU's Winograd kernel multiplies less, and reads pixels twice.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops.dispatch import must_use_torch_ops
@@ -16,7 +17,7 @@ from . import layers
 
 
 def run(conv: Any, x: Tensor) -> Any:
-    """`conv` of `x` doubled, or NotImplemented. With circular padding, the small picture gets the border."""
+    """Return `conv` of the doubled `x`, or NotImplemented. With circular padding, the small picture gets the border."""
     pays = doubling_pays(x) or (conv.padding_mode == "zeros" and layers.gains(conv, x))
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
     call = pays and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layers.call_of(conv, x)
@@ -28,7 +29,8 @@ def run(conv: Any, x: Tensor) -> Any:
     )
 
 
-def attempt(module: Any, conv: Any, x: Tensor, size: Any) -> Any:
+def attempt(module: nn.Module, conv: nn.Module | None, x: Tensor, size: Sequence[int] | None) -> Any:
+    """Return the upsampler's result if `size` asks for a plain doubling and fusing is safe, or else NotImplemented."""
     suits = (
         edits.may_fuse(x)
         and layout_guard.is_channels_last(module)
@@ -39,7 +41,7 @@ def attempt(module: Any, conv: Any, x: Tensor, size: Any) -> Any:
     return run(conv, x) if suits else NotImplemented
 
 
-def _forward(module: Any, _: Any, x: Tensor, output_shape: Any = None) -> Any:
+def _forward(module: Any, _: object, x: Tensor, output_shape: Sequence[int] | None = None) -> Any:
     return attempt(module, module.conv if module.use_conv else None, x, output_shape)
 
 

@@ -1,10 +1,10 @@
-"""Hand a VAE's encoder and decoder to the runner. They are known by their build, whatever their code is."""
+"""Hand a VAE's encoder and decoder to the runner. They are recognised by their structure, whatever their code is."""
 
 import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType, MethodType
 from typing import Any
 
@@ -20,31 +20,33 @@ from . import channels_last, layers
 
 
 class Rule(edits.Override):
-    """Accelerate and Tiled VAE keep the module's method on the module, and call that. It must follow the class's."""
+    """Also updates the bound copies of `forward` that Accelerate and Tiled VAE keep on the module and call."""
 
-    def make(self, module: Any) -> None:
+    def make(self, module: nn.Module) -> None:
         before = module.__class__.forward
         super().make(module)
         _rebind(module, before)
 
-    def undo(self, module: Any) -> None:
+    def undo(self, module: nn.Module) -> None:
         before = module.__class__.forward
         super().undo(module)
         _rebind(module, before)
 
 
-def _rebind(module: Any, before: Any) -> None:
+def _rebind(module: nn.Module, before: object) -> None:
+    """Point the module's bound copies of the forward `before` at its class's present forward."""
     for name in _names_of(module, before):
         vars(module)[name] = MethodType(module.__class__.forward, module)
 
 
-def _names_of(module: Any, function: Any) -> list[str]:
+def _names_of(module: nn.Module, function: object) -> list[str]:
+    """Return the names of the module's attributes that hold the function, bound to the module."""
     methods = ((name, value) for name, value in vars(module).items() if type(value) is MethodType)
     return [name for name, method in methods if method.__self__ is module and method.__func__ is function]
 
 
 def is_part(module: nn.Module, kind: str) -> bool:
-    """Whether it is a picture VAE's "Encoder" or "Decoder"."""
+    """Return whether the module is a picture VAE's part of that kind, which is "Encoder" or "Decoder"."""
     if not any(kind in cls.__name__ for cls in type(module).__mro__):
         return False
     if any(known.family_of(cls, "vae_parts") for cls in type(module).__mro__):
@@ -57,26 +59,26 @@ def rule_for(module: nn.Module) -> Rule | None:
     return next((rule for kind, rule in _BY_KIND.items() if is_part(module, kind)), None)
 
 
-def is_reached(module: Any) -> bool:
-    """Whether a call of the module can come to the runner. Another forward may still choose not to pass it on."""
+def is_reached(module: nn.Module) -> bool:
+    """Return whether a call of the module can come to the runner. Another forward may still not pass it on."""
     is_on = hasattr(type(module), edits.STOCK) and any(rule.is_on(module) for rule in RULES)
     return is_on and ("forward" not in vars(module) or bool(_names_of(module, type(module).forward)))
 
 
 def blocks_in(part: nn.Module) -> dict[str, Any]:
-    """Its residual blocks, by name. The runner fuses them whatever their class is."""
+    """Return the part's residual blocks by name. The runner fuses them whatever their class is."""
     return {name: block for name, block in part.named_modules() if hasattr(block, "norm2") and hasattr(block, "conv2")}
 
 
 def _fusions(part: nn.Module) -> list[str]:
-    """A block with a rule of its own names its own."""
+    """List the fusions in the part's blocks, except in those that have a rule of their own to list them."""
     others = {name: block for name, block in blocks_in(part).items() if edits.STATE not in vars(block)}
     return [f"{name}.conv2 + add" for name, block in others.items() if layers.has_engine(block.conv2)]
 
 
 @contextlib.contextmanager
 def _prepared(patched: nn.Module, part: nn.Module, is_encoder: bool, during: FrameType) -> Iterator[runner.Options]:
-    """Give the options for a call of `patched`, which is that encoder or decoder, or the VAE around it.
+    """Yield the runner's options for a call of `patched`, which is `part` itself or the VAE around it.
 
     The layers' own hooks are idle while a model is recorded, so this lends the channels-last filters in their place.
     """
@@ -108,10 +110,10 @@ def _place_of(part: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 def _rule(kind: str) -> Rule:
-    def applies(module: Any, options: edits.Options) -> bool:
+    def applies(module: nn.Module, options: edits.Options) -> bool:
         return options.fuse and rule_for(module) is _BY_KIND[kind]
 
-    def run(part: nn.Module, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(part: nn.Module, stock: Callable[..., object], *args: object, **kwargs: object) -> Any:
         call = functools.partial(stock, part, *args, **kwargs)
         return runner.run_vae(part, call, functools.partial(_prepared, part, part, kind == "Encoder", sys._getframe(1)))
 
@@ -138,7 +140,7 @@ def _methods_of(cls: type) -> tuple[str, ...]:
 
 
 def _is_another_vae(module: nn.Module, options: edits.Options) -> bool:
-    """Any convolutional VAE is tried. The runner finds out at its first call whether it gains."""
+    """Return whether this is a convolutional VAE whose parts have no rule. Its first call shows whether it gains."""
     parts = [part for name in ("encoder", "decoder") if (part := torch_compat.children(module).get(name)) is not None]
     if not options.fuse or len(parts) < 2 or not _methods_of(edits.stock_class(module)):
         return False
@@ -148,7 +150,7 @@ def _is_another_vae(module: nn.Module, options: edits.Options) -> bool:
 
 def _recorded(stock: type, name: str) -> Any:
     @functools.wraps(getattr(stock, name))
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: object, **kwargs: object) -> Any:
         forward = functools.partial(getattr(stock, name), self, *args, **kwargs)
         is_encoder = "encode" in name
         part = self.encoder if is_encoder else self.decoder

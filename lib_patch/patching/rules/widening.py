@@ -1,10 +1,11 @@
-"""Answer the products inside a CPU's attention modules, however the host spells them.
+"""Intercept the matrix products inside attention modules on a CPU, however the host spells them.
 
-Half-precision ones are computed in float32, where the CPU has no half arithmetic and torch's take minutes. A large
-scaled dot-product goes to our kernel.
+Where the CPU has no half arithmetic, torch's half-precision products take minutes, so they are *widened*: computed in
+float32. A large scaled dot-product attention goes to our kernel.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,18 +17,20 @@ from ...runtime import torch_compat
 from .. import edits, intercept
 
 
-def _widened(_: nn.Module, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _widened(_: nn.Module, function: Callable[..., Tensor], *args: object, **kwargs: object) -> Any:
     return widened(function, *args, **kwargs)
 
 
-def _attended(module: nn.Module, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _attended(module: nn.Module, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     is_plain = len(args) == 3 and _is_plain(**kwargs) and _may_use_the_kernel(module)
     if is_plain and not torch_compat.cpu_is_autocasting() and attention.gains(*args):
         return attention.ATTENTION.run("auto", args)
     return widened(function, *args, **kwargs)
 
 
-def _is_plain(attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **others: Any) -> bool:
+def _is_plain(
+    attn_mask: Tensor | None = None, dropout_p: float = 0.0, is_causal: bool = False, **others: object
+) -> bool:
     return attn_mask is None and not (dropout_p or is_causal or others)
 
 
@@ -39,7 +42,7 @@ def _may_use_the_kernel(module: nn.Module) -> bool:
 _ANSWERS = dict.fromkeys(PRODUCTS, _widened) | {"scaled_dot_product_attention": _attended}
 
 
-def _begin(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _begin(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.is_cpu and not x.is_nested]
     is_large = tensors and tensors[0].dim() == 3 and tensors[0].shape[1] >= attention.cpu.FEW_QUERIES
     if (is_large and _may_use_the_kernel(module)) or any(map(is_needed, tensors)):
@@ -48,7 +51,7 @@ def _begin(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _applies(module: Any, options: edits.Options) -> bool:
-    """A module that is wrongly taken for attention loses nothing."""
+    """Go by the class's name, because a module that is wrongly taken for attention loses nothing."""
     if type(module) is nn.MultiheadAttention and module.out_proj.weight.dtype != torch.float16:
         return False  # it is in many small models
     named = options.on_cpu and re.search("Attention|Attn", type(module).__name__)

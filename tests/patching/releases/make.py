@@ -17,7 +17,7 @@ models = importlib.import_module("models" if sys.argv[1] == "878cd2d" else "supp
 
 
 def regular(tensor):
-    """Values that compress well."""
+    """Fill the tensor with values that compress well."""
     return tensor.copy_((torch.arange(tensor.numel()) % 13 - 6).view(tensor.shape) / (12 * tensor[0].numel() ** 0.5))
 
 

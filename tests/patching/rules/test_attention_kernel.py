@@ -71,7 +71,7 @@ def test_anything_else_is_torchs(runs, case, monkeypatch):
 
 
 def attention_function(q, k, v, heads, mask=None):
-    """As Forge's on a CPU, it never calls torch's scaled dot-product attention."""
+    """Like Forge's attention on a CPU, this never calls torch's scaled dot-product attention."""
     q, k, v = (tokens.unflatten(2, (heads, -1)).transpose(1, 2) for tokens in (q, k, v))
     scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if mask is None else mask)
     return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)

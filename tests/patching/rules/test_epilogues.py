@@ -36,7 +36,7 @@ def module(forward, kind="conv"):
 
 
 def assert_matches(model, *inputs):
-    """The output, and whatever happens to the inputs."""
+    """Both the output and any change to the inputs are compared."""
     remove(twin := copy.deepcopy(model))
     results = []
     for each in (model, twin):

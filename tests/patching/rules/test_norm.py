@@ -1,4 +1,4 @@
-"""CLGroupNorm, alone and under the forward chains that hosts and extensions install."""
+"""CLGroupNorm gives stock's result alone, and under the wrappers that hosts and extensions put on its forward."""
 
 import pytest
 import torch
@@ -44,7 +44,7 @@ def test_norm_lora(monkeypatch, functional_lora):
     )
 
     def forward(self, x):
-        """Like A1111's: the weights are merged only now, or a second norm's result is added."""
+        """Like A1111's wrapper, this merges the weights only now, or adds a second norm's result."""
         if functional_lora:
             return stock(self, x) + functional.group_norm(x, 1, lora[:1], lora[1:])
         self.weight.copy_(1 + lora[:1])

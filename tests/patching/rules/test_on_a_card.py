@@ -1,4 +1,4 @@
-"""The rewrites that only a card gets, on the emulated one."""
+"""The rewrites that only a card gets are tested here on the emulated card."""
 
 import collections
 from unittest import mock

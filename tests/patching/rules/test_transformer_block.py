@@ -1,4 +1,4 @@
-"""Transformer blocks that call torch directly. With SD_WEBUI_DIR, also under A1111's own attention and LoRA code."""
+"""Fused transformer blocks give stock's result. With SD_WEBUI_DIR, they also run under A1111's own code."""
 
 import functools
 import os
