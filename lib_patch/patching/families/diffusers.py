@@ -93,9 +93,7 @@ def _upsample(
     )
 
 
-def _output(
-    module: nn.Module, _: object, hidden_states: Tensor, residual: Tensor, *args: object, **kwargs: object
-) -> Any:
+def _output(module: Any, _: object, hidden_states: Tensor, residual: Tensor, *args: object, **kwargs: object) -> Any:
     """Keep a transformer's output channels-last.
 
     Stock leaves that layout here, and the next layers would each have to convert the picture again.

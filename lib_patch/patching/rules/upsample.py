@@ -29,7 +29,7 @@ def run(conv: Any, x: Tensor) -> Any:
     )
 
 
-def attempt(module: nn.Module, conv: nn.Module | None, x: Tensor, size: Sequence[int] | None) -> Any:
+def attempt(module: nn.Module, conv: object, x: Tensor, size: Sequence[int] | None) -> Any:
     """Return the upsampler's result if `size` asks for a plain doubling and fusing is safe, or else NotImplemented."""
     suits = (
         edits.may_fuse(x)
