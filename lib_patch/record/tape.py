@@ -21,6 +21,8 @@ from .nodes.weights import Weight
 from .options import Options
 from .outcome import Outcome, Shown
 
+_FEW = 200
+"""After so many convolutions a video only repeats itself, so what the model holds is no longer added up."""
 _OUR_FOLDERS = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
 
@@ -73,7 +75,7 @@ class Tape:
         outcome, y = self.outcome, self.new(node, meta)
         outcome.convolutions += 1
         outcome.restarts += not handle_of(source)
-        if meta.nbytes > outcome.largest or (meta.nbytes == outcome.largest and outcome.convolutions < 200):
+        if meta.nbytes > outcome.largest or (meta.nbytes == outcome.largest and outcome.convolutions < _FEW):
             held = {own_handle(x).buffer for x in self.alive()}
             outcome.largest, outcome.stock_bytes = (
                 meta.nbytes,

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from lib_patch import apply, remove, runner
-from support import rungs
+from lib_patch.measure import peak
+from lib_patch.runtime import shortage
+from support import models, rungs
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
 LTX = {"latent_channels": 8, "layers_per_block": (1,) * 5}
@@ -81,6 +83,7 @@ def test_each_rung_gives_stocks_result(name, part, latents, samples, names):
 @pytest.mark.parametrize("name", VAES)
 def test_apply_takes_it_without_knowing_its_name(name):
     vae, calls = build(name, latents=1)
+    torch.manual_seed(0)
     expected, stock = calls["decoder"](), type(vae)
     apply(vae)
     torch.manual_seed(0)
@@ -90,6 +93,19 @@ def test_apply_takes_it_without_knowing_its_name(name):
         expected.stride()[1:],
         None,
     )
+    models.assert_same(y, expected)
     assert runner.state_of(vae.decoder).has_gained
     remove(vae)
     assert type(vae) is stock
+
+
+@pytest.mark.parametrize("name", ["Wan 2.2", "Hunyuan Image 2.1"])
+def test_it_runs_in_a_little_more_memory_than_stock_needs(name, monkeypatch):
+    vae, _ = build(name)
+    channels, frames, _ = VAES[name][2]
+    z, results = torch.randn(1, channels, *([2, 8, 2] if frames else [32, 8])), []
+    free = 1.15 * peak.in_tensors(lambda: results.append(vae.decode(z).sample))
+    apply(vae, pack=False)
+    monkeypatch.setattr(shortage, "room", lambda _: shortage.Room(free, free, "the cap"))
+    models.assert_same(vae.decode(z).sample, *results)
+    assert (runner.last_run(vae.decoder).why_not, runner.last_run(vae.decoder).bytes < free) == (None, True)

@@ -247,6 +247,43 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
     assert simulated_gpu.card.used.value < before + 1000
 
 
+class Products(torch_compat.TorchDispatchMode):
+    """The names of the products that a card is given, and the shapes of their inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if (name := function.overloadpacket.__name__) in ("convolution", "conv2d", "addmm", "mm", "linear"):
+            self.seen.add((name, args[0].shape))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.gpu
+def test_an_upscaler_gives_a_card_that_tunes_the_same_shapes_for_all_pictures(monkeypatch):
+    model, shapes = torch.nn.Conv2d(3, 4, 3, padding=1).cuda(), []
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    for size in ((20, 30), (45, 41)):
+        with Products() as products:
+            runner.upscale(model, model, torch.rand(1, 3, *size, device="cuda"))
+        shapes.append({shape for _, shape in products.seen if shape[1] == 3})
+    assert (shapes[0], len(shapes[0])) == (shapes[1], 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no such switch")
+@pytest.mark.parametrize("sums_in_fp16", [False, True])
+def test_a_convolution_is_no_matrix_product_where_those_sum_in_fp16(sums_in_fp16, request):
+    """ComfyUI's --fast turns that on, and stock's convolutions still sum in float32."""
+    model, x = torch.nn.Conv2d(8, 8, 1).cuda().half(), torch.rand(1, 8, 4, 4, device="cuda").half()
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = sums_in_fp16
+    with Products() as products:
+        record.run(lambda: model(x), record.Options(channels_last=True))
+    assert {name.startswith("conv") for name, _ in products.seen} == {sums_in_fp16}
+
+
 @pytest.mark.gpu
 def test_the_ram_does_not_crumble_as_strips_of_many_sizes_come_and_go(monkeypatch):
     monkeypatch.setattr(parking, "BLOCK", 2**16)

@@ -127,17 +127,15 @@ def _with_a_tensor(function: Function, a: Node, b: Node) -> Node:
 
 def _eps_of_root(x: Node, root: Node, name: str) -> float | None:
     """Return `eps` if `root` is the function of that name of mean(x ** 2) + eps, over each pixel's channels."""
+    numbers = []
     for step in (name, "add", "mean of channels", "pow"):
-        if not is_map(root, step) or (step == "pow" and root.number != 2):
+        if not is_map(root, step):
             return None
-        if step == "add":
-            eps = 0 if root.inputs[1].shape or root.inputs[1].device.type != "cpu" else root.number
+        numbers.append(root.number)  # a sum of two tensors has the number 1, which is no `eps`
         root = root.inputs[0]
-    return (
-        eps
-        if eps > 0 and eps != 1 and len(x.shape) <= 5 and _are_same(_before_widening(root), _before_widening(x))
-        else None
-    )
+    _, eps, _, exponent = numbers
+    is_of_x = len(x.shape) <= 5 and _are_same(_before_widening(root), _before_widening(x))
+    return eps if is_of_x and exponent == 2 and 0 < eps < 1 else None
 
 
 def _are_same(a: Node, b: Node) -> bool:
