@@ -25,7 +25,7 @@
         ["strips?", "The picture was computed a few rows at a time, which gives the same picture in less memory.", "vae.md#large-pictures-in-little-memory"],
         ["parked", "Parts of the picture waited in the computer's RAM, as the card was short of memory.", "vae.md#large-pictures-in-little-memory"],
         ["tiles", "Overlapping squares, which the WebUI upscales one by one and blends. They can leave seams.", "upscalers.md#upscaling-without-tiles"],
-        ["replay", "The card repeats a step's work from a recording, so that it need not wait for the processor.", "replay.md"],
+        ["replay", "The card repeats a step's work from a CUDA graph, so that it need not wait for the processor.", "replay.md"],
         ["cuDNN", "NVIDIA's library, whose attention stands in where torch has no flash attention.", "settings.md#attention"],
         ["less exact sums", "The UNet adds up its numbers in half precision, so details of the picture change.", "settings.md#less-exact-sums"],
     ];
