@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import runpy
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import torch
 
 from lib_patch.ops import registry
 from lib_patch.ops.dispatch import Operation
+from lib_patch.runtime.cuda import cudnn_attention
 from lib_patch.self_checks import on_card
 from support import ROOT, emulator
 
@@ -62,7 +64,8 @@ def test_install_checks_the_cards_once(card, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(sys, "executable", str(tmp_path))  # another WebUI, with the same kernels in its cache
     runpy.run_path(str(ROOT / "install.py"))
-    assert capsys.readouterr().out.count("on cuda:0: the CUDA kernel passed its self-check.\n") == len(on_card.NAMES)
+    passed = re.findall(r"FastNorm: (.*) on cuda:0: the CUDA kernel passed its self-check", capsys.readouterr().out)
+    assert {*on_card.NAMES} - {*passed} == {cudnn_attention.CHECK}  # which only a torch without flash attention needs
     monkeypatch.setitem(sys.modules, "torch", None)  # importing it takes seconds, at every start
     runpy.run_path(str(ROOT / "install.py"))
     assert capsys.readouterr().out == ""
@@ -105,7 +108,9 @@ def test_what_brings_the_check_back_at_the_start(monkeypatch, tmp_path, change):
 
 def test_the_drivers_version_is_read_without_torch():
     code = """
-import runpy, sys
+import re
+import runpy
+from lib_patch.runtime.cuda import cudnn_attention, sys
 from types import SimpleNamespace
 sys.modules["launch"] = SimpleNamespace(args=SimpleNamespace(skip_install=True))
 runpy.run_path("install.py")["driver_version"]()

@@ -199,7 +199,7 @@ def test_benchs_graph_table(capsys, monkeypatch):
     """With plain calls in the place of CUDA graphs."""
     monkeypatch.setattr(bench_norm, "as_graph", lambda call: call)
     monkeypatch.setattr(bench_norm, "_is_gpu", lambda device: True)
-    report = bench_norm.run([(1, 64, 8, 8), (1, 32, 40, 40)], emulator.CPU, torch.float32, 1, False)
+    report = bench_norm.run([(1, 64, 8, 8), (1, 32, 40, 40)], emulator.CPU, torch.float32, 1, compiles=False)
     for result, passes in zip(report["results"], (2, 3), strict=True):
         moved = result["graph"]["bytes_per_second"]["fastnorm"] * result["graph"]["seconds"]["fastnorm"]
         assert moved == pytest.approx(passes * 4 * torch.Size(result["shape"]).numel())

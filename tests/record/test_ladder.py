@@ -1,6 +1,7 @@
 """The choice between whole, strips, parking and a refusal, and what each of them takes."""
 
 import dataclasses
+import gc
 import math
 import random
 
@@ -230,6 +231,7 @@ def test_a_decode_that_stock_has_no_room_for(foreseen, monkeypatch):
         pytest.skip("it fills the simulated GPU")
     model, x = tall("cuda", rows=32)
     model, x = model.half(), x.half().repeat(1, 1, 1, 4)
+    gc.collect()  # or an earlier test's error could free its tensors in the middle of this one
     expected, before = model(x), simulated_gpu.card.used.value
     monkeypatch.setattr(simulated_gpu.card.cap, "value", before + 250 * expected[0, 0].numel())
     with pytest.raises(torch.cuda.OutOfMemoryError):
