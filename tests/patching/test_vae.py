@@ -123,6 +123,7 @@ def test_a_vae_that_overflows_without_the_scale(part, low_memory, place, monkeyp
         assert in_half(model, x, low_memory=low_memory).isnan().all()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
 @pytest.mark.parametrize("power", [0, -4, -7, -10])
 def test_a_stream_that_is_small_already_is_not_scaled_further(power):
     exact, z = vaes.rescaled(vaes.in_diffusers(), 2.0**power).decoder, torch.randn(1, 4, 8, 12)
