@@ -94,7 +94,8 @@ def take_counts():
 
 
 def leave_free(megabytes: float):
-    """Set the simulated GPU's cap."""
+    """Set the simulated GPU's cap. A failed picture's tensors go first, or they would later come free on top of it."""
+    gc.collect()
     card = sys.modules["support.simulated_gpu"].card
     card.cap.value = card.used.value + int(megabytes * 2**20)
 
