@@ -108,9 +108,7 @@ def test_what_brings_the_check_back_at_the_start(monkeypatch, tmp_path, change):
 
 def test_the_drivers_version_is_read_without_torch():
     code = """
-import re
-import runpy
-from lib_patch.runtime.cuda import cudnn_attention, sys
+import runpy, sys
 from types import SimpleNamespace
 sys.modules["launch"] = SimpleNamespace(args=SimpleNamespace(skip_install=True))
 runpy.run_path("install.py")["driver_version"]()
