@@ -382,7 +382,10 @@ def _has_plain_placeholders() -> bool:
     """Return whether a plain tensor without storage is safe to hand out.
 
     On torch 2.1 a view of one crashes the process, and a mode is not told when a plain tensor is indexed by one number.
+    Its Windows build cannot drop a storage at all.
     """
+    if not hasattr(torch._C, "_set_storage_access_error_msg"):
+        return False
     x = torch.empty(1, device="cpu")
     with _CountsCalls() as mode:
         x[0]
