@@ -22,7 +22,7 @@ def test_cache_is_used_and_repaired(tmp_path, capsys, pattern, damage):
     (folder / "toy.py").write_text(TOY)
 
     def was_cached():
-        compiled = jit.compile_c_function(toy, numba.float64(numba.float64))
+        compiled = jit.compile_c_function(toy, numba.float64(numba.float64), "toy")
         assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(compiled.address)(0) == 0
         assert capsys.readouterr().err.count("FastNorm: building the CPU's toy kernel") == 1 - compiled.cache_hits
         return compiled.cache_hits == 1

@@ -21,7 +21,7 @@ A prompt has fewer: its first token can take nearly all the weight, beside which
 coarsely.
 """
 
-KERNEL = jit.Kernel(__package__, "cpu_kernel")
+KERNEL = jit.Kernel("attention", f"{__package__}.cpu_kernel")
 prepare = KERNEL.prepare
 
 

@@ -19,7 +19,7 @@ _STRIP = 1 << 22  # numbers of the input that are copied at a time
 _MIN_WORK = 1 << 26  # multiplications; a smaller layer does not repay a compile
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")  # Apple's library has a matrix unit that we cannot reach
 
-KERNEL = jit.Kernel(__package__, "linear_kernel")
+KERNEL = jit.Kernel("linear", f"{__package__}.linear_kernel")
 
 
 def suits(call: Call, epilogue: Epilogue) -> bool:

@@ -12,10 +12,7 @@ side, or if the layer `gates`, 64 values and their gates.
 The sums are float32, and a row's do not depend on how the work is shared.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-from numba import carray
 
 from ...runtime.cpu import matrices, rounding, simd
 from ...runtime.cpu.curves import gelu
@@ -161,21 +158,16 @@ def _run_sheet(job: Job, kind: int, scratch: int, start: int, bands: int, sheet:
                 _write_band(job, kind, sums, top, sheet, width)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
-    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
-
-    def worker(jobs: object) -> None:
-        _ = source_digest  # puts the digest in Numba's cache key
-        job = carray(jobs, 1)[0]
-        if kind == FP16 and job.stage == ROUND:
-            return _round_inputs(job)
-        scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
-        while not job.refuses_all:
-            block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
-            if block >= job.blocks:
-                return
-            bands = (min(job.block, job.rows - block * job.block) + BAND - 1) // BAND
-            for sheet in range(part * job.sheets // job.parts, (part + 1) * job.sheets // job.parts):
-                _run_sheet(job, kind, scratch, block * job.block, bands, sheet)
-
-    return worker
+@simd.pasted
+def work(job: Job, kind: int) -> None:
+    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
+    if kind == FP16 and job.stage == ROUND:
+        return _round_inputs(job)
+    scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
+    while not job.refuses_all:
+        block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
+        if block >= job.blocks:
+            return
+        bands = (min(job.block, job.rows - block * job.block) + BAND - 1) // BAND
+        for sheet in range(part * job.sheets // job.parts, (part + 1) * job.sheets // job.parts):
+            _run_sheet(job, kind, scratch, block * job.block, bands, sheet)

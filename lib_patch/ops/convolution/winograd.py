@@ -16,7 +16,7 @@ _MOST_STORED = 24 << 20  # bytes of transformed filters; more would not stay in 
 _MIN_TILES = 8  # with fewer, transforming the filters costs what the products save
 _MIN_WORK = 1 << 22  # pixels x channels in x channels out; a smaller layer does not repay a compile
 
-KERNEL = jit.Kernel(__package__, "winograd_kernel")
+KERNEL = jit.Kernel("convolution", f"{__package__}.winograd_kernel")
 
 
 def suits(call: Call, epilogue: Epilogue) -> bool:

@@ -12,7 +12,7 @@ from .reference import geglu, is_whole_rows
 
 _TASK_ELEMENTS = 1 << 15
 
-KERNEL = jit.Kernel(__package__, "cpu_kernel")
+KERNEL = jit.Kernel("geglu", f"{__package__}.cpu_kernel")
 prepare = KERNEL.prepare
 
 

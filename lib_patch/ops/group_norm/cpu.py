@@ -20,7 +20,7 @@ _MAX_CHUNKS = 64
 _WHOLE_GROUP_ELEMENTS = 1 << 20  # a contiguous tensor has many units, so only huge ones are cut
 _THREAD_ELEMENTS = 1 << 15  # less work than this does not repay waking a thread
 
-KERNEL = jit.Kernel(__package__, "cpu_kernel")
+KERNEL = jit.Kernel("group_norm", f"{__package__}.cpu_kernel")
 prepare = KERNEL.prepare
 
 

@@ -12,7 +12,7 @@ from .reference import is_by_pixels, rms_norm
 
 _TASK_ELEMENTS = 1 << 15
 
-KERNEL = jit.Kernel(__package__, "cpu_kernel")
+KERNEL = jit.Kernel("rms_norm", f"{__package__}.cpu_kernel")
 prepare = KERNEL.prepare
 
 

@@ -1,9 +1,6 @@
 """The Numba source of the root-mean-square norm. It reads each pixel twice, the second time from the cache."""
 
-from collections.abc import Callable
-
 import numpy as np
-from numba import carray
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.curves import silu_divisor
@@ -35,18 +32,13 @@ def _normalise(held: tuple[int, int, int, int], kind: int, first: int, channels:
         _write(held, kind, first, whole, channels - whole, scale)
 
 
-def worker_for(kind: int, source_digest: str) -> Callable[[object], None]:
-    """Return the function that each thread runs for one kind of element. See `jit.Kernel`."""
-
-    def worker(jobs: object) -> None:
-        _ = source_digest  # puts the digest in Numba's cache key
-        job: Job = carray(jobs, 1)[0]
-        held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
-        while True:
-            first = simd.take_ticket(job.counter) * job.task_pixels
-            if first >= job.pixels:
-                return
-            for pixel in range(first, min(first + job.task_pixels, job.pixels)):
-                _normalise(held, kind, pixel * channels, channels, eps)
-
-    return worker
+@simd.pasted
+def work(job: Job, kind: int) -> None:
+    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
+    held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
+    while True:
+        first = simd.take_ticket(job.counter) * job.task_pixels
+        if first >= job.pixels:
+            return
+        for pixel in range(first, min(first + job.task_pixels, job.pixels)):
+            _normalise(held, kind, pixel * channels, channels, eps)

@@ -17,7 +17,7 @@ from .cpu_job import Job
 _THREAD_ELEMENTS = 1 << 15  # less work than this does not repay waking a thread
 _SLACK = 256  # bytes after each buffer, for whole vectors
 
-KERNEL = jit.Kernel(__package__, "cpu_kernel")
+KERNEL = jit.Kernel("upfirdn2d", f"{__package__}.cpu_kernel")
 prepare = KERNEL.prepare
 
 

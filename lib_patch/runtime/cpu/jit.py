@@ -21,13 +21,12 @@ _compiling = threading.Lock()
 class Kernel:
     """A CPU kernel, which is compiled for each dtype on first use.
 
-    Its source file imports Numba, and has a ctypes structure `Job` and a function `worker_for(kind, source_digest)`.
-    That returns the worker which each thread runs on the job. Numba's cache key covers a closure's values but only one
-    source file, so the worker mentions the digest of all its sources.
+    Its source module imports Numba, and has a ctypes structure `Job` and a function `work(job, kind)`, which each
+    thread runs. The `kind` stands for the dtype, and is a constant in the compiled code.
     """
 
-    def __init__(self, package: str | None, module: str) -> None:
-        self._module = f"{package}.{module}"
+    def __init__(self, name: str, module: str) -> None:
+        self._name, self._module = name, module
         self.compiled: dict[torch.dtype, Any] = {}
         self.failures: dict[torch.dtype, str] = {}
 
@@ -40,8 +39,9 @@ class Kernel:
                 try:
                     _require_room()
                     source: Any = importlib.import_module(self._module)
-                    worker = source.worker_for(ALL_KINDS[dtype], _source_digest(Path(source.__file__)))
-                    self.compiled[dtype] = compile_c_function(worker, _signature(source.Job))
+                    worker = _worker_for(source, ALL_KINDS[dtype])
+                    worker.__qualname__ = f"{self._name}_{ALL_KINDS[dtype]}"  # which names its files in Numba's cache
+                    self.compiled[dtype] = compile_c_function(worker, _signature(source.Job), self._name)
                 except Exception as error:
                     self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
@@ -51,6 +51,22 @@ class Kernel:
         counters = (ctypes.c_int64 * 2)()
         job.counters = ctypes.addressof(counters)
         threads.run(self.compiled[dtype].address, ctypes.addressof(job), workers)
+
+
+def _worker_for(source: Any, kind: int) -> Callable[[object], None]:
+    """Return the function that gives a thread's job to the kernel in `source`, for one kind of element.
+
+    Numba's cache key covers a closure's values but only one source file, so the worker mentions its sources' digest.
+    """
+    import numba
+
+    digest = _source_digest(Path(source.__file__))
+
+    def worker(jobs: object) -> None:
+        _ = digest
+        source.work(numba.carray(jobs, 1)[0], kind)
+
+    return worker
 
 
 def _signature(job: type[ctypes.Structure]) -> object:
@@ -78,7 +94,7 @@ def _source_digest(kernel: Path) -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
+def compile_c_function(function: Callable[..., Any], signature: object, name: str) -> Any:
     """Return Numba's C callback for `function`. It must be kept alive while its address is used."""
     import numba
     from numba.core import event
@@ -92,8 +108,7 @@ def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
         def on_start(self, _: object) -> None:
             if not self.is_said:
                 self.is_said = True
-                *_, folder, file = function.__module__.removesuffix("_kernel").split(".")
-                notices.say(f"building the CPU's {file if file == 'linear' else folder} kernel, once.")
+                notices.say(f"building the CPU's {name} kernel, once.")
 
         def on_end(self, _: object) -> None:
             pass
@@ -107,7 +122,7 @@ def compile_c_function(function: Callable[..., Any], signature: object) -> Any:
 
         Numba would run damaged machine code, so each of its files gets a checksum beside it.
         """
-        folder, pattern = Path(FunctionCache(function).cache_path), f"{Path(function.__code__.co_filename).stem}.*.nbc"
+        folder, pattern = Path(FunctionCache(function).cache_path), f"*.{function.__qualname__}-*.nbc"
         for file in folder.glob(pattern):
             if not _checksum_of(file).exists():
                 file.unlink()
