@@ -183,7 +183,7 @@ class Ladder:
         cause = f" ({notices.one_line(self._error)})" if self._error else ""
         raise torch.cuda.OutOfMemoryError(  # Forge catches this one, and tries tiles
             f"FastNorm: {self._options.name} is out of memory at {self._size}, even in strips{cause}. That size needs "
-            f"at least {needed / 1e6:.0f} MB{has}. Try a smaller picture, or close other programs."
+            f"at least {math.ceil(needed / 1e6)} MB{has}. Try a smaller picture, or close other programs."
         ) from self._error
 
 
