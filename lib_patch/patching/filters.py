@@ -1,4 +1,4 @@
-"""Keep a convolution's filters channels-last on a card, for as long as nobody else looks at them.
+"""Keep a convolution's filters channels-last on a card, for as long as nobody else accesses them.
 
 cuDNN would otherwise transpose the filters at every call, and a second copy would take a gigabyte. Every way to a
 parameter leads through its module's table of parameters. Our table puts the weight back into stock's layout before
@@ -21,11 +21,11 @@ from ..runtime import torch_compat
 from ..runtime.cuda.graphs import LOCK
 
 MOST_MOVES, CALM_CALLS = 2, 8
-"""A weight that was put back `MOST_MOVES` times stays in stock's layout until `CALM_CALLS` calls pass with no look."""
+"""A weight that was put back `MOST_MOVES` times keeps stock's layout until `CALM_CALLS` calls pass with no access."""
 
 
 class _Table(dict[str, Any]):
-    """A convolution's table of parameters, which notices every look at the weight."""
+    """A convolution's table of parameters, which notices every access to the weight."""
 
     filters: Tensor | None = None
     """An alias of the weight while that is converted. Putting the weight back does not disturb a call that has this."""
@@ -84,7 +84,7 @@ def _move(table: _Table, layout: torch.memory_format) -> None:
         except torch.cuda.OutOfMemoryError:
             if layout is torch.channels_last:
                 raise
-            in_ram = weight.data.cpu().contiguous()  # a host looks at the weights in order to unload a full card
+            in_ram = weight.data.cpu().contiguous()  # a host accesses the weights in order to unload a full card
             _assign(table, map(Tensor.copy_, [weight.data.as_strided(in_ram.shape, in_ram.stride())], [in_ram]), None)
         else:
             wait()

@@ -101,15 +101,15 @@ class Chain:
         self.facts: list[Fact] = []
         self._unknown: Unknown | None = None
 
-    def look(self, owner: object, name: str) -> Any:
+    def rely_on(self, owner: object, name: str) -> Any:
         """Return an attribute, and note that the getter holds only while the attribute keeps this value."""
         self.facts.append((owner, name, value := getattr(owner, name, None)))
         return value
 
     def follow(self, owner: object, name: str) -> WeightGetter:
         """Return the getter for the forward stored under that name. Wrappers around an unknown one are unknown too."""
-        forward = self.look(owner, name)
-        self.look(forward, "__code__")
+        forward = self.rely_on(owner, name)
+        self.rely_on(forward, "__code__")
         if entry := known.of("layer").get(known.digest(forward)):
             found = entry.family.weight_getter(self, forward, entry.name)
         else:

@@ -18,7 +18,7 @@ from . import edits, known
 _METHODS = ("forward", "_forward", "_conv_forward")
 
 
-class Visit(NamedTuple):
+class ModelCall(NamedTuple):
     """One running call of a known model."""
 
     model: int
@@ -28,9 +28,9 @@ class Visit(NamedTuple):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.visits: list[Visit] = []
+        self.calls: list[ModelCall] = []
         self.weight_getters: dict[Any, Any] | None = None
-        """The innermost visit's weight getters."""
+        """The innermost call's weight getters."""
 
 
 thread = _Thread()
@@ -46,7 +46,7 @@ def is_channels_last(module: nn.Module) -> bool:
 
 def has_unknown_code() -> bool:
     """Return whether this thread is inside a call of a model that has unknown code."""
-    return bool(thread.visits) and thread.weight_getters is None
+    return bool(thread.calls) and thread.weight_getters is None
 
 
 def unknown_code_in(model: nn.Module, kwargs: dict[str, Any]) -> Any:
@@ -98,7 +98,7 @@ class Census:
 def _begin(model: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
     _forget(model)  # Ctrl+C skips `_end`
     thread.weight_getters = None if unknown_code_in(model, kwargs) else {}
-    thread.visits.append(Visit(id(model), thread.weight_getters))
+    thread.calls.append(ModelCall(id(model), thread.weight_getters))
 
 
 def _end(model: nn.Module, _: object, output: object) -> Any:
@@ -109,8 +109,8 @@ def _end(model: nn.Module, _: object, output: object) -> Any:
 
 
 def _forget(model: nn.Module) -> None:
-    thread.visits = [visit for visit in thread.visits if visit.model != id(model)]
-    thread.weight_getters = thread.visits[-1].weight_getters if thread.visits else None
+    thread.calls = [call for call in thread.calls if call.model != id(model)]
+    thread.weight_getters = thread.calls[-1].weight_getters if thread.calls else None
 
 
 def contiguous(output: object) -> Any:

@@ -156,7 +156,7 @@ def bring(module: nn.Module, options: Options | None) -> None:
         rule.make(module)
 
 
-def state_of(model: nn.Module) -> int:
+def fingerprint(model: nn.Module) -> int:
     """Return a hash of all that `patch` looks at: the modules, their classes' code, and the convolutions' dtypes."""
     modules = edits.modules_of(model)
     classes = [*map(type, modules)]

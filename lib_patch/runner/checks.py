@@ -57,6 +57,6 @@ def fingerprint(model: nn.Module, device: torch.device, dtype: torch.dtype) -> H
     for layer in model.modules():
         functions = (getattr(each, "__func__", each) for each in (*torch_compat.hooks_of(layer), layer.forward))
         found += [getattr(function, "__code__", type(function)) for function in functions]
-        weights = dict.values(torch_compat.parameters(layer))  # a look through the table would move a converted filter
+        weights = dict.values(torch_compat.parameters(layer))  # the usual access would move a converted filter
         found += [torch_compat.version(x) for x in weights if x is not None and not x.is_inference()]
     return tuple(found)

@@ -17,7 +17,7 @@ from ..patching import report
 from ..patching.builders import Builders
 from ..patching.edits import Options, known_parts
 from ..patching.rules import channels_last
-from ..patching.walk import patch, remove, state_of
+from ..patching.walk import fingerprint, patch, remove
 from ..runtime import notices
 from ..runtime.undo import UndoLog
 from . import fp16_sums, graph_memory, hosts, settings
@@ -193,7 +193,7 @@ class Session:
                 fuse,
                 id(current_model()),
                 getattr(devices, "fp8", False),
-                [state_of(part) for _, part in parts],
+                [fingerprint(part) for _, part in parts],
             )
 
         parts = [item for item in self._all_parts() if chosen.enabled and (item[0] != "vae" or chosen.vae)]

@@ -111,18 +111,18 @@ def interrupted_at(count):
     assert (torch_compat.function_mode(), torch._C._is_torch_function_enabled()) == (mode, True)
 
 
-@pytest.mark.parametrize("during", ["a first call", "a fused call", "a look", "a look on a full card"])
+@pytest.mark.parametrize("during", ["a first call", "a fused call", "an access", "an access on a full card"])
 def test_after_ctrl_c_at_any_line(during, monkeypatch):
     if "full" in during:
         simulated_gpu.require()
     for count in itertools.count():
         conv, stock, x = twins()
-        if "look" in during:
+        if "access" in during:
             conv(x)
         with monkeypatch.context() as patch, interrupted_at(count) as caught:
             if "full" in during:
                 patch.setattr(simulated_gpu.card.cap, "value", simulated_gpu.card.used.value)
-            conv.weight if "look" in during else layers.run(conv, x) if "fused" in during else conv(x)
+            conv.weight if "access" in during else layers.run(conv, x) if "fused" in during else conv(x)
         assert torch.equal(conv.weight.view(-1), stock.weight.view(-1))
         conv.weight.data = stock.weight.data = flipped(conv).data
         assert torch.equal(conv.state_dict()["weight"], stock.weight)

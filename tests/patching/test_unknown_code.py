@@ -120,7 +120,7 @@ def test_the_layout_is_lost_only_while_unknown_code_gets_pictures(kernel_calls, 
     assert runs_channels_last()
     handle.remove()
     assert model.input_blocks[0](inputs[0], None).is_contiguous(), "called from outside the model's call"
-    assert layout_guard.thread.visits == []
+    assert layout_guard.thread.calls == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -205,11 +205,13 @@ NETS = {
     "length": st.integers(1, 12),
     "shape": st.tuples(st.integers(1, 3), st.just(3), st.integers(1, 33), st.integers(3, 12)),
     "rows": st.sampled_from([1, 2, 3, 4, 8, 32]),
-    "is_last": st.booleans(),
+    "is_channels_last": st.booleans(),
 }
 
 
-def check(seed, length, shape, rows, is_last, device="cpu", dtype=torch.float64, tolerance=1e-9, backend="auto"):
+def check(
+    seed, length, shape, rows, is_channels_last, device="cpu", dtype=torch.float64, tolerance=1e-9, backend="auto"
+):
     def close(a, b):
         torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * max(1, float(abs(expected).max())))
 
@@ -225,7 +227,10 @@ def check(seed, length, shape, rows, is_last, device="cpu", dtype=torch.float64,
             record.Rung(rows=rows, by_samples=True),
             record.Rung(rows=rows, by_samples=True, parks=True),
         ):
-            options, outcome = record.Options(backend=backend, channels_last=is_last, rung=rung), record.Outcome()
+            options, outcome = (
+                record.Options(backend=backend, channels_last=is_channels_last, rung=rung),
+                record.Outcome(),
+            )
             y = record.run(lambda: ours(x.clone()), options, outcome)
             assert bool(outcome.strips) == bool(rung.rows)
             assert {type(y), *map(type, ours.kept)} <= {torch.Tensor, *map(type, stock.kept)}
@@ -245,36 +250,36 @@ def assert_same_form(mine, theirs):
 
 @settings(max_examples=300)
 @given(**NETS, kernels=st.sampled_from(["auto", "naive"]))
-def test_in_float64(seed, length, shape, rows, is_last, kernels):
-    check(seed, length, shape, rows, is_last, backend=kernels)
+def test_in_float64(seed, length, shape, rows, is_channels_last, kernels):
+    check(seed, length, shape, rows, is_channels_last, backend=kernels)
 
 
 @settings(max_examples=100)
 @given(**NETS, kernels=st.sampled_from(["auto", "auto", "naive"]))
-def test_on_the_cpus_kernels(seed, length, shape, rows, is_last, kernels):
-    check(seed, length, shape, rows, is_last, dtype=torch.float32, tolerance=2e-4, backend=kernels)
+def test_on_the_cpus_kernels(seed, length, shape, rows, is_channels_last, kernels):
+    check(seed, length, shape, rows, is_channels_last, dtype=torch.float32, tolerance=2e-4, backend=kernels)
 
 
 @settings(max_examples=40)
 @given(**NETS)
-def test_on_the_emulated_card(seed, length, shape, rows, is_last):
+def test_on_the_emulated_card(seed, length, shape, rows, is_channels_last):
     with emulator.card():
-        check(seed, length, shape, rows, is_last, dtype=torch.float32, tolerance=2e-4)
+        check(seed, length, shape, rows, is_channels_last, dtype=torch.float32, tolerance=2e-4)
 
 
 @pytest.mark.gpu
 @settings(max_examples=200)
 @given(**NETS)
-def test_on_a_card(seed, length, shape, rows, is_last):
+def test_on_a_card(seed, length, shape, rows, is_channels_last):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        check(seed, length, shape, rows, is_last, "cuda", torch.float32, 2e-4)
+        check(seed, length, shape, rows, is_channels_last, "cuda", torch.float32, 2e-4)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="this torch lacks half operations on the CPU")
 @settings(max_examples=100)
 @given(**NETS)
-def test_the_scale_changes_nothing_in_fp16(seed, length, shape, rows, is_last):
-    check(seed, min(length, 7), shape, rows, is_last, dtype=torch.float16, tolerance=3e-2)
+def test_the_scale_changes_nothing_in_fp16(seed, length, shape, rows, is_channels_last):
+    check(seed, min(length, 7), shape, rows, is_channels_last, dtype=torch.float16, tolerance=3e-2)
 
 
 def test_a_net_deeper_than_pythons_stack():

@@ -76,9 +76,9 @@ def _by_heads(x: Tensor, heads: int) -> Tensor:
 
 def _with_loras(chain: known.Chain, forward: FunctionType, host: Globals) -> Any:
     """Return a weight getter that first lets A1111 merge the active LoRAs into the layer."""
-    if chain.look(host.shared.opts, "lora_functional"):
+    if chain.rely_on(host.shared.opts, "lora_functional"):
         return Unknown(forward, "the WebUI's old method of applying LoRAs")
-    rest = chain.follow(chain.look(host, "originals"), f"{chain.kind.__name__}_forward")
+    rest = chain.follow(chain.rely_on(host, "originals"), f"{chain.kind.__name__}_forward")
 
     def read(layer: nn.Module, x: Tensor) -> Any:
         host.network_apply_weights(layer)
@@ -93,7 +93,7 @@ def _with_manual_cast(chain: known.Chain, forward: Any, host: Globals) -> Any:
     The getter casts the layer itself for the call, as A1111 does, so that LoRAs merge into the cast weights.
     """
     dtype, rest = forward.__closure__[0].cell_contents, chain.follow(chain.cls, "org_forward")
-    if chain.look(host, "dtype_inference") is not dtype:  # then it casts each result too
+    if chain.rely_on(host, "dtype_inference") is not dtype:  # then it casts each result too
         return Unknown(forward, "FP8 weights with --precision full")
 
     def read(layer: nn.Module, x: Tensor) -> Any:

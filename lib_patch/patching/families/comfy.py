@@ -58,11 +58,11 @@ weight lookup       b65cbbb20e57f47a  layers:cast_bias_weight  ComfyUI@later
         That forward checks for Interrupt, and may call a second method that casts the weights.
         """
         host, rest = Globals(forward), chain.inherited(forward)
-        method = chain.look(chain.cls, "forward_comfy_cast_weights")
+        method = chain.rely_on(chain.cls, "forward_comfy_cast_weights")
         casting = known.of("casting layer").get(known.digest(method))
         if casting is None or casting.name.partition(".")[0] != chain.kind.__name__:
             return Unknown(method)
-        knows_lookup = known.digest(chain.look(host, "cast_bias_weight")) in known.of("weight lookup")
+        knows_lookup = known.digest(chain.rely_on(host, "cast_bias_weight")) in known.of("weight lookup")
         is_group_norm = chain.kind is GroupNorm
 
         def read(layer: nn.Module, x: Tensor) -> Any:

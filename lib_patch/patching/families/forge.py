@@ -55,9 +55,9 @@ stream worker       89321cc3ba6edb93  layers:main_stream_worker  Neo@later
             return Unknown(forward)
         host, own = Globals(forward), torch_compat.weight_and_bias
         rest = chain.inherited(forward) if chain.kind in (GroupNorm, LayerNorm) else None
-        lookups = [chain.look(host, name) for name in ("get_weight_and_bias", "weights_manual_cast")]
+        lookups = [chain.rely_on(host, name) for name in ("get_weight_and_bias", "weights_manual_cast")]
         knows_lookups = all(known.digest(lookup) in known.of("weight lookup") for lookup in lookups)
-        worker = getattr(chain.look(host, "main_stream_worker"), "__wrapped__", None)
+        worker = getattr(chain.rely_on(host, "main_stream_worker"), "__wrapped__", None)
         knows_worker = known.digest(worker) in known.of("stream worker")
 
         def read(layer: nn.Module, x: Tensor) -> Any:

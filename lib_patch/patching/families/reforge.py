@@ -44,11 +44,11 @@ casting layer       b7424cabde3e8240  layers:LayerNorm.forward_ldm_patched_cast_
     def weight_getter(self, chain: known.Chain, forward: FunctionType, name: str) -> Any:
         """Follow the forward that all reForge's layers share, which may call a second method that casts the weights."""
         host, rest = Globals(forward), chain.inherited(forward)
-        method = chain.look(chain.cls, "forward_ldm_patched_cast_weights")
+        method = chain.rely_on(chain.cls, "forward_ldm_patched_cast_weights")
         casting = known.of("casting layer").get(known.digest(method))
         if casting is None or casting.name.partition(".")[0] != chain.kind.__name__:
             return Unknown(method)
-        has_one_stream = chain.look(host.ldm_patched.modules.model_management, "NUM_STREAMS") <= 1
+        has_one_stream = chain.rely_on(host.ldm_patched.modules.model_management, "NUM_STREAMS") <= 1
 
         def read(layer: nn.Module, x: Tensor) -> Any:
             if layer.ldm_patched_cast_weights or layer.weight_function or layer.bias_function:

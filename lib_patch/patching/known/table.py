@@ -29,7 +29,7 @@ class Chain(Protocol):
     kind: type
     """This is the class of torch's that the forward must come down to."""
 
-    def look(self, owner: object, name: str) -> Any:
+    def rely_on(self, owner: object, name: str) -> Any:
         """Return an attribute, and note that the getter relies on its value."""
 
     def follow(self, owner: object, name: str) -> Callable[..., Any]:

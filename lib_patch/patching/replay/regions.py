@@ -86,7 +86,7 @@ class Region:
             case = self._case_for(
                 (arguments.signature, torch_compat.numerical_settings(), layout_guard.has_unknown_code())
             )
-            if case.guard and not step.only_looks:
+            if case.guard and not step.is_timed:
                 if not _holds(case.guard, module):
                     self._forget_graphs()
                     case.set_back("something that it reads keeps changing")
@@ -124,7 +124,7 @@ class Region:
     def _run_as_usual(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, case: _Case, step: Step
     ) -> Any:
-        waits = case.pause > 0 or step.only_looks
+        waits = case.pause > 0 or step.is_timed
         case.pause = max(case.pause - 1, 0)
         blocks_may_replay = step.blocks_may_replay
         if case.why_not is _PREPARING or not waits:

@@ -42,7 +42,7 @@ class Step:
 
     device: torch.device
     spares_memory: bool
-    only_looks: bool
+    is_timed: bool
     """The step is being timed, so regions may note a signature but must run as usual."""
     blocks_may_replay: bool = True
     """This is false while the graph of the whole UNet is being prepared."""
@@ -80,8 +80,8 @@ class Steps:
             self.last = Summary(why_not=why_not)
             return call()
         pace, outer = self._pace_for(tensors), thread.step
-        step = Step(tensors[0].device, is_auto, only_looks=is_auto and pace.is_timing_the_usual_step())
-        was_declined = is_auto and pace.why_not is not None and not step.only_looks
+        step = Step(tensors[0].device, is_auto, is_timed=is_auto and pace.is_timing_the_usual_step())
+        was_declined = is_auto and pace.why_not is not None and not step.is_timed
         try:
             thread.step = None if was_declined else step
             result = pace.run(call, step.is_replayed) if is_auto else call()

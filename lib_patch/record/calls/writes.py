@@ -50,8 +50,8 @@ def _copy(tape: Tape, _: Function | None, x: Tensor, src: Tensor, non_blocking: 
 @handles("__setitem__")
 def _assign(tape: Tape, _: Function, x: Tensor, index: Any, value: Tensor) -> Any:
     part = views.index(tape, None, x, index)
-    is_recorded = handle_of(part) and _copy(tape, None, part, value) is not NotImplemented
-    return None if is_recorded else NotImplemented
+    is_taken = handle_of(part) and _copy(tape, None, part, value) is not NotImplemented
+    return None if is_taken else NotImplemented
 
 
 def _written(tape: Tape, x: Tensor, node: Node) -> Tensor:

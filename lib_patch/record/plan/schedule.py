@@ -1,7 +1,7 @@
 """Put a graph's nodes in order, whole or in strips of rows.
 
 A *stage* is all that can run between two barriers. In strips, a stage sweeps the picture from top to bottom. Each strip
-is freed when its last reader has run, so a stage's input shrinks as its result grows. A video is made frame by frame.
+is freed when its last consumer has run, so a stage's input shrinks as its result grows. A video is made frame by frame.
 """
 
 import itertools

@@ -17,7 +17,7 @@ def size(*tensors):
     return sum(t.numel() * t.element_size() for t in tensors if isinstance(t, torch.Tensor))
 
 
-def is_last(t):
+def is_channels_last(t):
     return t.stride(1) == 1 and t.shape[1] > 1 and (t.shape[-2:] != (1, 1) or t.stride(-1) > 1)
 
 
@@ -75,10 +75,12 @@ class Traffic(TorchDispatchMode):
     def _convolution(self, y, x, weight, bias=None):
         self.convolution_flops += 2 * y.numel() * weight[0].numel()
         moved, spatial = size(x, weight, y) + 2 * size(y) * (bias is not None), weight.shape[-1] > 1
-        if not (is_last(x) or is_last(weight)):  # assumed: cuDNN transposes all three for its tensor cores
+        if not (
+            is_channels_last(x) or is_channels_last(weight)
+        ):  # assumed: cuDNN transposes all three for its tensor cores
             self.layout_copies += spatial
             return moved + 2 * size(x, weight, y) * spatial
-        copied = [t for t in ([x, weight] if spatial else [x]) if not is_last(t)]
+        copied = [t for t in ([x, weight] if spatial else [x]) if not is_channels_last(t)]
         self.layout_copies += sum(t.shape[1] > 4 for t in copied)
         return moved + 2 * size(*copied)
 
