@@ -133,13 +133,26 @@ class _Job:
         channels = self._input.shape[1 if self._verb == "decode" else -1]
         share = x.numel() / x.shape[1] / max(1, self._input.numel() / channels)
         call = functools.partial(self._method, x, *args, **kwargs)
-        y = runner.run_vae(
-            self._part, call, lambda: contextlib.nullcontext(self._options(x, share, kwargs.get("output_buffer")))
-        )
-        self._runs.append(runner.last_run(self._part) or runner.Run())
+        if self._is_faster_as_it_is(x):
+            y = call()
+            self._runs.append(runner.Run(why_not="this small VAE is faster as it is, and the card has room for it"))
+        else:
+            options = self._options(x, share, kwargs.get("output_buffer"))
+            y = runner.run_vae(self._part, call, lambda: contextlib.nullcontext(options))
+            self._runs.append(runner.last_run(self._part) or runner.Run())
         self._advance(share, 1)
         self._done += share
         return y
+
+    def _is_faster_as_it_is(self, x: Tensor) -> bool:
+        """Return whether the model is TAEHV, on a card that has the memory which ComfyUI expects it to need.
+
+        TAEHV makes thousands of light calls. Recording them takes the processor far longer than launching them.
+        """
+        vae = self._vae
+        if type(self._model).__name__ != "TAEHV" or vae.device.type == "cpu" or self._choice.low_memory:
+            return False
+        return self._usual_memory(x.shape, x.dtype) <= vae.patcher.get_free_memory(vae.device)
 
     def _options(self, x: Tensor, share: float, output: Tensor | None) -> runner.Options:
         return runner.Options(

@@ -18,6 +18,7 @@ from comfy.ldm.models.autoencoder import AutoencoderKL  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel  # noqa: E402
 from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 from comfy.ops import disable_weight_init  # noqa: E402
+from comfy.taesd.taehv import TAEHV  # noqa: E402
 
 SIZES = {"double_z": True, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
 SIZES |= {"num_res_blocks": 2, "attn_resolutions": []}
@@ -43,6 +44,7 @@ vaes = {
     "flux": {key: value for key, value in like_sd(16).items() if "quant_conv" not in key},
     "flux2": like_sd(32, batch_norm_latent=True),
     "wan": seeded(WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True])),
+    "tiny-video": {key: 1.5 * value for key, value in seeded(TAEHV(latent_channels=48)).items()},
 }
 factors = {"norm2": 2**7, "conv2": 2**11}  # as in `support.models.overflowing`
 vaes["overflowing"] = {

@@ -121,6 +121,17 @@ def test_a_vae_under_dynamic_vram(comfy_folder, in_fp32, match):
         assert "prepared for dynamic VRAM" in comfy.news
 
 
+def test_taehv_is_recorded_on_a_card_only_where_memory_is_short(comfy_folder, match):
+    workflow = functools.partial(there_and_back, "tiny-video", picture="example.png", frames=9)
+    with started(comfy_folder, "--fp16-vae") as comfy:
+        stock = comfy.run(workflow())
+        match(comfy.run(workflow("auto")), stock, 1e-9, 0)
+        assert comfy.news.count("this small VAE is faster as it is") == 2
+        for ours in (workflow("on"), workflow("auto", megabytes=60)):
+            match(comfy.run(ours), stock, 0.5, 8)
+            assert re.search(r"Last decode: 9 frames of 192 x 192, (whole|in \d+ strips)", comfy.news)
+
+
 class TestBesideOtherNodes:
     @pytest.mark.parametrize("how", ["copied", "circular", "assigned", "compiled", "output"])
     @pytest.mark.parametrize("is_ours_again", [False, True])
