@@ -2,7 +2,7 @@
 
 
 class RecordError(Exception):
-    """The record failed, and the model's own steps may well work. The error's cause says what went wrong."""
+    """The record failed, and the model's own code may well work. The error's cause says what went wrong."""
 
 
 class NeedsValues(RecordError):

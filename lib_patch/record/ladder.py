@@ -93,7 +93,7 @@ class Ladder:
                     most_parked = 0 if rung.parks else min(most_parked, usage.card / 2)
                 graphs.release(self._device)
         if self._error and not shortage.has_run_out(self._error, surely=True):
-            raise self._error  # stock's steps may well work
+            raise self._error  # stock's code may well work
         self._refuse(usage.card, self._card)
 
     def _counts(self, rung: Rung) -> "map[Count]":

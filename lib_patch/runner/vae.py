@@ -79,7 +79,7 @@ class _Call(Generic[T]):
             return self._recorded(device, dtype, rewind, outcome)
         except record.RecordError as error:
             run, shortfall = Run(why_not=str(error)), None
-            notices.post(checks.CHECK, f"the VAE runs its own steps, as {error}.")
+            notices.post(checks.CHECK, f"the VAE runs its own code, as {error}.")
             if isinstance(error, record.NeedsValues):
                 self._state.note_loss(self._model, device, dtype, run)
             for operation in OPERATIONS.values():
@@ -124,7 +124,7 @@ class _Call(Generic[T]):
         return y
 
     def _as_it_is(self, run: Run, shortfall: str | None = None) -> T:
-        """Run the model's own steps. If those run out of memory too, our `shortfall` is the better message."""
+        """Run the model's own code. If that runs out of memory too, our `shortfall` is the better message."""
         try:
             y = self._call()
         except (RuntimeError, MemoryError) as error:

@@ -111,7 +111,7 @@ def test_the_same_picture(host, mode, family, match):
     host.select(family)
     kinds = ("norm", "conv", "linear") if KIND == "a1111" else ("lora",)
     with_loras = {"prompt": "a red fox" + "".join(f"<lora:{family}-{kind}:0.5>" for kind in kinds)}
-    pictures, streams = [], "--cuda-stream" in mode.flags  # a block that casts on a second stream runs its own steps
+    pictures, streams = [], "--cuda-stream" in mode.flags  # a block that casts on a second stream runs its own code
     for request in (
         {},
         with_loras,

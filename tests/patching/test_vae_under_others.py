@@ -197,7 +197,7 @@ def test_code_that_needs_a_real_tensor_gets_stocks_steps(caplog):
     model.mid.block_1.register_forward_hook(lambda _, __, y: double(y))
     apply(model)
     models.assert_as_stock(model, [z])
-    assert ["runs its own steps" in line for line in caplog.messages] == [True]
+    assert ["runs its own code" in line for line in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("place", ["the decoder", "a block", "a hook"])

@@ -303,7 +303,7 @@ def test_the_lamp_and_the_last_decode_stay_the_pictures(loaded):
 
     with loaded.vae.norm_out.register_forward_hook(lambda layer, inputs, y: y.mean() and None):
         loaded.generate(torch.randn(1, 4, 16, 8))
-    notices.post(runner.CHECK, "the VAE runs its own steps (planted).")
+    notices.post(runner.CHECK, "the VAE runs its own code (planted).")
     before, meanwhile = overview(), []
     assert (before[0]["last_decode"]["lost"], before[1]["lamp"], len(before[2])) == ("memory", "warning", 2)
     with loaded.vae.register_forward_hook(lambda *_: meanwhile.append(overview())):

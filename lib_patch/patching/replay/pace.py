@@ -39,8 +39,8 @@ class Pace:
         `is_replayed` tells afterwards whether the step has replayed something and has prepared nothing.
         """
         if self.is_timing_the_usual_step():
-            result, host, self._usual = _timed(step)
-            self.why_not = None if self._usual < WAITS_BELOW * host else "the card does not wait for the processor"
+            result, queuing, self._usual = _timed(step)
+            self.why_not = None if self._usual < WAITS_BELOW * queuing else "the card does not wait for the processor"
             self._replayed = []
         elif self._was_replayed and len(self._replayed) < SAMPLES:
             result, _, seconds = _timed(step)
@@ -62,6 +62,6 @@ def _timed(step: Callable[[], _Result]) -> tuple[_Result, float, float]:
     start.record()
     result = step()
     end.record()
-    host = time.perf_counter() - began
+    queuing = time.perf_counter() - began
     end.synchronize()
-    return result, host, max(host, start.elapsed_time(end) / 1e3)
+    return result, queuing, max(queuing, start.elapsed_time(end) / 1e3)

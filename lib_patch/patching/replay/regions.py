@@ -28,7 +28,7 @@ from .steps import Step
 from .tracing import Trace, is_library
 
 PREPARING_CALLS = 5
-"""With `on`, this many calls come before the first replay, if the whole UNet is refused and its blocks are not."""
+"""Under `on`, the most calls before the first replay: two to refuse the whole UNet, and three for its blocks."""
 MOST_CASES = 8
 PAID_AFTER, LONGEST_PAUSE = 8, 64
 """Losing a graph before PAID_AFTER replays doubles the pause before the next attempt, up to LONGEST_PAUSE calls."""

@@ -36,7 +36,6 @@ def record(tape: Tape, name: str, function: Callable[..., Any], args: Any, kwarg
     except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError, RuntimeError) as error:
         if shortage.has_run_out(error):
             raise
-        return (
-            NotImplemented  # these are arguments that the handler does not take. Torch says what is wrong, if anything
-        )
+        # The handler does not take these arguments. Torch says what is wrong with them, if anything.
+        return NotImplemented
     return attention.on_scores(tape, name, function, args, kwargs) if y is NotImplemented else y

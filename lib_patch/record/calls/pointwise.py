@@ -97,7 +97,7 @@ def _broadcast(node: Node, axes: int) -> Node:
 
 def _with_a_number(function: Function, source: Node, number: float) -> Node:
     name = function.__name__
-    if number == (name in ("mul", "div")):
+    if number == (1 if name in ("mul", "div") else 0):  # which changes nothing
         return source
     if name in ("add", "sub"):  # the number becomes a node, so that it can be scaled
         value = Value(torch.tensor(number, dtype=torch.float64, device="cpu"))
@@ -139,7 +139,7 @@ def _eps_of_root(x: Node, root: Node, name: str) -> float | None:
 
 
 def _are_same(a: Node, b: Node) -> bool:
-    """A layer norm that is spelled out takes the mean from its input twice."""
+    """Return whether both are the same node, or the same subtraction done twice, as in a spelled-out layer norm."""
     return a is b or (is_map(a, "sub") and is_map(b, "sub") and a.inputs == b.inputs)
 
 

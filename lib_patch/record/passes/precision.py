@@ -23,7 +23,10 @@ SMALLEST = 2.0**-14
 
 
 def widened(outputs: list[Output]) -> list[Output]:
-    """Where scores reach 2e6, even the rounding of a query moves them. So float32 holds from the norm on."""
+    """Compute attention's inputs in float32, from the group norm before them on.
+
+    An encoder's scores can reach 2e6, where even a query's rounding to fp16 changes the result.
+    """
     nodes, wide = ordered(outputs), set[Node]()
     for node in reversed(nodes):
         if type(node) is Attention or is_map(node, "product") or (node in wide and _passes_width_on(node)):

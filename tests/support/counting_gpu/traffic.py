@@ -75,9 +75,8 @@ class Traffic(TorchDispatchMode):
     def _convolution(self, y, x, weight, bias=None):
         self.convolution_flops += 2 * y.numel() * weight[0].numel()
         moved, spatial = size(x, weight, y) + 2 * size(y) * (bias is not None), weight.shape[-1] > 1
-        if not (
-            is_channels_last(x) or is_channels_last(weight)
-        ):  # assumed: cuDNN transposes all three for its tensor cores
+        if not (is_channels_last(x) or is_channels_last(weight)):
+            # It is assumed that cuDNN transposes all three for its tensor cores.
             self.layout_copies += spatial
             return moved + 2 * size(x, weight, y) * spatial
         copied = [t for t in ([x, weight] if spatial else [x]) if not is_channels_last(t)]
