@@ -66,7 +66,10 @@ class Keeper:
             self._moved[memory_of(moved)] = _Moved(_form(moved), original, StorageWeakRef(moved.untyped_storage()))
 
     def before_write(self, tensor: Tensor, is_certain: bool = True) -> None:
-        """A write is not certain where the memory is only handed out, as to NumPy."""
+        """Protect what the graph still has to read from a coming write to this tensor's memory.
+
+        A write is not certain where the memory is only handed out, as to NumPy.
+        """
         while self._unwatched:
             if weight := self._unwatched.pop()():
                 self.watch(weight.tensor, weight)

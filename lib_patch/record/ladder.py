@@ -67,7 +67,10 @@ class Ladder:
         self._error: Exception | None = None
 
     def compute(self, progress: Callable[[float], object]) -> Computed:
-        """The rung is chosen beforehand, since on Windows a full card spills into RAM and crawls, with no error."""
+        """Compute the outputs on the fastest rung that fits, or raise torch's error for running out of memory.
+
+        The rung is chosen beforehand, since on Windows a full card spills into RAM and crawls, with no error.
+        """
         if self._options.is_local:
             _require_local(ordered(self._simplified(False)))
         self._refuse_at_a_glance()
@@ -155,7 +158,10 @@ class Ladder:
             return Execution(count, usage.stays, lot, ceiling).run(progress)
 
     def _refuse_at_a_glance(self) -> None:
-        """A huge picture takes seconds to plan. But the results must fit, and so must all that a group norm reads."""
+        """Refuse a picture that plainly cannot fit, since a huge picture takes seconds to plan.
+
+        The results must fit, and so must all that a group norm reads.
+        """
         normed = (node.inputs[0] for node in self._nodes if type(node) is GroupNorm)
         waiting = max((node.size() // node.shape[0] for node in normed if node.inputs), default=0)
         on_card, in_ram = (0, self._results) if self._options.to_ram else (self._results, 0)
@@ -188,13 +194,19 @@ class Ladder:
 
 
 def _require_local(nodes: list[Node]) -> None:
-    """An upscaler may wait for a norm's moments or a picture's mean, but no step may need a whole picture at once."""
+    """Raise `NotLocal` unless every node can be computed in strips.
+
+    An upscaler may wait for a norm's moments or a picture's mean, but no step may need a whole picture at once.
+    """
     if not all(node.by_rows or not node.inputs or is_map(node, "mean of rows") for node in nodes):
         raise NotLocal("a step that looks at the whole picture")
 
 
 def _has_a_huge_tensor(plan: Plan) -> bool:
-    """A doubling convolution makes a tensor of its own, which is a little larger than its result."""
+    """Return whether the plan makes a whole tensor that is beyond the limits of some cards.
+
+    A doubling convolution makes a tensor of its own, which is a little larger than its result.
+    """
     made = (node for node in plan.nodes if node.inputs)
     sizes = ((max(n.size(), n.workspace(n.height)) // plan.samples, n.dtype) for n in made)
     return not plan.strips and any(size > min(MOST_ELEMENTS * dtype.itemsize, MOST_BYTES) for size, dtype in sizes)

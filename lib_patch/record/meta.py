@@ -38,7 +38,10 @@ def elementwise(dtype: torch.dtype, *operands: Tensor | float) -> Tensor:
 
 @functools.lru_cache(1024)
 def _elementwise(dtype: torch.dtype, *forms: tuple[Sequence[int], Sequence[int]]) -> Tensor:
-    """Torch's choice of layout has many cases, so this asks torch, with tensors that have at most two of each axis."""
+    """Return the meta tensor of an elementwise result, for operands with these shapes and strides.
+
+    Torch's choice of layout has many cases, so this asks torch, with tensors that have at most two of each axis.
+    """
     operands = []
     for shape, strides in forms:
         small = [min(side, 2) for side in shape]

@@ -101,7 +101,10 @@ def _run(call: Callable[[], T], recorder: "Recorder") -> T:
 
 
 def _drop_spent_recorders() -> None:
-    """After Ctrl+C under a debugger, torch may put a recorder back on its stack long after that one's run has ended."""
+    """Take recorders whose run has ended off torch's stack of modes.
+
+    After Ctrl+C under a debugger, torch may put a recorder back on its stack long after that one's run has ended.
+    """
     while isinstance(mode := torch_compat.function_mode(), Recorder) and not mode.is_on:
         torch_compat.restore_modes(torch_compat.function_modes() - 1, torch_compat.in_recorder())
 
@@ -164,7 +167,10 @@ class Recorder(TorchFunctionMode):
         return given[0] if placeholders and args and y is args[0] else y
 
     def leave(self, depth: int, was_in_recorder: bool) -> None:
-        """Ctrl+C may have come while torch had taken the mode off its stack, so the stack is not popped blindly."""
+        """Stop recording, and put torch's stack of modes back as it was.
+
+        Ctrl+C may have come while torch had taken the mode off its stack, so the stack is not popped blindly.
+        """
         self.is_on = False
         torch_compat.restore_modes(depth, was_in_recorder)
 

@@ -22,7 +22,7 @@ class Rewind:
         self._cards: dict[torch.device, Tensor] = {}
 
     def before_write(self, tensor: Tensor) -> None:
-        """An input is copied only if the model writes to it."""
+        """Save a copy of any input that shares this tensor's memory, as the model is about to write to it."""
         for key in [key for key, x in self._inputs.items() if memory_of(x) == memory_of(tensor)]:
             x = self._inputs.pop(key)
             self._saved.append((x, x.clone()))
@@ -48,5 +48,5 @@ class Rewind:
 
 
 def _tensors_in(attributes: dict[str, object]) -> dict[str, object]:
-    """An attribute that is None may be waiting for a tensor."""
+    """Return the attributes that are tensors, and those that are None and may be waiting for a tensor."""
     return {name: value for name, value in attributes.items() if value is None or isinstance(value, Tensor)}

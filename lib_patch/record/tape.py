@@ -50,7 +50,7 @@ class Tape:
         return node
 
     def _snapshot(self, x: Tensor) -> Value:
-        """The tensor's owner may change it before the graph runs."""
+        """Return a node with a copy of the tensor, since its owner may change it before the graph runs."""
         layout = CHANNELS_LAST.get(x.dim() * self.options.channels_last, torch.preserve_format)
         return Value(x.detach().clone(memory_format=layout))
 
@@ -103,7 +103,10 @@ class Tape:
         lazy.become(x, self._show(own_handle(x), is_asked))
 
     def _show(self, handle: Handle, is_asked: bool) -> Tensor:
-        """Every view of one buffer shares its memory, as in stock."""
+        """Return the real tensor for a placeholder, computing it if need be.
+
+        Every view of one buffer shares its memory, as in stock.
+        """
         buffer = handle.buffer
         if buffer.real is None:
             if buffer.node.inputs:

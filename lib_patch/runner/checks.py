@@ -28,7 +28,7 @@ def obstacle(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str 
 
 @functools.cache
 def _has_storage(device: torch.device) -> bool:
-    """DirectML's tensors have none, so nothing could tell which of them share their memory."""
+    """Return whether the device's tensors have a storage, which tells who shares memory. DirectML's have none."""
     try:
         torch_compat.memory_of(torch.empty(1, device=device))
     except (RuntimeError, NotImplementedError):
@@ -37,7 +37,10 @@ def _has_storage(device: torch.device) -> bool:
 
 
 def _asks_for_a_tensor_type(layer: nn.Module) -> bool:
-    """On an old torch, `type(x) is torch.Tensor` and `isinstance(x, torch.FloatTensor)` are false of a placeholder."""
+    """Return whether the layer's hooks or forward seem to test a tensor's type.
+
+    On an old torch, `type(x) is torch.Tensor` and `isinstance(x, torch.FloatTensor)` are false of a placeholder.
+    """
     codes = (getattr(function, "__code__", None) for function in (*torch_compat.hooks_of(layer), layer.forward))
     names = (set(code.co_names) for code in codes if code and "lib_patch" not in code.co_filename)
     return any(each >= {"type", "Tensor"} or each & _TENSOR_TYPES for each in names)

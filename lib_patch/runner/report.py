@@ -85,7 +85,10 @@ def describe_loss(model: nn.Module, outcome: record.Outcome) -> Run:
 
 
 def _file_of_a_hook(model: nn.Module) -> str | None:
-    """Code that only keeps a tensor makes no call that would give it away, so it is taken to be a layer's hook."""
+    """Return the file of the first hook on the model that is not FastNorm's.
+
+    Code that only keeps a tensor makes no call that would give it away, so it is taken to be a layer's hook.
+    """
     hooks = (hook for layer in model.modules() for hook in torch_compat.hooks_of(layer))
     return next((file_of(hook) for hook in hooks if not type(hook).__module__.startswith("lib_patch.")), None)
 

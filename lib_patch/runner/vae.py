@@ -136,7 +136,7 @@ class _Call(Generic[T]):
         raise torch.cuda.OutOfMemoryError(shortfall)  # by now, the other error has let go of its tensors
 
     def _by_samples(self) -> Any:
-        """The host has passed a larger batch than it would have without our estimate."""
+        """Run the batch one sample at a time, as FastNorm's estimate let the host pass more samples than usual."""
         call, size = self._call, len(self._inputs[0])
 
         def part(thing: object, i: int) -> object:
@@ -152,6 +152,6 @@ class _Call(Generic[T]):
 
 @contextlib.contextmanager
 def _without_make_room(prepare: Prepare) -> Any:
-    """The host has made all the room that it will."""
+    """Yield the same options without `make_room`, as the host has made all the room that it will."""
     with prepare() as options:
         yield dataclasses.replace(options, make_room=None)

@@ -63,7 +63,10 @@ class _Block(edits.Subclass):
 class _UNet(edits.Subclass):
     def parts(self, stock: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
         def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
-            """A step includes the hooks, and a forward that an extension has put on the model, as ControlNet does."""
+            """Run one step.
+
+            A step includes the hooks, and a forward that an extension has put on the model, as ControlNet does.
+            """
             patched = self.__dict__.get(edits.STATE)
             if torch_compat.is_compiling() or patched is None or torch_compat.is_compiled(self):
                 return stock.__call__(self, *args, **kwargs)

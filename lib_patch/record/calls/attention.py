@@ -49,7 +49,10 @@ def _attention(
 
 @functools.lru_cache(64)
 def _meta_of_attention(device: torch.device, forms: Any, dtype: torch.dtype, _: tuple[bool, ...]) -> Tensor:
-    """The result's layout depends on the kernel that torch chooses. So torch is asked, with two tokens."""
+    """Return the meta tensor of an attention's result.
+
+    The result's layout depends on the kernel that torch chooses. So torch is asked, with two tokens.
+    """
     operands = []
     for shape, strides, own_dtype in forms:
         small = (*(min(size, 2) for size in shape[:-1]), shape[-1])

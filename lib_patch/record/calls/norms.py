@@ -53,7 +53,10 @@ def _group_norm(
 def _normalize(
     tape: Tape, _: Function, input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Tensor:
-    """Torch takes the larger of the norm and `eps`. With an `eps` so small, adding it is the same."""
+    """Record `functional.normalize` over the channels as a root-mean-square norm.
+
+    Torch takes the larger of the norm and `eps`. With an `eps` so small, adding it is the same.
+    """
     x = meta_of(input)
     if (p, dim) != (2, 1) or out is not None or x.dim() not in (4, 5) or not 0 < eps <= 1e-12:
         return NotImplemented
@@ -71,7 +74,7 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Only a norm of each pixel's channels is recorded, and only with both weights."""
+    """Record a layer norm, if it is over each pixel's channels and has both a weight and a bias."""
     x, source = meta_of(input), tape.node(input)
     if weight is None or bias is None or not (are_usual(input, weight, bias) and has_channels_at_the_end(source)):
         return NotImplemented
@@ -132,7 +135,10 @@ def _over_channels(source: Node, reduce: Callable[..., Tensor], groups: int, dty
 
 
 def _over_the_picture(source: Node, reduce: Callable[..., Tensor], dtype: torch.dtype) -> Node:
-    """Each row is reduced as its strip is made. Only those few numbers then wait for the last row."""
+    """Return a node that reduces each channel over the whole picture.
+
+    Each row is reduced as its strip is made. Only those few numbers then wait for the last row.
+    """
     by_rows = RowMap(
         "mean of columns",
         lambda x: reduce(x, 3, keepdim=True),

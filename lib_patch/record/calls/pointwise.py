@@ -149,7 +149,7 @@ def _before_widening(node: Node) -> Node:
 
 @handles("to type type_as float half bfloat16 double")
 def _cast(tape: Tape, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Trying the call on an empty tensor tells what it asks for."""
+    """Record a cast. Trying the call on an empty tensor tells which dtype and device it asks for."""
     blank = _blank(x)
     y = function(blank, *map(_blank, args), **{name: _blank(value) for name, value in kwargs.items()})
     if blank is x or not isinstance(y, Tensor):
@@ -168,7 +168,10 @@ def _blank(thing: Any) -> Any:
 
 
 def _as_dtype(source: Node, dtype: torch.dtype) -> Node:
-    """Casts to float32 and back cancel around a node that computes in float32 anyway, or not at all."""
+    """Return a node with the source's values in that dtype.
+
+    Casts to float32 and back cancel around a node that computes in float32 anyway, or not at all.
+    """
     if source.dtype is dtype:
         return source
     if isinstance(source, RmsNorm | Enlarge) and source.dtype is torch.float32:

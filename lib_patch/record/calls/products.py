@@ -28,7 +28,10 @@ class Geometry(NamedTuple):
 
 
 def _geometry(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *steps: Any) -> Geometry:
-    """`steps` are the stride, the padding and the dilation. This raises ValueError for sizes that torch refuses."""
+    """Return a convolution's geometry, or raise ValueError for sizes that torch refuses.
+
+    `steps` are the stride, the padding and the dilation.
+    """
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(bias.shape)
     hashable = (value if isinstance(value, int | str) else tuple(value) for value in steps)
@@ -101,7 +104,10 @@ def _conv_transpose2d(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    """This is a plain convolution that makes a block of pixels in its channels, then depth-to-space, then a crop."""
+    """Record a transposed convolution as a plain convolution, a depth-to-space and a crop.
+
+    The plain convolution makes each block of new pixels in its channels.
+    """
     weight, bias, x = tape.real(weight), tape.real(bias), meta_of(input)
     if not (are_usual(input, weight, bias) and (dtype := product_dtype(input, weight, bias))):
         return NotImplemented
@@ -166,7 +172,7 @@ def _cudnn_convolution(
     groups: int,
     **flags: bool,
 ) -> Tensor:
-    """Some hosts call cuDNN's own function on videos, to get round a fault in torch's."""
+    """Record cuDNN's own convolution, which some hosts call on videos to get round a fault in torch's."""
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Tensor:
         y = function(x, weight, padding, stride, dilation, 1, **flags)
@@ -179,7 +185,7 @@ def _cudnn_convolution(
 
 @handles("linear", begins=True)
 def _linear(tape: Tape, _: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A plain matrix is left alone, as it is rather a LoRA's weight than a picture's tokens."""
+    """Record a linear layer on tokens. An input of two axes is left alone, as it is likely a LoRA's weight."""
     weight, bias = tape.real(weight), tape.real(bias)
     if not are_usual(input, weight, bias) or meta_of(input).dim() < 3 or weight.dim() != 2:
         return NotImplemented

@@ -79,7 +79,10 @@ def _interpolate(
     mode: str = "nearest",
     **others: Any,
 ) -> Tensor:
-    """Only those factors are recorded for which no rounding moves torch's choice of the nearest pixel."""
+    """Record a nearest-neighbour enlargement.
+
+    Only those factors are recorded for which no rounding moves torch's choice of the nearest pixel.
+    """
     x = meta_of(input)
     if x.dim() not in (4, 5) or mode not in ("nearest", "nearest-exact") or (size is None) == (scale_factor is None):
         return NotImplemented
@@ -130,7 +133,10 @@ def _repeat(tape: Tape, function: Function, input: Tensor, *args: Any, **kwargs:
 
 @handles("repeat_interleave", begins=True)
 def _repeat_interleave(tape: Tape, _: Function, input: Tensor, repeats: int, dim: int) -> Tensor:
-    """This also begins a record, since some decoders widen all of a video's latents first."""
+    """Record the repeating of samples, channels or frames.
+
+    This also begins a record, since some decoders widen all of a video's latents first.
+    """
     axis = range(meta_of(input).dim())[dim]
     if not (are_usual(input) and type(repeats) is int and repeats > 0 and axis + 2 < meta_of(input).dim() >= 4):
         return NotImplemented
@@ -162,5 +168,8 @@ def _join(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 
 
 
 def _part(tape: Tape, x: Tensor) -> Node:
-    """The frames of zeros with which a model pads a video would add up to gigabytes, and need not be multiplied."""
+    """Return the node for one part of a concatenation. A real video of zeros becomes a node with no memory.
+
+    The frames of zeros with which a model pads a video would add up to gigabytes, and need not be multiplied.
+    """
     return tape.node(x) if handle_of(x) or x.dim() != 5 or x.any() else zeros(x.shape, x.dtype, x.device)

@@ -26,7 +26,10 @@ ASKS_PLACE = "device get_device is_cpu is_cuda is_meta is_mps is_xpu new_empty n
 
 
 def _viewed(tape: Tape, x: Tensor, result: Tensor, *moves: Callable[[Node], Node]) -> Tensor:
-    """`result` is what the call made of the placeholder's meta tensor. Where that is a copy, so is ours."""
+    """Return the placeholder for a view of `x`, whose node is made by applying `moves`.
+
+    `result` is what the call made of the placeholder's meta tensor. Where that is a copy, so is ours.
+    """
     buffer, before, earlier = handle = own_handle(x)
     if result is before:
         return x
@@ -123,12 +126,15 @@ def _ask_place(_: Tape, function: Function, x: Tensor, *args: Any, **kwargs: Any
 
 @handles("__eq__ __ne__")
 def _compare(_: Tape, function: Function, x: Tensor, other: object) -> bool:
-    """A cache of frames may hold a word in place of a tensor."""
+    """Answer a comparison with a string, since a cache of frames may hold a word in place of a tensor."""
     return function.__name__ == "__ne__" if type(other) is str else NotImplemented
 
 
 @handles("empty_like zeros_like ones_like full_like rand_like randn_like")
 def _like(_: Tape, function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The call gets a tensor with stock's strides, so that random numbers fall as they would in stock."""
+    """Run a call such as `randn_like`, which needs the placeholder's form and not its values.
+
+    The call gets a tensor with stock's strides, so that random numbers fall as they would in stock.
+    """
     handle = own_handle(x)
     return function(handle.blank().new_empty_strided(handle.meta.shape, handle.meta.stride()), *args, **kwargs)

@@ -45,7 +45,10 @@ class Attention(Node):
         return [(q, start, stop) if self.by_rows else (q, 0, q.height), *((n, 0, n.height) for n in others)]
 
     def reads_by_turns(self, start: int, stop: int) -> list[list[Read]]:
-        """The keys and the values come a few at a time, so that the others can wait in RAM."""
+        """Return the rows that each turn of this strip reads.
+
+        The keys and the values come a few at a time, so that the others can wait in RAM.
+        """
         (queries, *others), (_, k, v, *_), rows = self.reads(start, stop), self.inputs, self._key_rows()
         if rows == k.height:
             return [[queries, *pair] for pair in zip(others[::2], others[1::2], strict=True)]
@@ -80,13 +83,16 @@ class Attention(Node):
         return int(in_float32 * 3 * self.size(rows) + 2 * k.size(self._key_rows()) + 4 * scores)
 
     def _operand(self, x: Tensor) -> Tensor:
-        """The fused kernels want four axes, of which the last is dense."""
+        """Return `x` as the fused kernels want it, with four axes of which the last is dense."""
         is_wide = self.dtype is torch.float16 and self.is_wide
         x = (x if x.dim() == 4 else x[:, None]).to(torch.float32 if is_wide else self.dtype)
         return x if x.stride(3) == 1 else x.contiguous()
 
     def _is_fused(self) -> bool:
-        """NVIDIA's memory-efficient kernel takes any head of this kind, but bfloat16 only from the RTX 30s on."""
+        """Return whether torch has a fused kernel for this attention.
+
+        NVIDIA's memory-efficient kernel takes any head of this kind, but bfloat16 only from the RTX 30s on.
+        """
         card = cards.nvidia(self.device)
         takes = card and (
             self.dtype in (torch.float16, torch.float32) or (self.dtype is torch.bfloat16 and card.arch >= 80)
@@ -103,7 +109,10 @@ _Part = tuple[Tensor, Tensor]
 
 
 def _on_a_cpu(q: Tensor, k: Tensor, v: Tensor, factor: float) -> Tensor:
-    """Torch's own function gets float32, as it has no fast products in fp16."""
+    """Attend with FastNorm's kernel where that gains, and otherwise with torch's function.
+
+    Torch's own function gets float32, as it has no fast products in fp16.
+    """
     if attention.gains(q, k, v):
         return attention.ATTENTION.run("auto", (q, k, v), (factor,))
     q, k, v = (x.float() if x.dtype is torch.float16 else x for x in (q, k, v))

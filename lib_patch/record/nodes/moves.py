@@ -110,7 +110,7 @@ class Join(Node):
         return not self.by_rows
 
     def run(self, start: int, stop: int, pieces: list[list[Tensor]]) -> Tensor | None:
-        """Channels that come in several strips are copied once, each straight to its place."""
+        """Concatenate one strip. Channels that come in several strips are copied once, each straight to its place."""
         if self.joins() or max(map(len, pieces)) == 1:
             return super().run(start, stop, pieces)
         shape = len(pieces[0][0]), self.shape[1], stop - start, self.shape[3]
@@ -134,7 +134,10 @@ def _in_layout(node: Node, function: Callable[..., Tensor], tensors: Sequence[Te
 
 
 def _with_usual_batch_stride(x: Tensor) -> Tensor:
-    """Torch takes a single picture for channels-last only if the batch's stride, which is not used, is the largest."""
+    """Return a view of a single picture whose batch stride is the largest of its strides.
+
+    Torch takes a single picture for channels-last only if the batch's stride, which is not used, is the largest.
+    """
     if x.dim() not in CHANNELS_LAST or x.shape[0] != 1:
         return x
     _, *strides = x.stride()
@@ -184,7 +187,10 @@ def taken(node: Node, along: int, indices: Indices) -> Node:
 
 
 def joined(parts: Sequence[Node], along: int) -> Node:
-    """A video that grows by a few frames at a time becomes one node. A dense block's channels stay as they are."""
+    """Return a node that concatenates the parts along that axis.
+
+    A video that grows by a few frames at a time becomes one node. A dense block's channels stay as they are.
+    """
     if along != 1:
         parts = [each for n in parts for each in (n.inputs if type(n) is Join and n.along == along else [n])]
     return parts[0] if len(parts) == 1 else Join(parts, along)

@@ -58,7 +58,10 @@ class Moments(Node):
             measured[:] = kernels.condensed(measured)
 
     def readable(self, strip: Tensor) -> Tensor:
-        """The kernels take a strip that is dense and channels-last, and that begins on a multiple of 16 bytes."""
+        """Return the strip in a form that the norm's kernel can read.
+
+        The kernels take a strip that is dense and channels-last, and that begins on a multiple of 16 bytes.
+        """
         if not self.has_kernel():
             return strip
         strip = strip.to(self.dtype).contiguous(memory_format=torch.channels_last)

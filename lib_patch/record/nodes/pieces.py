@@ -61,7 +61,10 @@ def fill(
 
 
 def _gather(buffer: Tensor, strips: list[Tensor], top: int, left: int) -> None:
-    """All that the strips do not cover is zero. Some algorithms mix in even what lies outside a result's window."""
+    """Paste the strips into the buffer, from `top` and `left` on, and fill the rest with zeros.
+
+    Some algorithms mix in even what lies outside a result's window.
+    """
     bottom = top
     for strip in strips:
         _paste(buffer, strip, bottom, left)

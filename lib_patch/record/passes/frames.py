@@ -240,7 +240,10 @@ class _Splitter:
         return Parts(nodes, _by_pictures(node))
 
     def _convolved(self, node: Conv3d) -> Parts:
-        """Taps that would meet only zeros are left out, which on a single picture is two in three."""
+        """Split a 3-D convolution into 2-D convolutions of its frames.
+
+        Taps that would meet only zeros are left out, which on a single picture is two in three.
+        """
         (source,), shape = node.inputs, self._picture_shape(node)
         pictures, length, before = self.pictures(source), source.shape[2], node.padding[0]
         plane = Conv(source, shape, node.dtype, node.weight, node.bias).replace(scale=node.scale, groups=1)
@@ -256,7 +259,10 @@ class _Splitter:
         return Parts([*convs], _by_pictures(node))
 
     def _attended(self, node: Attention) -> Parts:
-        """If the tokens are those of a whole video, each frame's queries meet the keys of one frame after another."""
+        """Split an attention into parts.
+
+        If the tokens are those of a whole video, each frame's queries meet the keys of one frame after another.
+        """
         axis, cuts = len(node.shape) - 2, [self.parts_of(source).cut or Cut() for source in node.inputs]
         frames = cuts[0].frames
         if frames == 1 or cuts != [_along(source, axis, frames) for source in node.inputs]:

@@ -67,7 +67,10 @@ def _deferring(node: Node, convs: list[Conv]) -> list[Node]:
 
 
 def _sum(node: Map, convs: list[Conv], has_kernel: bool) -> Node:
-    """Our CUDA kernel for a sum adds the biases too. Without that kernel, a convolution takes in the sum."""
+    """Fuse a sum with the convolutions that make its terms.
+
+    Our CUDA kernel for a sum adds the biases too. Without that kernel, a convolution takes in the sum.
+    """
     if not convs or any((source.shape, source.dtype) != (node.shape, node.dtype) for source in node.inputs):
         return node
     if has_kernel:

@@ -58,7 +58,10 @@ def _has_usual_rows(node: Node) -> bool:
 
 
 def _padded_before_norm(pad: Pad) -> Node:
-    """Circular padding waits for its input's last row, which would keep a norm's whole result beside its input."""
+    """Move a circular padding from after a group norm to before it.
+
+    Circular padding waits for its input's last row, which would keep a norm's whole result beside its input.
+    """
     if not (pad.awaited() and type(norm := pad.inputs[0]) is GroupNorm):
         return pad
     source, moments = norm.inputs

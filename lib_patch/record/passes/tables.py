@@ -101,7 +101,10 @@ def _after_reshape(before: tuple[int, ...], after: tuple[int, ...], axis: int, c
 
 
 def _recipe(block: Table, channels: int, down: tuple[int, int]) -> Recipe:
-    """`block` is the table of one picture, by row, column and channel."""
+    """Work out how to make one picture of the result from its source pictures.
+
+    `block` is the table of one picture, by row, column and channel.
+    """
     pictures, inside = np.divmod(block, channels * math.prod(down))
     sources, (pixel, channel) = np.unique(pictures), np.divmod(inside, channels)
     indices = (pixel * len(sources) + np.searchsorted(sources, pictures)) * channels + channel

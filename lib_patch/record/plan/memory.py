@@ -68,7 +68,10 @@ class Count:
         return self._with(self._possible_stays())
 
     def within(self, budget: float) -> Usage:
-        """Whenever the card would overflow, park the strip that is needed last."""
+        """Return the usage with enough strips parked to meet the budget, or to come closest to it.
+
+        Whenever the card would overflow, park the strip that is needed last.
+        """
         budget, possible = max(budget, self.least().card), sorted(self._possible_stays(), key=lambda stay: -stay.after)
         chosen: list[Stay] = []
         waiting: list[tuple[int, Stay]] = []
@@ -93,7 +96,10 @@ class Count:
         return [stay for stay in stays if _away(stay)]
 
     def _with(self, stays: list[Stay]) -> Usage:
-        """A strip never changes, so it goes to RAM once, and is there until it has come back for the last time."""
+        """Return the usage if strips are parked for these stays.
+
+        A strip never changes, so it goes to RAM once, and is there until it has come back for the last time.
+        """
         stays, in_ram = sorted(stays), {}
         for strip, group in itertools.groupby(stays, lambda stay: stay.strip):
             own = list(group)

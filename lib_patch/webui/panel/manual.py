@@ -32,7 +32,10 @@ def page(name: str) -> Response:
 
 
 def _as_html(text: str) -> str:
-    """Each heading gets the anchor that GitHub would give it, since the pages link to those."""
+    """Render a page of the manual as HTML.
+
+    Each heading gets the anchor that GitHub would give it, since the pages link to those.
+    """
     try:
         from markdown_it import MarkdownIt
     except ImportError:
