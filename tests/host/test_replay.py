@@ -92,7 +92,8 @@ def test_interrupt(host):
 @only_on("forge", "reforge")
 def test_built_in_controlnet_and_freeu(host):
     model = host.call("GET", "/controlnet/model_list")["model_list"][-1]
-    control = {"ControlNet": {"args": [{"enabled": True, "model": model, "module": "None", "image": PICTURE}]}}
+    unit = {"enabled": True, "model": model, "module": "None", "image": PICTURE}
+    control = {"ControlNet": {"args": [unit | {"save_detected_map": False}]}}  # Neo's API cannot send that map
     freeu = {"FreeU Integrated" + " (SD 1.x, SD 2.x, SDXL)" * (KIND == "forge"): {"args": [True, 2, 2, 0.2, 0.2]}}
     said = replayed(host, {"alwayson_scripts": control, "steps": 4}, {"alwayson_scripts": freeu, "width": 128})
     assert said[0] == WHOLE
