@@ -66,7 +66,7 @@ def test_measurement(host, page, tmp_path):
     expect(page.panel).to_contain_text(re.compile("Measured on|failed"), timeout=900_000)
     assert "Measured on" in page.panel.inner_text()
     expect(page.panel.locator(".fastnorm-verdict")).to_have_text(re.compile("as fast|within the noise"))
-    expect(page.panel.locator(".fastnorm-bar")).to_have_count(21 if IS_SMALL else 18)
+    expect(page.panel.locator(".fastnorm-bar")).to_have_count(27 if IS_SMALL else 18)
     assert ([file.read_text() for file in stored], host.inspect()["hooks"]) == (before, hooks)
     assert host.status()["last_decode"]["width"] == 64
     assert (host.generate(steps=1) == picture).all()

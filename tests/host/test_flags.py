@@ -120,7 +120,9 @@ def test_transformer_blocks_as_on_a_card(data, on_and_off):
     with running(data, "--no-half") as host:
         for family in ("sd1", "sdxl"):
             host.select(family)
-            calls = host.call("POST", "/probe/leave-out-cpu-hooks")
+            with host.options(fastnorm_enabled=False):  # so that the model is patched anew afterwards
+                calls = host.call("POST", "/probe/leave-out-cpu-hooks")
+                assert host.status()["norms"]["unet"] == 0
             plain = host.generate()
             assert host.call("POST", "/probe/leave-out-cpu-hooks") == calls
             for extra in (f"<lora:{family}-linear:1>", "<hypernet:seeded:1>"):
