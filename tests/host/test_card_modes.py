@@ -141,7 +141,7 @@ def test_the_same_picture(host, mode, family, match):
 
 @pytest.mark.parametrize("mode", MODES, indirect=True)
 def test_the_same_bits_with_replay(host, mode):
-    """A step of a fork's larger models takes the simulated GPU a minute."""
+    """A fork's larger models are too slow on the simulated GPU, so only a real card gets them."""
     for family in mode.families if KIND == "a1111" or has_card() else mode.families[:1]:
         host.select(family)
         lora, steps = ("conv", 12) if KIND == "a1111" else ("lora", 4)  # A1111's filters settle after a LoRA is loaded

@@ -98,13 +98,14 @@ def test_it_does_so_under_other_peoples_code_and_in_strips(host, in_fp32, match,
 @without_a_card("it fills the simulated GPU")
 @pytest.mark.parametrize(("name", "share"), [("txt2img", 0.9), ("txt2img", 0.3), ("img2img", 0.3)])
 def test_with_too_little_memory_for_stock_the_picture_is_the_untiled_one(host, match, name, share):
-    """Strips that all stay on the card need 0.4 of the whole's memory at least."""
+    """Strips that all stay on the card need 0.4 of the whole's memory at least. Below that, Forge makes room."""
     request = REQUESTS[name] | {"width": 64, "height": 1024, "steps": 1 if name == "txt2img" else 2}
     untiled = host.generate(**request)
     host.call("POST", "/probe/starve-vae", params={"megabytes": share * host.status()["last_decode"]["bytes"] / 2**20})
     try:
         match(host.generate(**request), untiled, 0.2 if name == "txt2img" else 0.5, 8)
-        assert host.status()["last_decode"]["rung"] in ("strips", "parked")[share < 0.4 :]
+        expected = ("strips", "parked") if share > 0.4 else ("whole",) if KIND == "forge" else ("parked",)
+        assert host.status()["last_decode"]["rung"] in expected
         assert not any(sign in host.log() for sign in SIGNS_OF_A_RETRY)
     finally:
         host.call("POST", "/probe/starve-vae", params={"megabytes": 0})
@@ -132,12 +133,15 @@ def test_stock_fails_or_tiles_there_and_too_little_even_for_strips_leaves_the_we
 @only_on("forge")
 @without_a_card("it fills the simulated GPU")
 def test_forge_keeps_its_unet_beside_a_decode_that_fits(host):
-    """It unloads models until it has what the VAE asks for, and its own reserve, which is set to nothing here."""
-    request = {"width": 256, "height": 256, "steps": 1, "sampler_name": "Euler"}
+    """It unloads models until it has what the VAE asks for, and its own reserve, which is set to nothing here.
+
+    At this size Forge's own VAE asks for 340 MB, and FastNorm for `runner.vae.LITTLE`.
+    """
+    request = {"width": 256, "height": 320, "steps": 1, "sampler_name": "Euler"}
     for is_on in (True, False):
         with host.options(fastnorm_enabled=is_on):
             host.generate(steps=1)
-            host.call("POST", "/probe/starve-forge", params={"megabytes": 250})
+            host.call("POST", "/probe/starve-forge", params={"megabytes": 300})
             before = len(host.log())
             host.generate(**request)
             assert ("Unload model" in host.log()[before:]) != is_on
