@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support import models
 
-from .webui import KIND, PICTURE, decode, has_card, only_on, running, without_a_card
+from .webui import IS_NEO, KIND, PICTURE, decode, has_card, only_on, running, without_a_card
 
 pytestmark = only_on("a1111", "forge")
 IN_FP32, IN_FP16 = {"a1111": (["--no-half-vae"], []), "forge": (["--vae-in-fp32"], ["--vae-in-fp16"])}.get(
@@ -31,8 +31,8 @@ UNDER_OTHERS = {  # in this order, as Hypertile leaves its wrappers behind
     "Doggettx": REQUESTS["img2img"] | {"override_settings": _DOGGETTX},
     "sub-quadratic": REQUESTS["img2img"] | {"override_settings": {"cross_attention_optimization": "sub-quadratic"}},
 }
-if KIND != "a1111":  # Forge has no Hypertile
-    UNDER_OTHERS = {"lora_functional": {"steps": 1, "override_settings": {"lora_functional": True}}}
+if KIND != "a1111":  # Forge has no Hypertile, and Neo has no lora_functional either
+    UNDER_OTHERS = {} if IS_NEO else {"lora_functional": {"steps": 1, "override_settings": {"lora_functional": True}}}
 SIGNS_OF_A_RETRY = ("NaNs was produced", "retrying with tiled")
 
 

@@ -177,10 +177,9 @@ def test_pasting_gives_the_picture_again(host):
 @pytest.mark.parametrize("untiled", [True, False])
 def test_sd_upscale(host, untiled):
     arguments = [0, "compact", 2, False] if webui.IS_NEO else ["", 0, "compact", 2]
+    picture = webui.encode(PHOTO[:40, :40])  # reForge's tiles fail on a picture that is no larger than their overlap
     script = {"script_name": "sd upscale", "script_args": arguments, "steps": 1, "tiling": True}
-    host.generate(
-        init_images=[webui.encode(PHOTO[:32, :32])], override_settings={"fastnorm_untiled": untiled}, **script
-    )
+    host.generate(init_images=[picture], override_settings={"fastnorm_untiled": untiled}, **script)
     assert (KEY in host.infotext, host.status()["last_upscale"]["wraps"]) == (untiled, untiled)
     assert "seamless" not in host.infotext
 
@@ -269,7 +268,8 @@ def plot(host, name, values, **request):
     """Return the cells, and the infotexts of the grid and of each cell."""
     request = {"seed": 1, "sampler_name": "Euler"} | HIRES | webui.plot_of(host, name, values) | request
     reply = host.call("POST", "/sdapi/v1/txt2img", json=request)
-    return np.array([*map(webui.decode, reply["images"][1:])]), json.loads(reply["info"])["infotexts"]
+    cells = [webui.decode(cell)[..., :3] for cell in reply["images"][1:]]  # reForge hides its infotext in an alpha
+    return np.array(cells), json.loads(reply["info"])["infotexts"]
 
 
 def test_each_cell_of_a_plot_has_its_own_label(host):
@@ -303,7 +303,8 @@ def test_seamless_in_txt2img(host):
     with host.options(postprocessing_enable_in_main_ui=["Upscale", "FastNorm seamless"]):
         host.reload_ui()
         for is_ticked in (True, False):
-            upscale = [True, 0, 2, 0, 512, 512, True, "compact", "None", 0]
+            colour_correction = [False] * webui.IS_NEO
+            upscale = [True, *colour_correction, 0, 2, 0, 512, 512, True, "compact", "None", 0]
             scripts = {"Upscale": {"args": upscale}, "FastNorm seamless": {"args": [is_ticked]}}
             picture = host.generate(steps=1, alwayson_scripts=scripts)
             assert (abs(picture - expected).max() <= 1, "seamless: True" in host.infotext) == (is_ticked, is_ticked)

@@ -149,8 +149,9 @@ class WebUI:
 
 def plot_of(host, name, values):
     """Return a request for an X/Y/Z plot with one axis, whose reply has the grid and then its cells."""
-    arguments = [host.call("GET", "/probe/axes").index(name), values, [], *[0, "", []] * 2, False, True]
-    return SMALL | {"script_name": "x/y/z plot", "script_args": [*arguments, *[False] * 5, 0, True]}
+    axes = [host.call("GET", "/probe/axes").index(name), values, [], *[0, "", []] * 2]
+    legend = [False, False, False, 0] if KIND == "reforge" else [False]
+    return SMALL | {"script_name": "x/y/z plot", "script_args": [*axes, *legend, True, *[False] * 5, 0, True]}
 
 
 def make_small_models(data):
