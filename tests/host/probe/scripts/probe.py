@@ -122,7 +122,7 @@ def starve_forge(megabytes: float):
     def decode(latent):
         cap = card.cap.value
         leave_free(megabytes)
-        with mock.patch.object(manager, "current_inference_memory", 0):
+        with mock.patch.dict(vars(manager), current_inference_memory=0, EXTRA_RESERVED_VRAM=0):  # the second is Neo's
             picture = type(vae).decode(vae, latent)
         card.cap.value = cap
         return picture
