@@ -17,7 +17,7 @@ from support.reference import DTYPES, LAYOUTS, assert_near, is_channels_last, re
 def failed_compiles(monkeypatch):
     attempts = []
 
-    def fail(*arguments):
+    def fail(*arguments, **_):
         attempts.append(arguments)
         raise OSError("planted fault\nand more")
 

@@ -21,8 +21,8 @@ def test_cache_is_used_and_repaired(tmp_path, capsys, pattern, damage):
     (folder := tmp_path / "a b" / "模型é").mkdir(parents=True)
     (folder / "toy.py").write_text(TOY)
 
-    def was_cached():
-        compiled = jit.compile_c_function(toy, numba.float64(numba.float64), "toy")
+    def was_cached(digest=b"sources"):
+        compiled = jit.compile_c_function(toy, numba.float64(numba.float64), name="toy", digest=digest)
         assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(compiled.address)(0) == 0
         assert capsys.readouterr().err.count("FastNorm: building the CPU's toy kernel") == 1 - compiled.cache_hits
         return compiled.cache_hits == 1
@@ -34,3 +34,4 @@ def test_cache_is_used_and_repaired(tmp_path, capsys, pattern, damage):
         for file in folder.rglob(pattern):
             file.write_bytes(damage(file.read_bytes()))
         assert [was_cached(), was_cached()] == [False, True]
+        assert [was_cached(b"an update"), was_cached(b"an update"), was_cached()] == [False, True, False]

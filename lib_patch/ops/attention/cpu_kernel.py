@@ -10,6 +10,8 @@ highest score so far, and adds the weighted values to its sums, which shrink whe
 does a whole task, so the bits do not depend on the number of threads.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...runtime.cpu import matrices, rounding, simd
@@ -173,21 +175,24 @@ def _run_task(job: Job, kind: int, rounds: bool, scratch: int, head: int, first:
             simd.store(y, kind, i, STEP, simd.load(rows, FP32, lane * width + i, STEP) * inverse)
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    scratch, rounds = (
-        job.scratch + job.scratch_bytes * simd.take_ticket(job.counters),
-        kind == FP16 and job.rounds != 0,
-    )
-    tasks = job.chunks if job.stage == LAY_OUT else (job.queries + BLOCK - 1) // BLOCK
-    while True:
-        head, task = divmod(simd.take_ticket(job.counters + 8), tasks)
-        if head >= job.samples * job.heads:
-            return
-        if simd.bytes_at(job.refused)[head]:
-            continue
-        if job.stage == LAY_OUT:
-            _lay_out(job, kind, rounds, scratch, head, task)
-        else:
-            _run_task(job, kind, rounds, scratch, head, task * BLOCK)
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
+
+    def worker(job: Job) -> None:
+        scratch, rounds = (
+            job.scratch + job.scratch_bytes * simd.take_ticket(job.counters),
+            kind == FP16 and job.rounds != 0,
+        )
+        tasks = job.chunks if job.stage == LAY_OUT else (job.queries + BLOCK - 1) // BLOCK
+        while True:
+            head, task = divmod(simd.take_ticket(job.counters + 8), tasks)
+            if head >= job.samples * job.heads:
+                return
+            if simd.bytes_at(job.refused)[head]:
+                continue
+            if job.stage == LAY_OUT:
+                _lay_out(job, kind, rounds, scratch, head, task)
+            else:
+                _run_task(job, kind, rounds, scratch, head, task * BLOCK)
+
+    return worker

@@ -12,6 +12,8 @@ side, or if the layer `gates`, 64 values and their gates.
 The sums are float32, and a row's do not depend on how the work is shared.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...runtime.cpu import matrices, rounding, simd
@@ -158,16 +160,19 @@ def _run_sheet(job: Job, kind: int, scratch: int, start: int, bands: int, sheet:
                 _write_band(job, kind, sums, top, sheet, width)
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    if kind == FP16 and job.stage == ROUND:
-        return _round_inputs(job)
-    scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
-    while not job.refuses_all:
-        block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
-        if block >= job.blocks:
-            return
-        bands = (min(job.block, job.rows - block * job.block) + BAND - 1) // BAND
-        for sheet in range(part * job.sheets // job.parts, (part + 1) * job.sheets // job.parts):
-            _run_sheet(job, kind, scratch, block * job.block, bands, sheet)
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
+
+    def worker(job: Job) -> None:
+        if kind == FP16 and job.stage == ROUND:
+            return _round_inputs(job)
+        scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
+        while not job.refuses_all:
+            block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
+            if block >= job.blocks:
+                return
+            bands = (min(job.block, job.rows - block * job.block) + BAND - 1) // BAND
+            for sheet in range(part * job.sheets // job.parts, (part + 1) * job.sheets // job.parts):
+                _run_sheet(job, kind, scratch, block * job.block, bands, sheet)
+
+    return worker

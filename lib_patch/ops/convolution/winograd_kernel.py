@@ -18,7 +18,7 @@ The transforms interpolate at 0, +-A, +-B and infinity. These A and B lose fewer
 are exact. The transforms and the sums are float32, and a pixel's do not depend on how the work is shared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -360,17 +360,20 @@ def _run_task(job: Job, kind: int, rounds: bool, scratch: int, first: int, part:
         job.is_not_finite = 1
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    scratch, rounds = (
-        job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes,
-        kind == FP16 and job.rounds != 0,
-    )
-    if job.stage == STORE_FILTERS:
-        return _store_filters(job, kind, rounds, scratch + job.taps)
-    while not job.refuses_all:
-        block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
-        if block >= job.blocks:
-            return
-        _run_task(job, kind, rounds, scratch, block * job.block, part)
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
+
+    def worker(job: Job) -> None:
+        scratch, rounds = (
+            job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes,
+            kind == FP16 and job.rounds != 0,
+        )
+        if job.stage == STORE_FILTERS:
+            return _store_filters(job, kind, rounds, scratch + job.taps)
+        while not job.refuses_all:
+            block, part = divmod(simd.take_ticket(job.counters + 8), job.parts)
+            if block >= job.blocks:
+                return
+            _run_task(job, kind, rounds, scratch, block * job.block, part)
+
+    return worker

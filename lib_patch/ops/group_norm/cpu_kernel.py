@@ -13,6 +13,8 @@ Precision. Up to BLOCK values a lane are summed in float32 as offsets from a nea
 to float64 as offsets from the group's first element. A large mean therefore cancels nothing.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numba import carray, njit
 
@@ -230,35 +232,38 @@ def _normalise(job: Job, kind: int, scratch: np.ndarray, base: int, start: int, 
             _write_run(job, kind, scratch, base + c * job.pixels + start, stop - start, c, False)
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    all_sums = carray(simd.as_pointer(job.sums), (job.units, job.chunks, job.groups, 3), np.float64)
-    slots = carray(simd.as_pointer(job.scratch), (job.threads, SCRATCH_ROWS, job.scratch_width), np.float32)
-    slot = simd.take_ticket(job.counters)
-    scratch = slots[slot]
-    own_sums = carray(simd.as_pointer(scratch[OWN_SUMS].ctypes.data), (1, job.groups, 3), np.float64)
-    tasks, current, turn = job.units * job.chunks, -1, 0
-    while turn < job.threads:
-        share = (slot + turn) % job.threads
-        first, end = share * tasks // job.threads, (share + 1) * tasks // job.threads
-        ticket = simd.take_ticket(job.counters + (1 + share) * COUNTER_BYTES)
-        if first + ticket >= end:
-            turn += 1
-            continue
-        # The second pass runs backwards, starting on what the first left in the cache.
-        unit, chunk = divmod(first + ticket if job.passes & MEASURE else end - 1 - ticket, job.chunks)
-        base = unit * job.channels * job.pixels
-        start, stop = chunk * job.pixels // job.chunks, (chunk + 1) * job.pixels // job.chunks
-        if unit != current:
-            _fetch_parameters(job, scratch, unit)
-        if job.passes & MEASURE:
-            _measure(job, kind, scratch, own_sums[0], base, start, stop)
-        if job.passes == MEASURE:
-            for group, column in np.ndindex(job.groups, 3):
-                all_sums[unit, chunk, group, column] = own_sums[0, group, column]
-        else:
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
+
+    def worker(job: Job) -> None:
+        all_sums = carray(simd.as_pointer(job.sums), (job.units, job.chunks, job.groups, 3), np.float64)
+        slots = carray(simd.as_pointer(job.scratch), (job.threads, SCRATCH_ROWS, job.scratch_width), np.float32)
+        slot = simd.take_ticket(job.counters)
+        scratch = slots[slot]
+        own_sums = carray(simd.as_pointer(scratch[OWN_SUMS].ctypes.data), (1, job.groups, 3), np.float64)
+        tasks, current, turn = job.units * job.chunks, -1, 0
+        while turn < job.threads:
+            share = (slot + turn) % job.threads
+            first, end = share * tasks // job.threads, (share + 1) * tasks // job.threads
+            ticket = simd.take_ticket(job.counters + (1 + share) * COUNTER_BYTES)
+            if first + ticket >= end:
+                turn += 1
+                continue
+            # The second pass runs backwards, starting on what the first left in the cache.
+            unit, chunk = divmod(first + ticket if job.passes & MEASURE else end - 1 - ticket, job.chunks)
+            base = unit * job.channels * job.pixels
+            start, stop = chunk * job.pixels // job.chunks, (chunk + 1) * job.pixels // job.chunks
             if unit != current:
-                _fold(job, scratch, own_sums if job.passes & MEASURE else all_sums[unit])
-            _normalise(job, kind, scratch, base, start, stop)
-        current = unit
+                _fetch_parameters(job, scratch, unit)
+            if job.passes & MEASURE:
+                _measure(job, kind, scratch, own_sums[0], base, start, stop)
+            if job.passes == MEASURE:
+                for group, column in np.ndindex(job.groups, 3):
+                    all_sums[unit, chunk, group, column] = own_sums[0, group, column]
+            else:
+                if unit != current:
+                    _fold(job, scratch, own_sums if job.passes & MEASURE else all_sums[unit])
+                _normalise(job, kind, scratch, base, start, stop)
+            current = unit
+
+    return worker

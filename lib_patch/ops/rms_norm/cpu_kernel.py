@@ -1,5 +1,7 @@
 """The Numba source of the root-mean-square norm. It reads each pixel twice, the second time from the cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...runtime.cpu import simd
@@ -32,13 +34,16 @@ def _normalise(held: tuple[int, int, int, int], kind: int, first: int, channels:
         _write(held, kind, first, whole, channels - whole, scale)
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
-    while True:
-        first = simd.take_ticket(job.counter) * job.task_pixels
-        if first >= job.pixels:
-            return
-        for pixel in range(first, min(first + job.task_pixels, job.pixels)):
-            _normalise(held, kind, pixel * channels, channels, eps)
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
+
+    def worker(job: Job) -> None:
+        held, channels, eps = (job.x, job.y, job.weight, job.silu), job.channels, job.eps
+        while True:
+            first = simd.take_ticket(job.counter) * job.task_pixels
+            if first >= job.pixels:
+                return
+            for pixel in range(first, min(first + job.task_pixels, job.pixels)):
+                _normalise(held, kind, pixel * channels, channels, eps)
+
+    return worker

@@ -12,7 +12,7 @@ Pixels of whole vectors skip the dealing and merging, and are summed `pixelwise`
 Sums are float32, or float64 for that kind, which has no hand-made vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...runtime.cpu import simd
 from ...runtime.cpu.simd import (
@@ -155,31 +155,34 @@ def _write_row(job: Job, kind: int, scratch: int, y: int, terms: int, first_weig
         _combine(y, kind, scratch, 1, wide, 0, job.out_width * lanes)
 
 
-@simd.pasted
-def work(job: Job, kind: int) -> None:
-    """Take the job's tasks until none is left. Each thread runs this; see `jit.Kernel`."""
-    scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
-    weights = float64s(job.weights)  # flipped; if separable, the column's and then the row's
-    row_bytes = job.width * job.lanes * size_of(kind)
-    while True:
-        first_row = simd.take_ticket(job.counters + 8) * job.task_rows
-        if first_row >= job.rows:
-            return
-        for row in range(first_row, min(first_row + job.task_rows, job.rows)):
-            plane, out_y = divmod(row, job.out_height)
-            position = out_y * job.down_y - job.before_y
-            in_y = max((position + job.up_y - 1) // job.up_y, 0)
-            tap = in_y * job.up_y - position
-            count = max(min((job.taps_y - tap + job.up_y - 1) // job.up_y, job.height - in_y), 0)
-            source = job.x + (plane * job.height + in_y) * row_bytes
-            y = job.y + row * job.out_width * job.lanes * size_of(kind)
+def worker_for(kind: int) -> Callable[[Job], None]:
+    """Return the function that each thread runs, which takes the job's tasks until none is left."""
 
-            terms, each = (1, count) if job.separable else (count, 1)
-            for term in range(terms):
-                for m in range(each):
-                    weight = weights[tap + m * job.up_y] if job.separable else 1.0
-                    _set_tap(scratch, m, source + (term + m) * row_bytes, weight, kind)
-                staged = scratch + job.staged + term * job.staged_bytes
-                _stage(job, kind, scratch, y if job.vertical_only else staged, each)
-            if not job.vertical_only:
-                _write_row(job, kind, scratch, y, terms, job.taps_y if job.separable else tap * job.taps_x)
+    def worker(job: Job) -> None:
+        scratch = job.scratch + simd.take_ticket(job.counters) * job.scratch_bytes
+        weights = float64s(job.weights)  # flipped; if separable, the column's and then the row's
+        row_bytes = job.width * job.lanes * size_of(kind)
+        while True:
+            first_row = simd.take_ticket(job.counters + 8) * job.task_rows
+            if first_row >= job.rows:
+                return
+            for row in range(first_row, min(first_row + job.task_rows, job.rows)):
+                plane, out_y = divmod(row, job.out_height)
+                position = out_y * job.down_y - job.before_y
+                in_y = max((position + job.up_y - 1) // job.up_y, 0)
+                tap = in_y * job.up_y - position
+                count = max(min((job.taps_y - tap + job.up_y - 1) // job.up_y, job.height - in_y), 0)
+                source = job.x + (plane * job.height + in_y) * row_bytes
+                y = job.y + row * job.out_width * job.lanes * size_of(kind)
+
+                terms, each = (1, count) if job.separable else (count, 1)
+                for term in range(terms):
+                    for m in range(each):
+                        weight = weights[tap + m * job.up_y] if job.separable else 1.0
+                        _set_tap(scratch, m, source + (term + m) * row_bytes, weight, kind)
+                    staged = scratch + job.staged + term * job.staged_bytes
+                    _stage(job, kind, scratch, y if job.vertical_only else staged, each)
+                if not job.vertical_only:
+                    _write_row(job, kind, scratch, y, terms, job.taps_y if job.separable else tap * job.taps_x)
+
+    return worker

@@ -21,8 +21,9 @@ _compiling = threading.Lock()
 class Kernel:
     """A CPU kernel, which is compiled for each dtype on first use.
 
-    Its source module imports Numba, and has a ctypes structure `Job` and a function `work(job, kind)`, which each
-    thread runs. The `kind` stands for the dtype, and is a constant in the compiled code.
+    Its source module imports Numba, and has a ctypes structure `Job` and a function `worker_for(kind)`, which
+    returns the function that each thread runs. The `kind` stands for the dtype, and the closure makes it a constant in
+    the compiled code. One wrapper here for all kernels would do that too, but takes Numba a fifth longer to compile.
     """
 
     def __init__(self, name: str, module: str) -> None:
@@ -38,13 +39,17 @@ class Kernel:
             if dtype not in self.compiled and dtype not in self.failures:
                 try:
                     _require_room()
-                    source: Any = importlib.import_module(self._module)
-                    worker = _worker_for(source, ALL_KINDS[dtype])
-                    worker.__qualname__ = f"{self._name}_{ALL_KINDS[dtype]}"  # which names its files in Numba's cache
-                    self.compiled[dtype] = compile_c_function(worker, _signature(source.Job), self._name)
+                    self.compiled[dtype] = self._compile(ALL_KINDS[dtype])
                 except Exception as error:
                     self.failures[dtype] = f"the Numba kernel is unavailable ({notices.one_line(error)})"
         return self.failures.get(dtype)
+
+    def _compile(self, kind: int) -> Any:
+        source: Any = importlib.import_module(self._module)
+        worker = source.worker_for(kind)
+        worker.__qualname__ = f"{self._name}_{kind}"  # which names its files in Numba's cache
+        digest = _source_digest(Path(source.__file__))
+        return compile_c_function(worker, _signature(source.Job), name=self._name, digest=digest)
 
     def launch(self, dtype: torch.dtype, job: ctypes.Structure, workers: int) -> None:
         """Run a job whose two `counters` count the threads that have started and the tasks that they have taken."""
@@ -53,28 +58,12 @@ class Kernel:
         threads.run(self.compiled[dtype].address, ctypes.addressof(job), workers)
 
 
-def _worker_for(source: Any, kind: int) -> Callable[[object], None]:
-    """Return the function that gives a thread's job to the kernel in `source`, for one kind of element.
-
-    Numba's cache key covers a closure's values but only one source file, so the worker mentions its sources' digest.
-    """
-    import numba
-
-    digest = _source_digest(Path(source.__file__))
-
-    def worker(jobs: object) -> None:
-        _ = digest
-        source.work(numba.carray(jobs, 1)[0], kind)
-
-    return worker
-
-
 def _signature(job: type[ctypes.Structure]) -> object:
-    """Return Numba's signature of `void worker(Job *job)`."""
+    """Return Numba's signature of `void worker(Job *job)`. Numba passes a record by its address."""
     import numba
     import numpy as np
 
-    return numba.types.void(numba.types.CPointer(numba.from_dtype(np.dtype(job))))
+    return numba.types.void(numba.from_dtype(np.dtype(job)))
 
 
 @functools.cache
@@ -87,14 +76,14 @@ def _require_room() -> None:
         raise notices.Explained(f"{room.limit} has only {room.most / 1e6:.0f} MB free")
 
 
-def _source_digest(kernel: Path) -> str:
+def _source_digest(kernel: Path) -> bytes:
     """Return a hash of every source that the kernel is built from, so that an update never runs a stale cache."""
     shared = map(Path(__file__).with_name, ("simd.py", "curves.py", "matrices.py", "rounding.py", "instructions.py"))
     sources = [kernel, *sorted(kernel.parent.glob("*_job.py")), *shared]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
-def compile_c_function(function: Callable[..., Any], signature: object, name: str) -> Any:
+def compile_c_function(function: Callable[..., Any], signature: object, *, name: str, digest: bytes) -> Any:
     """Return Numba's C callback for `function`. It must be kept alive while its address is used."""
     import numba
     from numba.core import event
@@ -120,15 +109,16 @@ def compile_c_function(function: Callable[..., Any], signature: object, name: st
     def build_with_cache() -> Any:
         """Build through Numba's cache.
 
-        Numba would run damaged machine code, so each of its files gets a checksum beside it.
+        Numba would run damaged machine code, and watches only one of its source files. So each of its files gets a
+        checksum beside it, which also covers the `digest` of all the sources.
         """
         folder, pattern = Path(FunctionCache(function).cache_path), f"*.{function.__qualname__}-*.nbc"
         for file in folder.glob(pattern):
-            if not _checksum_of(file).exists():
+            if not _checksum_of(file, digest).exists():
                 file.unlink()
         compiled = build(cache=True)
         for file in () if compiled.cache_hits else folder.glob(pattern):
-            _checksum_of(file).touch()
+            _checksum_of(file, digest).touch()
         return compiled
 
     try:
@@ -141,6 +131,6 @@ def compile_c_function(function: Callable[..., Any], signature: object, name: st
             return build(cache=False)
 
 
-def _checksum_of(file: Path) -> Path:
-    """Return the path of an empty file whose name is this file's checksum."""
-    return file.with_name(f"{hashlib.sha256(file.read_bytes()).hexdigest()[:32]}.checksum")
+def _checksum_of(file: Path, digest: bytes) -> Path:
+    """Return the path of an empty file whose name is the checksum of this file and of its sources' digest."""
+    return file.with_name(f"{hashlib.sha256(digest + file.read_bytes()).hexdigest()[:32]}.checksum")
