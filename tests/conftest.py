@@ -93,7 +93,7 @@ def fresh_start(request, monkeypatch):
             monkeypatch.setattr(rule, name, 0)
     for operation in OPERATIONS.values():
         operation.forget()
-    # Without a card, torch.manual_seed keeps a stack trace for when one appears, which takes longer than most tests.
+    # Without a card, torch.manual_seed keeps a stack trace for when one appears, which is slow.
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     for topic in notices.standing():
         notices.post(topic, None)

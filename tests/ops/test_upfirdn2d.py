@@ -151,8 +151,8 @@ def test_first_and_second_derivatives(fir, layout, taps, options):
     x = layout(torch.randn(1, 2, 4, 3, dtype=torch.float64)).requires_grad_()
     kernel = torch.randn(taps, dtype=torch.float64)
     for inputs in ((x, kernel), (x, kernel.clone().requires_grad_())):
-        assert torch.autograd.gradcheck(lambda x, kernel: fir(x, kernel, *options), inputs, fast_mode=True)
-        assert torch.autograd.gradgradcheck(lambda x, kernel: fir(x, kernel, *options), inputs, fast_mode=True)
+        assert torch.autograd.gradcheck(lambda x, kernel: fir(x, kernel, *options), inputs)
+        assert torch.autograd.gradgradcheck(lambda x, kernel: fir(x, kernel, *options), inputs)
 
 
 @pytest.mark.parametrize("taps", [(23,), (5, 9)])
