@@ -38,7 +38,8 @@ class _Table(dict[str, Any]):
             return dict.__getitem__(self, name)
         if not _is_running(self.borrower):
             return self.put_back()[name]
-        return dict.__getitem__(self, name) if (filters := self.filters) is None else filters
+        with LOCK:  # or another thread might be converting the weight, which would then move under this call
+            return dict.__getitem__(self, name) if self.filters is None else self.filters
 
     def put_back(self) -> dict[str, Any]:
         """Restore stock's layout, and return a plain copy of the table. The copy counts as holding the weight."""

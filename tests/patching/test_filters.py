@@ -6,7 +6,9 @@ import copy
 import itertools
 import linecache
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -87,6 +89,29 @@ def test_a_map_of_one_pixel_has_the_same_bits_whether_or_not_the_filters_are_con
     del held
     y = conv(x)
     assert (is_converted(conv), y.stride(), torch.equal(y, expected)) == (True, expected.stride(), True)
+
+
+def test_a_calls_weight_stays_in_place_while_another_thread_converts_it(monkeypatch):
+    def pause(*_):
+        is_converting.set()
+        has_read.wait(0.1)
+
+    (conv, _, x), is_converting, has_read = twins(), threading.Event(), threading.Event()
+    conv(x)
+    held = conv.weight
+    assert not filters.borrow(conv, sys._getframe())
+    del held
+    monkeypatch.setattr(torch.cuda, "synchronize", pause)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(torch.no_grad()(conv.__call__), x)
+        assert is_converting.wait(60)
+        weight = conv.weight
+        place = weight.data_ptr(), weight.stride()
+        has_read.set()
+    other.result()
+    assert (weight.data_ptr(), weight.stride()) == place
+    conv.state_dict()
+    assert (weight.data_ptr(), weight.stride()) == place
 
 
 @contextlib.contextmanager
