@@ -15,8 +15,6 @@ from lib_patch.patching.rules import geglu, layers, norm, response_norm
 from lib_patch.runtime import notices
 from support import emulator, simulated_gpu
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
-settings.load_profile("seeded")
 THRESHOLDS = [
     (norm, "SMALL"),
     (geglu, "SMALL"),
@@ -27,12 +25,15 @@ THRESHOLDS = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the huge tensors and the planted faults")
+    parser.addoption("--full", action="store_true", help="also run the slow tests, and more random cases")
     parser.addoption("--simulated-gpu", action="store_true", help="run the tests marked gpu on the simulated GPU")
 
 
 def pytest_configure(config):
     gc.set_threshold(30_000)  # with the usual 700, a tenth of the time goes into collecting
+    examples = 600 if config.getoption("--full") else 100
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=examples)
+    settings.load_profile("seeded")
     if config.getoption("--simulated-gpu"):
         simulated_gpu.install(checked=False)
     if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would take the other worker's core

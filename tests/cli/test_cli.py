@@ -121,6 +121,7 @@ def test_bench_on_the_filters(tmp_path):
     assert "models" not in report
 
 
+@pytest.mark.full
 def test_bench_on_whole_models(capsys, tmp_path):
     attention = models.library("ldm", "attention").CrossAttention.forward
     options = "--only models --tiny --rounds 1 --json out.json"
@@ -150,6 +151,7 @@ def test_bench_against_the_peers(tmp_path):
         assert stock in errors
 
 
+@pytest.mark.full
 def test_the_steps_profile_counts_each_product_once(capsys, tmp_path):
     main(["bench", "step", "--tiny", "--rounds", "2", "--json", "out.json"])
     report = json.loads((tmp_path / "out.json").read_text())

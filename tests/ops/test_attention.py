@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lib_patch.ops import attention
@@ -22,7 +22,6 @@ def run(*operands):
     return attention.ATTENTION.run("cpu", operands)
 
 
-@settings(max_examples=120)
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 110), st.sampled_from([8, 40, 64, 80])),
     keys=st.integers(1, 300),

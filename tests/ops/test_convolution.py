@@ -38,7 +38,6 @@ class Joined(nn.Module):
         return self.activation(self.layer(x) - other)
 
 
-@settings(max_examples=600)
 @given(st.data(), st.booleans(), st.booleans(), st.integers(1, 3), pairs(1, 9), LAYOUTS)
 def test_any_geometry(data, transposed, half, groups, sides, memory_format):
     torch.manual_seed(0)
@@ -94,7 +93,6 @@ def convolve(x, weight, bias=None, padding=(1, 1), epilogue=None, **more):
     return winograd.run(call, epilogue or Epilogue())
 
 
-@settings(max_examples=120)
 @given(
     st.integers(1, 3),
     pairs(1, 9),

@@ -18,7 +18,6 @@ def run(call, epilogue=None):
     return linear.run(call, epilogue or Epilogue())
 
 
-@settings(max_examples=150)
 @given(
     rows=st.integers(1, 70) | st.integers(1050, 1070),
     inputs=st.integers(1, 220).map(lambda n: 4 * n),

@@ -248,7 +248,6 @@ def assert_same_form(mine, theirs):
         ]
 
 
-@settings(max_examples=300)
 @given(**NETS, kernels=st.sampled_from(["auto", "naive"]))
 def test_in_float64(seed, length, shape, rows, is_channels_last, kernels):
     check(seed, length, shape, rows, is_channels_last, backend=kernels)
